@@ -1,0 +1,6 @@
+load("//tools/bazel:install.bzl", "installed")
+
+installed(
+    name = "installed",
+    visibility = ["//:__pkg__"],
+)
