@@ -1,6 +1,48 @@
 load("//tools/bazel:install.bzl", "installed")
+load("//tools/bazel:proto.bzl", "cc_messages", "cc_services")
+
+package(default_visibility = [
+    "//client:__subpackages__",
+    "//daemon:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+TYPES = "xrcm/v1/types.proto"
+
+exports_files(glob(["xrcm/v1/*.proto"]))
+
+filegroup(
+    name = "sources",
+    srcs = glob(["xrcm/v1/*.proto"]),
+)
+
+cc_messages(
+    name = "types",
+    src = TYPES,
+)
+
+[(
+    cc_messages(
+        name = service,
+        src = "xrcm/v1/%s.proto" % service,
+        imports = [TYPES],
+        deps = [":types"],
+    ),
+    cc_services(
+        name = service + "_grpc",
+        src = "xrcm/v1/%s.proto" % service,
+        imports = [TYPES],
+        deps = [":" + service],
+    ),
+) for service in ("admin", "client", "peer")]
+
+cc_library(
+    name = "constants",
+    hdrs = ["constants.h"],
+)
 
 installed(
     name = "installed",
+    files = {":sources": "share/xrcm/proto/xrcm/v1/"},
     visibility = ["//:__pkg__"],
 )
