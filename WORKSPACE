@@ -9,6 +9,7 @@ load("//tools/bazel:pkg_config.bzl", "pkg_config")
     "fabric": ["libfabric"],
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gtest_main", "gmock"],
+    "ibverbs": ["libibverbs"],
     "json": ["nlohmann_json"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
