@@ -103,3 +103,13 @@ cc_library(
     hdrs = ["probe.h"],
     deps = [":verbs_core"],
 )
+
+cc_test(
+    name = "rules_test",
+    size = "small",
+    srcs = ["rules_test.cc"],
+    deps = [
+        ":port",
+        "@gtest",
+    ],
+)
