@@ -1,0 +1,9 @@
+load("//tools/bazel:install.bzl", "tree")
+
+# What pytest runs against: the shipped tree, and the test programs under libexec/.
+tree(
+    name = "tree",
+    deps = [
+        "//:installed",
+    ],
+)
