@@ -1,0 +1,44 @@
+package(default_visibility = [
+    "//daemon:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+cc_library(
+    name = "limits",
+    hdrs = ["limits.h"],
+    deps = ["//verbs_core:types"],
+)
+
+cc_library(
+    name = "address",
+    srcs = ["address.cc"],
+    hdrs = ["address.h"],
+    deps = ["//proto/names"],
+)
+
+cc_library(
+    name = "config",
+    srcs = [
+        "config.cc",
+        "table_reader.cc",
+        "table_reader.h",
+    ],
+    hdrs = ["config.h"],
+    deps = [
+        ":address",
+        ":limits",
+        "//proto:constants",
+        "@absl",
+        "@toml",
+    ],
+)
+
+cc_test(
+    name = "config_test",
+    size = "small",
+    srcs = ["config_test.cc"],
+    deps = [
+        ":config",
+        "@gtest",
+    ],
+)

@@ -1,0 +1,297 @@
+#include "daemon/config/config.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <memory>
+
+#include "daemon/config/table_reader.h"
+#include "proto/constants.h"
+#include "proto/names/escape.h"
+#include "proto/names/hostlist.h"
+#include "verbs_core/address.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::daemon {
+namespace {
+
+// Room for an address line for each node of the longest hostlist.
+constexpr size_t kMaxFileBytes = 8 << 20;
+constexpr size_t kMaxRails = 64;
+constexpr size_t kMaxLabel = 63;  // IBV_SYSFS_NAME_MAX, less its terminator.
+constexpr int64_t kDayMs = 86'400'000;
+
+Error Invalid(std::string message) { return {EINVAL, std::move(message)}; }
+
+template <typename T>
+void ReadInteger(TableReader& table, std::string_view key, int64_t least, int64_t most, T& value) {
+  if (const auto read = table.Integer(key, least, most)) value = T(*read);
+}
+
+std::string ForNode(const std::string& pattern, const std::string& node) {
+  return absl::StrReplaceAll(pattern, {{"{node}", node}});
+}
+
+// A service's working directory means nothing to whoever wrote the file, so the file's own is used.
+Result<std::string> ResolvePath(const std::string& path, const Config& config) {
+  if (path.empty() || Printable(path) != path) return Invalid(Quote(path) + " is not a path");
+  if (path.find_first_of("{}") != path.npos) {
+    return Invalid(Quote(path) +
+                   " has braces; only {node} is replaced, and only in hosts and [tls]");
+  }
+  return (std::filesystem::path(config.path).parent_path() / path).lexically_normal().native();
+}
+
+void ReadNode(TableReader& table, std::string_view host_name, Config& config) {
+  bool named = false;
+  table.String("name", [&](const std::string& name) -> Status {
+    named = true;
+    XRCM_RETURN_IF_ERROR(CheckNodeName(name));
+    config.node.name = name;
+    return {};
+  });
+  if (!named) {
+    const std::string_view name = host_name.substr(0, host_name.find('.'));
+    if (const Status checked = CheckNodeName(name); checked.ok()) {
+      config.node.name = name;
+    } else {
+      table.Complain("name", "must be set, since the host's name " + checked.error().message);
+    }
+  }
+  table.String("runtime_dir", [&](const std::string& path) -> Status {
+    XRCM_ASSIGN_OR_RETURN(config.node.runtime_dir, ResolvePath(path, config));
+    constexpr size_t kLongest =
+        sizeof(sockaddr_un::sun_path) - sizeof(protocol::kHandoverSocketName) - 1;
+    if (config.node.runtime_dir.size() <= kLongest) return {};
+    return Invalid("longer than the " + std::to_string(kLongest) +
+                   " bytes that leave room for a socket's name");
+  });
+}
+
+void ReadNodeList(TableReader& table, PeersConfig& peers) {
+  std::map<std::string, std::string> by_lower_case;
+  size_t listed = 0;
+  table.StringOrStrings("nodes", [&](const std::string& hostlist) -> Status {
+    if (listed > kMaxHostlistNodes) return {};  // Said once already.
+    XRCM_ASSIGN_OR_RETURN(const auto names, ExpandHostlist(hostlist));
+    listed += names.size();
+    if (listed > kMaxHostlistNodes) {
+      return Invalid("the lists name more than " + std::to_string(kMaxHostlistNodes) + " nodes");
+    }
+    for (const std::string& name : names) {
+      const std::string& first =
+          by_lower_case.try_emplace(absl::AsciiStrToLower(name), name).first->second;
+      if (first != name) {
+        return Invalid(first + " and " + name + " differ only in case, which certificates ignore");
+      }
+      peers.nodes.try_emplace(name);
+    }
+    return {};
+  });
+}
+
+void ReadAddresses(TableReader& table, uint16_t port, PeersConfig& peers) {
+  for (const std::string& name : table.Keys()) {
+    const auto node = peers.nodes.find(name);
+    if (node == peers.nodes.end()) {
+      table.Complain(name, "no such node in peers.nodes (a name with dots goes in quotes)");
+      continue;
+    }
+    table.String(name, [&](const std::string& text) -> Status {
+      XRCM_ASSIGN_OR_RETURN(node->second, ParseAddress(ForNode(text, name), port));
+      return {};
+    });
+  }
+}
+
+void ReadPeers(TableReader& table, Config& config) {
+  PeersConfig& peers = config.peers;
+  ReadNodeList(table, peers);
+  uint16_t port = kDefaultPeerPort;
+  ReadInteger(table, "port", 1, UINT16_MAX, port);
+  table.Boolean("plaintext", peers.plaintext);
+
+  peers.listen.port = port;
+  table.String("listen", [&](const std::string& text) -> Status {
+    XRCM_ASSIGN_OR_RETURN(peers.listen, ParseAddress(ForNode(text, config.node.name), port));
+    return {};
+  });
+
+  for (auto& [name, address] : peers.nodes) address = {name, port};
+  table.String("host", [&](const std::string& pattern) -> Status {
+    XRCM_RETURN_IF_ERROR(ParseHost(ForNode(pattern, "node")));
+    if (peers.nodes.size() > 1 && pattern.find("{node}") == pattern.npos) {
+      return Invalid("lacks {node}, so every node would have the same address");
+    }
+    for (auto& [name, address] : peers.nodes) {
+      XRCM_ASSIGN_OR_RETURN(address.host, ParseHost(ForNode(pattern, name)));
+    }
+    return {};
+  });
+  table.Table("addresses", [&](TableReader& addresses) { ReadAddresses(addresses, port, peers); });
+}
+
+void ReadTls(TableReader& table, Config& config) {
+  const auto read = [&](std::string_view key, const std::string& fallback, std::string& path) {
+    path = ForNode(fallback, config.node.name);
+    table.String(key, [&](const std::string& text) -> Status {
+      XRCM_ASSIGN_OR_RETURN(path, ResolvePath(ForNode(text, config.node.name), config));
+      return {};
+    });
+  };
+  read("ca", "/etc/xrcm/tls/ca.crt", config.tls.ca);
+  read("cert", "/etc/xrcm/tls/{node}.crt", config.tls.cert);
+  read("key", "/etc/xrcm/tls/{node}.key", config.tls.key);
+}
+
+// Rails and devices are named in logs and metrics, unquoted.
+Status CheckLabel(const std::string& label) {
+  const auto allowed = [](char c) {
+    return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
+  };
+  if (!label.empty() && label.size() <= kMaxLabel && std::ranges::all_of(label, allowed)) return {};
+  return Invalid(Quote(label) + " is not 1 to " + std::to_string(kMaxLabel) +
+                 " letters, digits, '-', '_' and '.'");
+}
+
+void ReadRail(TableReader& table, std::vector<verbs::RailSpec>& rails) {
+  verbs::RailSpec rail;
+  table.String("name", [&](const std::string& name) { return CheckLabel(rail.name = name); });
+  table.String("device", [&](const std::string& device) -> Status {
+    rail.device = device;
+    if (device.find_first_of(":/") != device.npos) {
+      return Invalid(Quote(device) + " is not a device's name; its port goes in the key `port`");
+    }
+    return device.empty() ? Status() : CheckLabel(device);
+  });
+  ReadInteger(table, "port", 1, UINT8_MAX, rail.port);
+  table.String("gid_subnet", [&](const std::string& subnet) -> Status {
+    if (!subnet.empty()) XRCM_RETURN_IF_ERROR(verbs::ParseSubnet(subnet));
+    rail.gid_subnet = subnet;
+    return {};
+  });
+  ReadInteger(table, "sl", 0, 15, rail.sl);
+  ReadInteger(table, "traffic_class", 0, UINT8_MAX, rail.traffic_class);
+  ReadInteger(table, "pkey", 1, UINT16_MAX, rail.pkey);
+  if (rail.pkey == 0x8000) table.Complain("pkey", "0x8000 is the membership bit of no partition");
+  table.Boolean("resolve_routes", rail.resolve_routes);
+
+  if (rails.size() == kMaxRails) {
+    table.Complain("name", "there can be at most " + std::to_string(kMaxRails) + " rails");
+  } else if (std::ranges::count(rails, rail.name, &verbs::RailSpec::name) != 0) {
+    table.Complain("name", "an earlier rail is called " + Quote(rail.name) + " too");
+  } else {
+    rails.push_back(std::move(rail));
+  }
+}
+
+void ReadTimers(TableReader& table, Timers& timers) {
+  ReadInteger(table, "ack_timeout", 0, 31, timers.qp.ack_timeout);
+  ReadInteger(table, "retry_count", 0, 7, timers.qp.retry_count);
+  ReadInteger(table, "rnr_retry", 0, 7, timers.qp.rnr_retry);
+  ReadInteger(table, "min_rnr_timer", 0, 31, timers.qp.min_rnr_timer);
+  ReadInteger(table, "max_wait_ms", 1, kDayMs, timers.max_wait);
+  ReadInteger(table, "rotation_ms", 1, kDayMs, timers.rotation);
+  ReadInteger(table, "poll_ms", 1, kDayMs, timers.poll);
+  ReadInteger(table, "reconnect_ms", 1, kDayMs, timers.reconnect);
+}
+
+void ReadLimits(TableReader& table, Limits& limits) {
+  ReadInteger(table, "clients_per_user", 1, INT32_MAX, limits.clients_per_user);
+  ReadInteger(table, "domains_per_user", 1, INT32_MAX, limits.domains_per_user);
+  ReadInteger(table, "queues_per_domain", 1, INT32_MAX, limits.queues_per_domain);
+  ReadInteger(table, "qps_per_domain", 1, INT32_MAX, limits.qps_per_domain);
+  ReadInteger(table, "qps_per_user", 1, INT32_MAX, limits.qps_per_user);
+  ReadInteger(table, "waits_per_user", 1, INT32_MAX, limits.waits_per_user);
+  ReadInteger(table, "events_per_client", 1, INT32_MAX, limits.events_per_client);
+  ReadInteger(table, "quarantine_per_domain", 1, INT32_MAX, limits.quarantine_per_domain);
+  ReadInteger(table, "sockets_per_user", 1, INT32_MAX, limits.sockets_per_user);
+}
+
+void ReadMetrics(TableReader& table, Config& config) {
+  table.String("listen", [&](const std::string& text) -> Status {
+    config.metrics.listen.reset();
+    if (text.empty()) return {};
+    XRCM_ASSIGN_OR_RETURN(config.metrics.listen,
+                          ParseAddress(ForNode(text, config.node.name), kDefaultMetricsPort));
+    return {};
+  });
+}
+
+void ReadLog(TableReader& table, LogConfig& log) {
+  table.String("level", [&](const std::string& name) -> Status {
+    using enum LogLevel;
+    const std::map<std::string, LogLevel> levels = {
+        {"debug", kDebug}, {"info", kInfo}, {"warning", kWarning}, {"error", kError}};
+    const auto level = levels.find(name);
+    if (level == levels.end()) {
+      return Invalid(R"(expected "debug", "info", "warning" or "error", found )" + Quote(name));
+    }
+    log.level = level->second;
+    return {};
+  });
+}
+
+Result<std::string> ReadFile(const std::string& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
+  std::string text;
+  while (file && std::ferror(file.get()) == 0) {
+    if (std::feof(file.get()) != 0) return text;
+    char block[4096];
+    text.append(block, std::fread(block, 1, sizeof(block), file.get()));
+    if (text.size() > kMaxFileBytes) return Error{EFBIG, Printable(path) + ": larger than 8 MiB"};
+  }
+  const int code = errno;
+  return Error{code, Printable(path) + ": " + std::strerror(code)};
+}
+
+}  // namespace
+
+Result<Config> ParseConfig(std::string_view text, const std::string& path,
+                           std::string_view host_name) {
+  Config config;
+  config.path = path;
+  XRCM_RETURN_IF_ERROR(TableReader::Read(text, path, [&](TableReader& top) {
+    // First, for the name that the others use.
+    top.Table("node", [&](TableReader& table) { ReadNode(table, host_name, config); });
+    top.Table("peers", [&](TableReader& table) { ReadPeers(table, config); });
+    top.Table("tls", [&](TableReader& table) { ReadTls(table, config); });
+    top.Tables("rail", [&](TableReader& table) { ReadRail(table, config.rails); });
+    top.Table("timers", [&](TableReader& table) { ReadTimers(table, config.timers); });
+    top.Table("limits", [&](TableReader& table) { ReadLimits(table, config.limits); });
+    top.Table("metrics", [&](TableReader& table) { ReadMetrics(table, config); });
+    top.Table("log", [&](TableReader& table) { ReadLog(table, config.log); });
+  }));
+  if (config.rails.empty()) config.rails.emplace_back();
+  return config;
+}
+
+Result<Config> LoadConfig(const std::optional<std::string>& path) {
+  char host_name[HOST_NAME_MAX + 1] = {};
+  gethostname(host_name, sizeof(host_name));  // On failure, the empty name gets a clear refusal.
+  const std::string file = path.value_or(kDefaultConfigPath);
+  const Result<std::string> text = ReadFile(file);
+  if (!path && text.code() == ENOENT) {
+    XRCM_ASSIGN_OR_RETURN(Config defaults, ParseConfig("", file, host_name));
+    defaults.path.clear();
+    return defaults;
+  }
+  if (!text.ok()) return text.error();
+  return ParseConfig(*text, file, host_name);
+}
+
+Status CheckMembership(const Config& config) {
+  if (config.peers.nodes.empty() || config.peers.nodes.contains(config.node.name)) return {};
+  return Invalid(Printable(config.path) + ": peers.nodes: lacks this node, " + config.node.name +
+                 "; add it there, or set node.name");
+}
+
+}  // namespace xrcm::daemon
