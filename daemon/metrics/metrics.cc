@@ -64,7 +64,7 @@ constexpr std::pair<int, const char*> kReasons[] = {{ETIMEDOUT, "timeout"},
                                                     {ENOENT, "not_found"},
                                                     {ENXIO, "not_found"},
                                                     {EEXIST, "exists"},
-                                                    {ESHUTDOWN, "draining"}};
+                                                    {EBUSY, "draining"}};
 
 const char* Reason(int error) {
   for (const auto& [code, reason] : kReasons) {
