@@ -26,7 +26,11 @@ cc_binary(
 
 installed(
     name = "installed",
-    files = {":xrcctl": "bin/xrcctl"},
+    files = {
+        ":xrcctl": "bin/xrcctl",
+        "xrcctl.1": "share/man/man1/",
+        "xrcctl.bash": "share/bash-completion/completions/xrcctl",
+    },
     visibility = [
         "//:__pkg__",
         "//tests:__subpackages__",

@@ -1,3 +1,5 @@
+load("//tools/bazel:install.bzl", "installed")
+
 package(default_visibility = [
     "//daemon:__subpackages__",
     "//tests:__subpackages__",
@@ -41,4 +43,12 @@ cc_test(
         ":config",
         "@gtest",
     ],
+)
+
+installed(
+    name = "installed",
+    files = {
+        "xrcmd.8": "share/man/man8/",
+        "xrcmd.toml.5": "share/man/man5/",
+    },
 )
