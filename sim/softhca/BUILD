@@ -1,12 +1,18 @@
 load("//tools/bazel:install.bzl", "installed")
 
+package(default_visibility = [
+    "//sim:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+COMMON = glob(["common/*"])
+
+# The broker, and the calls that steer it.
 cc_library(
     name = "control",
+    srcs = COMMON + glob(["broker/*"]) + ["control.cc"],
     hdrs = ["control.h"],
-    visibility = [
-        "//sim:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    linkopts = ["-pthread"],
 )
 
 installed(

@@ -1,0 +1,105 @@
+#include "sim/softhca/broker/resources.h"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <system_error>
+
+namespace softhca {
+namespace {
+
+constexpr uint32_t PagesFor(size_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes; }
+
+constexpr Page kFirstPage = PagesFor(sizeof(FabricRecord));
+constexpr Page kEndPage = kArenaBytes / kPageBytes;
+
+}  // namespace
+
+void Require(bool ok, const std::string& what) {
+  if (!ok) throw std::system_error(errno, std::generic_category(), "softhca cannot " + what);
+}
+
+void InitRobustLock(pthread_mutex_t* lock) {
+  pthread_mutexattr_t attr;
+  pthread_mutexattr_init(&attr);
+  pthread_mutexattr_setpshared(&attr, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attr, PTHREAD_MUTEX_ROBUST);
+  pthread_mutex_init(lock, &attr);
+  pthread_mutexattr_destroy(&attr);
+}
+
+PageAllocator::PageAllocator() : fd_(memfd_create("softhca", MFD_CLOEXEC)), next_(kFirstPage) {
+  Require(fd_ && ftruncate(fd(), kArenaBytes) == 0, "create its shared memory");
+  base_ = mmap(nullptr, kArenaBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd(), 0);
+  Require(base_ != MAP_FAILED, "map 32 GiB of address space (is `ulimit -v` set?)");
+  madvise(base_, kArenaBytes, MADV_DONTDUMP);
+}
+
+PageAllocator::~PageAllocator() { munmap(base_, kArenaBytes); }
+
+Page PageAllocator::Allocate(size_t bytes) {
+  if (bytes > kArenaBytes) return 0;
+  const uint32_t count = PagesFor(bytes);
+  for (Page page : {next_, kFirstPage}) {
+    auto after = used_.lower_bound(page);
+    for (; after != used_.end() && after->first - page < count; ++after) {
+      page = after->first + after->second;
+    }
+    if (kEndPage - page < count) {
+      wrapped_ = true;
+      continue;
+    }
+    // A late sender may have written here since the pages were freed.
+    if (wrapped_) Zero(page, count);
+    used_.emplace_hint(after, page, count);
+    next_ = page + count;
+    return page;
+  }
+  return 0;
+}
+
+void PageAllocator::Free(Page page) {
+  if (auto entry = used_.extract(page)) Zero(page, entry.mapped());
+}
+
+void PageAllocator::Zero(Page page, uint32_t count) const {
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, page * kPageBytes,
+            count * kPageBytes);
+}
+
+std::optional<uint32_t> NumberPool::Take() {
+  if (freed_.empty()) return next_ < end_ ? std::optional(next_++) : std::nullopt;
+  const uint32_t number = freed_.top();
+  freed_.pop();
+  return number;
+}
+
+Fd EventQueue::Open() {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) return {};
+  socket_ = Fd(ends[0]);
+  return Fd(ends[1]);
+}
+
+void EventQueue::Push(Event event) {
+  backlog_.push_back(event);
+  if (!watched_) Flush();
+}
+
+void EventQueue::Flush() {
+  // Any other failure means that the reader is gone, and then events are dropped, as in Linux.
+  while (!backlog_.empty() &&
+         (send(socket_.get(), &backlog_.front(), sizeof(Event), MSG_DONTWAIT | MSG_NOSIGNAL) > 0 ||
+          errno != EAGAIN)) {
+    backlog_.pop_front();
+  }
+  if (watched_ == !backlog_.empty()) return;
+  watched_ = !watched_;
+  epoll_event event = {.events = EPOLLOUT, .data = {.ptr = this}};
+  epoll_ctl(epoll_, watched_ ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, socket_.get(), &event);
+}
+
+}  // namespace softhca
