@@ -7,7 +7,7 @@ def _generate(name, src, imports, suffix, flags, **kwargs):
         name = name + "_gen",
         srcs = [src] + imports,
         outs = [stem + suffix + ".cc", stem + suffix + ".h"],
-        cmd = "protoc -I%s %s=$(RULEDIR) $(location %s)" % (root, flags, src),
+        cmd = "protoc -I%s -Iproto %s=$(RULEDIR) $(location %s)" % (root, flags, src),
     )
     native.cc_library(
         name = name,
