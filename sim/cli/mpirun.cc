@@ -1,0 +1,139 @@
+#include "sim/cli/mpirun.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <stdexcept>
+
+#include "sim/cli/launch.h"
+#include "sim/cli/posix.h"
+
+namespace sim {
+namespace {
+
+// Holds the links to xrcm-sim, and a temporary directory for each node's share of the launcher.
+constexpr char kJobVariable[] = "XRCM_SIM_JOB";
+
+// Settings travel in the environment, where the user's own win.
+void SetDefaults(std::initializer_list<std::pair<const char*, std::string>> settings) {
+  for (const auto& [name, value] : settings) setenv(name, value.c_str(), /*overwrite=*/0);
+}
+
+std::string LauncherVersion() {
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen("mpirun --version 2>&1", "r"), pclose);
+  std::string text(4096, '\0');
+  text.resize(output ? std::fread(text.data(), 1, text.size(), output.get()) : 0);
+  return text;
+}
+
+std::vector<std::string> OpenMpi(bool version_4, const std::string& agent,
+                                 const std::string& hosts) {
+  SetDefaults({{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+               {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+               {"OMPI_MCA_pml", "cm"},
+               {"OMPI_MCA_mtl", "ofi"},
+               {"OMPI_MCA_mtl_ofi_provider_include", "xrcm"},
+               {"OMPI_MCA_btl", "self"},
+               // Open MPI takes each simulated node for a machine with cores of its own.
+               {"OMPI_MCA_mpi_yield_when_idle", "1"}});
+  if (version_4) {
+    SetDefaults({{"OMPI_MCA_osc", "pt2pt"},
+                 {"OMPI_MCA_plm", "rsh"},
+                 {"OMPI_MCA_plm_rsh_agent", agent},
+                 {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
+                 {"OMPI_MCA_if_base_do_not_resolve", "1"},
+                 {"OMPI_MCA_oob_tcp_if_include", "lo"},
+                 // The nodes' launchers would share one mapping of the topology, and crash.
+                 {"OMPI_MCA_rtc", "^hwloc"}});
+  } else {
+    SetDefaults({{"PRTE_MCA_plm", "ssh"},
+                 {"PRTE_MCA_plm_ssh_agent", agent},
+                 {"PRTE_MCA_plm_ssh_no_tree_spawn", "1"},
+                 {"PRTE_MCA_prte_do_not_resolve", "1"}});
+  }
+  return {"mpirun", "--host", hosts, "--map-by", "slot", "--bind-to", "none"};
+}
+
+std::vector<std::string> Mpich(const std::string& agent, const std::string& hosts) {
+  SetDefaults({{"MPIR_CVAR_CH4_NETMOD", "ofi"},
+               {"MPIR_CVAR_NOLOCAL", "1"},
+               {"MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"}});
+  return {"mpirun", "-launcher", "rsh", "-launcher-exec", agent, "-iface", "lo", "-hosts", hosts};
+}
+
+std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::string& hosts) {
+  const std::string version = LauncherVersion();
+  const std::string agent = job_dir + "/" + kMpiAgentName;
+  if (version.find("Open MPI") != std::string::npos) {
+    return OpenMpi(version.find("(Open MPI) 4.") != std::string::npos, agent, hosts);
+  }
+  if (version.find("HYDRA") != std::string::npos) return Mpich(agent, hosts);
+  throw std::runtime_error("PATH needs the mpirun of Open MPI or MPICH; `mpirun --version` says: " +
+                           version.substr(0, version.find('\n')));
+}
+
+// Owns a directory for one job.
+class JobDir {
+ public:
+  // Inside the cluster's own if that is allowed, so that it goes even if this process is killed.
+  explicit JobDir(const ClusterDir& dir)
+      : path_(access(dir.path().c_str(), W_OK) == 0 ? dir.path() + "/job.XXXXXX"
+                                                    : "/tmp/xrcm-sim-job.XXXXXX") {
+    Check(mkdtemp(path_.data()) != nullptr ? 0 : -1, path_);
+  }
+  JobDir(const JobDir&) = delete;
+  JobDir& operator=(const JobDir&) = delete;
+  ~JobDir() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+}  // namespace
+
+int RunMpiJob(const ClusterDir& dir, const Job& job) {
+  std::vector<std::string> hosts = EnterJob(dir, job);
+  for (std::string& host : hosts) host.append(":").append(std::to_string(job.ranks_per_node));
+  const JobDir job_dir(dir);
+  for (const char* name : {kMpiAgentName, kMpiRankName}) {
+    std::filesystem::create_symlink(Installed("bin/xrcm-sim"), job_dir.path() + "/" + name);
+  }
+  SetVariable(kJobVariable, job_dir.path());
+  SetVariable("TMPDIR", job_dir.path());
+  SetDefaults({{"FI_PROVIDER", "xrcm"}});
+
+  std::vector<std::string> command = LauncherCommand(job_dir.path(), Join(hosts, ","));
+  command.insert(command.end(), {"-n", Variable("XRCM_SIZE"), job_dir.path() + "/" + kMpiRankName});
+  command.insert(command.end(), job.command.begin(), job.command.end());
+
+  signal(SIGCHLD, SIG_DFL);
+  const sigset_t signals = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGCHLD});
+  const pid_t launcher = Fork([&]() -> int { Exec(command); });
+  return ExitCode(WaitForwardingSignals(launcher, signals));
+}
+
+void ExecMpiAgent(const std::vector<std::string>& arguments) {
+  const auto host = std::ranges::find_if(
+      arguments, [](const std::string& argument) { return !argument.starts_with('-'); });
+  if (host == arguments.end()) throw std::runtime_error("the launcher named no host");
+  const std::string temporary = Variable(kJobVariable) + "/" + *host;
+  std::filesystem::create_directory(temporary);
+  SetVariable("TMPDIR", temporary);
+  // Like ssh, which hands the words to a shell.
+  Exec({"/bin/sh", "-c", Join({host + 1, arguments.end()}, " ")});
+}
+
+void ExecMpiRank(const std::vector<std::string>& command) {
+  std::string rank = Variable("OMPI_COMM_WORLD_RANK");
+  if (rank.empty()) rank = Variable("PMI_RANK");
+  if (rank.empty() || command.empty()) throw std::runtime_error("the launcher gave no rank");
+  ExecRank(ClusterDir::RequireEnclosing(), std::stoi(rank), command);
+}
+
+}  // namespace sim

@@ -1,0 +1,28 @@
+// Runs a job under Open MPI or MPICH, so that the MPI sees the simulated nodes as separate hosts
+// and sends everything through the xrcm provider.
+
+#ifndef SIM_CLI_MPIRUN_H_
+#define SIM_CLI_MPIRUN_H_
+
+#include <string>
+#include <vector>
+
+#include "sim/cli/layout.h"
+#include "sim/cli/options.h"
+
+namespace sim {
+
+// The launcher runs xrcm-sim again through links with these names: in place of ssh, and around
+// each rank.
+inline constexpr char kMpiAgentName[] = "xrcm-sim-rsh";
+inline constexpr char kMpiRankName[] = "xrcm-sim-rank";
+
+int RunMpiJob(const ClusterDir& dir, const Job& job);
+
+// The arguments are [OPTION...] HOST WORD...
+[[noreturn]] void ExecMpiAgent(const std::vector<std::string>& arguments);
+[[noreturn]] void ExecMpiRank(const std::vector<std::string>& command);
+
+}  // namespace sim
+
+#endif  // SIM_CLI_MPIRUN_H_
