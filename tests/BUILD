@@ -5,5 +5,6 @@ tree(
     name = "tree",
     deps = [
         "//:installed",
+        "//tests/verbs_core:installed",
     ],
 )
