@@ -10,6 +10,7 @@
 #include <random>
 
 #include "proto/names/escape.h"
+#include "verbs_core/address.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -163,6 +164,13 @@ TEST(ConfigTest, AMistakeIsNamedByLineAndKey) {
   }
 }
 
+TEST(ConfigTest, TextWithoutItsQuotesGetsAHint) {
+  for (const std::string value : {"n[1-2]", "gpu1", "fast", "10.0.0.0/16", "“n1”"}) {
+    const std::string message = Parse("peers.nodes = " + value).error().message;
+    EXPECT_TRUE(message.ends_with("text goes in straight \"double quotes\"")) << message;
+  }
+}
+
 TEST(ConfigTest, ListsAllMistakesInTheOrderOfTheFile) {
   const std::vector<std::string> lines =
       absl::StrSplit(Parse("[log]\nz = 1\n[node]\nname = 5\na = 1").error().message, '\n');
@@ -180,6 +188,47 @@ TEST(ConfigTest, LoadsANamedFileOrSaysWhyNot) {
   std::ofstream(path) << "node.name = 'n1'";
   EXPECT_EQ(LoadConfig(path).value().node.name, "n1");
   std::remove(path.c_str());
+}
+
+// A few pieces of addresses, right and wrong, in any order.
+std::string RandomAddress(std::mt19937& random) {
+  const std::vector<std::string> pieces = {"10.0.0.1", "fd00::1", "n1", "[", "]",    ":",
+                                           ":",        "/",       "/",  "0", "8",    "33",
+                                           "129",      "65536",   "-",  " ", {'\0'}, "\x1b"};
+  std::string text;
+  for (int count = random() % 6; count > 0; --count) text += pieces[random() % pieces.size()];
+  return text;
+}
+
+TEST(ConfigTest, ARandomAddressIsRefusedOrReadsBackTheSame) {
+  std::mt19937 random(3);
+  int accepted = 0;
+  for (int round = 0; round < 20000; ++round) {
+    const std::string text = RandomAddress(random);
+    const Result<Address> address = ParseAddress(text, 7);
+    if (!address.ok()) {
+      ASSERT_EQ(Printable(address.error().message), address.error().message);
+      continue;
+    }
+    ++accepted;
+    ASSERT_EQ(address->host.find_first_of(std::string("[]/ \x1b\0", 6)), text.npos) << Quote(text);
+    ASSERT_EQ(ParseAddress(address->ToString(), 9).value(), *address) << Quote(text);
+  }
+  EXPECT_GT(accepted, 500);
+}
+
+TEST(ConfigTest, ARandomSubnetIsRefusedOrHoldsItsOwnAddress) {
+  std::mt19937 random(4);
+  int accepted = 0;
+  for (int round = 0; round < 40000; ++round) {
+    const std::string text = RandomAddress(random);
+    const Result<verbs::Subnet> subnet = verbs::ParseSubnet(text);
+    if (!subnet.ok()) continue;
+    ++accepted;
+    ASSERT_EQ(text.find_first_not_of("0123456789df.:/"), text.npos) << Quote(text);
+    ASSERT_TRUE(subnet->bits <= 128 && subnet->Contains(subnet->base)) << Quote(text);
+  }
+  EXPECT_GT(accepted, 5);
 }
 
 // For a longer search: bazel test --test_env=XRCM_FUZZ_ROUNDS=1000000 --test_timeout=3600.

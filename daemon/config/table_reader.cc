@@ -31,6 +31,16 @@ std::string Expected(const std::string& wanted, const toml::node& found) {
   return text.str();
 }
 
+// toml++ takes a bare word for a misspelt number or boolean: "expected 'nan', saw 'n['".
+std::string DescribeSyntaxError(std::string_view description) {
+  for (const std::string kind : {"value", "floating-point", "boolean", "decimal integer"}) {
+    if (description.starts_with("Error while parsing " + kind + ":")) {
+      return Printable(description) + "; text goes in straight \"double quotes\"";
+    }
+  }
+  return Printable(description);
+}
+
 }  // namespace
 
 struct TableReader::State {
@@ -65,7 +75,7 @@ Status TableReader::Read(std::string_view text, const std::string& file, const V
     const toml::table top = toml::parse(text);
     VisitTable({top, "", mistakes}, visit);
   } catch (const toml::parse_error& error) {
-    mistakes.emplace(error.source().begin.line, Printable(error.description()));
+    mistakes.emplace(error.source().begin.line, DescribeSyntaxError(error.description()));
   }
   if (mistakes.empty()) return {};
   std::vector<std::string> lines;
