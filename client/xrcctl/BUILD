@@ -1,18 +1,18 @@
 load("//tools/bazel:install.bzl", "installed")
 load("//tools/bazel:proto.bzl", "cc_messages")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
 
 cc_messages(
     name = "reports",
     src = "reports.proto",
 )
 
-cc_binary(
-    name = "xrcctl",
+cc_unity_library(
+    name = "program",
     srcs = glob([
         "*.cc",
         "*.h",
     ]),
-    visibility = ["//tests:__subpackages__"],
     deps = [
         ":reports",
         "//proto:admin_grpc",
@@ -22,6 +22,12 @@ cc_binary(
         "@absl",
         "@crypto",
     ],
+)
+
+cc_binary(
+    name = "xrcctl",
+    visibility = ["//tests:__subpackages__"],
+    deps = [":program"],
 )
 
 installed(
