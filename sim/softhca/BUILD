@@ -5,18 +5,62 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
-COMMON = glob(["common/*"])
+# What the broker and the library agree on.
+cc_library(
+    name = "common",
+    srcs = glob(["common/*.cc"]),
+    hdrs = glob(["common/*.h"]) + ["control.h"],
+    visibility = ["//visibility:private"],
+)
 
 # The broker, and the calls that steer it.
 cc_library(
     name = "control",
-    srcs = COMMON + glob(["broker/*"]) + ["control.cc"],
+    srcs = glob(["broker/*"]) + ["control.cc"],
     hdrs = ["control.h"],
     linkopts = ["-pthread"],
+    deps = [":common"],
+)
+
+# Apart, because it declares libibverbs' calls without their arguments.
+cc_library(
+    name = "unsupported",
+    srcs = ["lib/unsupported.cc"],
+    visibility = ["//visibility:private"],
+    alwayslink = True,
+)
+
+# It is loaded into every process of a node, so it brings no library along: a program may need a
+# newer libstdc++ than the system's.
+cc_binary(
+    name = "libsofthca.so",
+    srcs = glob(
+        [
+            "lib/*.cc",
+            "lib/*.h",
+        ],
+        exclude = ["lib/unsupported.cc"],
+    ),
+    copts = ["-fno-semantic-interposition"],
+    features = ["-supports_start_end_lib"],
+    linkopts = [
+        "-fuse-ld=bfd",
+        "-pthread",
+        "-static-libgcc",
+        "-l:libstdc++.a",
+        "-Wl,--as-needed,-Bsymbolic,--version-script=$(location lib/exports.lds)",
+    ],
+    linkshared = True,
+    deps = [
+        "lib/exports.lds",
+        ":common",
+        ":unsupported",
+    ],
 )
 
 installed(
     name = "installed",
+    files = {":libsofthca.so": "lib/"},
     visibility = [
         "//:__pkg__",
         "//sim:__subpackages__",

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cerrno>
 #include <cstring>
+#include <span>
 
 namespace softhca {
 namespace {
@@ -94,10 +95,16 @@ int Kernel::HandleVerb(Context& context, Call& call) {
     case Op::kCreateCq:
       return CreateCq(context, call);
     case Op::kDestroyCq:
+      if (const auto cq = context.cqs.find(handle); cq != context.cqs.end()) {
+        const auto channel = context.channels.find(cqs_.at(cq->second).channel);
+        (channel != context.channels.end() ? channel->second : context.events)
+            .Withdraw(handle, call.received);
+      }
       return DestroyCq(context, handle);
     case Op::kCreateSrq:
       return CreateSrq(context, call);
     case Op::kDestroySrq:
+      context.events.Withdraw(handle, call.received);
       return DestroySrq(context, handle);
     case Op::kCreateQp:
       return CreateQp(context, call);
@@ -106,6 +113,7 @@ int Kernel::HandleVerb(Context& context, Call& call) {
     case Op::kModifyQp:
       return ModifyQp(context, call);
     case Op::kDestroyQp:
+      context.events.Withdraw(handle, call.received);
       return DestroyQp(context, handle, &call.reply);
     default:
       return EINVAL;
@@ -191,10 +199,16 @@ int Kernel::OpenDevice(const ucred& peer, Context*& context, Call& call) {
 }
 
 void Kernel::ProcessEnded(Context& context) {
-  context.record->running = false;
+  if (!context.record->running.exchange(false)) return;
   context.memory = {};
   for (const auto& [handle, qpn] : context.qps) {
     RecoverClaims(context, std::exchange(arena_.Qp(*context.device->record, qpn)->delivering, {}));
+  }
+  if (context.cqs.empty()) return;  // It cannot have been sending.
+  for (const auto& [page, other] : contexts_) {
+    for (Transfer& transfer : std::span(other->record->transfers, other->record->transfers_used)) {
+      if (transfer.ticket >> 32 == context.page) transfer.ticket = 0;
+    }
   }
 }
 

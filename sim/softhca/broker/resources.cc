@@ -86,7 +86,19 @@ Fd EventQueue::Open() {
 
 void EventQueue::Push(Event event) {
   backlog_.push_back(event);
+  mentioned_.insert(event.handle);
   if (!watched_) Flush();
+}
+
+void EventQueue::Withdraw(uint32_t handle, const Fd& reader) {
+  if (mentioned_.erase(handle) == 0) return;
+  std::vector<Event> unread;
+  for (Event event; recv(reader.get(), &event, sizeof(event), MSG_DONTWAIT) == sizeof(event);) {
+    unread.push_back(event);
+  }
+  backlog_.insert(backlog_.begin(), unread.begin(), unread.end());
+  std::erase_if(backlog_, [handle](const Event& event) { return event.handle == handle; });
+  Flush();
 }
 
 void EventQueue::Flush() {

@@ -13,6 +13,7 @@
 #include <optional>
 #include <queue>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "sim/softhca/common/layout.h"
@@ -76,11 +77,15 @@ class EventQueue {
   Fd Open();
   void Push(Event event);
   void Flush();
+  // Takes back the unread events of an object, as Linux does when it is destroyed. `reader` is the
+  // reading end.
+  void Withdraw(uint32_t handle, const Fd& reader);
 
  private:
   int epoll_;
   Fd socket_;
   std::deque<Event> backlog_;
+  std::unordered_set<uint32_t> mentioned_;
   bool watched_ = false;
 };
 

@@ -100,10 +100,10 @@ struct ContextRecord {
   alignas(64) std::atomic<uint32_t> transfers_used;
   Transfer transfers[120];
 
-  // The process has died, and the broker may not have acted on that yet.
-  bool Dying() const {
-    return (__atomic_load_n(&life.__data.__lock, __ATOMIC_RELAXED) & FUTEX_OWNER_DIED) != 0 &&
-           running.load(std::memory_order_relaxed);
+  // The process has died or called exec, or the context has been closed.
+  bool Ended() const {
+    return (__atomic_load_n(&life.__data.__lock, __ATOMIC_RELAXED) & FUTEX_OWNER_DIED) != 0 ||
+           !running.load(std::memory_order_relaxed);
   }
 };
 static_assert(sizeof(ContextRecord) <= kPageBytes);

@@ -118,10 +118,10 @@ class SharedQueue {
     }
   }
 
-  // Ends a claim, as kFilled or kAbandoned.
-  void Finish(Claimed taken, Claim::State state) const {
-    taken.claim.state = state;
-    slot(taken.index).claim.store(taken.claim, std::memory_order_release);
+  // Ends a claim, as kFilled or kAbandoned. False if the queue has been cleared or destroyed since.
+  bool Finish(Claimed taken, Claim::State state) const {
+    const Claim finished = {state, taken.claim.position, taken.claim.context};
+    return slot(taken.index).claim.compare_exchange_strong(taken.claim, finished);
   }
 
   // Fetches the slot that the next sender will take, while nobody is waiting for it.
@@ -154,6 +154,8 @@ class SharedQueue {
 
 // A word of a completion ring: it points to a finished slot.
 struct alignas(8) Completion {
+  static constexpr uint32_t kSinks = 1 << 20;
+
   uint64_t lap : 20;  // How often this word has been written.
   uint64_t sink : 20;
   uint64_t slot : 16;
@@ -197,6 +199,12 @@ struct alignas(128) CompletionRing {
     const Completion word = Word(position, order).load();
     if (word.lap != Lap(position, order)) return std::nullopt;
     return word;
+  }
+
+  // For the owner: replaces a word that it has not consumed yet.
+  void Rewrite(uint64_t position, Completion word) {
+    word.lap = Lap(position, order);
+    Word(position, order).store(word);
   }
 
   // Whether the word at `position` calls for a completion event.

@@ -64,7 +64,7 @@ enum class Op : uint8_t {
   kLoseAck,
   kSetDestroyTime,
   kReboot,
-  // Verbs, on a context.
+  // Verbs, on a context. A destroy brings the descriptor that the object's events are read from.
   kTakeMrBlock,
   kOpenXrcd,  // Brings the file; value: oflags.
   kCloseXrcd,

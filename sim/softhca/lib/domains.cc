@@ -1,0 +1,134 @@
+#include "sim/softhca/lib/domains.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+namespace softhca {
+namespace {
+
+struct Mr : Object, ibv_mr {};
+
+// Whether an adapter could pin the range. Only its ends are faulted in, which keeps this cheap.
+bool CanPin(void* address, size_t length, bool write) {
+  const auto start = reinterpret_cast<uintptr_t>(address);
+  const uintptr_t page_mask = ~uintptr_t(getpagesize() - 1);
+  const auto page_of = [=](uintptr_t byte) { return reinterpret_cast<void*>(byte & page_mask); };
+  if (msync(page_of(start), (start & ~page_mask) + length, MS_ASYNC) != 0) return false;
+  static const bool can_populate = madvise(nullptr, 0, MADV_POPULATE_READ) == 0;  // Linux 5.14.
+  const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  return !can_populate || (madvise(page_of(start), 1, advice) == 0 &&
+                           madvise(page_of(start + length - 1), 1, advice) == 0);
+}
+
+ibv_xrcd* OpenXrcd(ibv_context* verbs, ibv_xrcd_init_attr* attr) {
+  constexpr uint32_t kRequired = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+  Context& context = Context::Of(verbs);
+  if (!context.node().xrc || (attr->comp_mask & ~kRequired) != 0) return NullWith(EOPNOTSUPP);
+  if (attr->comp_mask != kRequired) return NullWith(EINVAL);
+  if (attr->fd != -1) {
+    const int flags = fcntl(attr->fd, F_GETFL);
+    if (flags < 0 || (flags & O_PATH) != 0) return NullWith(EBADF);
+  }
+  const Reply reply = context.Command({.op = Op::kOpenXrcd, .value = attr->oflags}, attr->fd);
+  if (reply.error != 0) return NullWith(reply.error);
+  auto xrcd = std::make_unique<Xrcd>();
+  xrcd->context = verbs;
+  xrcd->handle = reply.handle;
+  return context.Keep(std::move(xrcd), reply.handle);
+}
+
+int CloseXrcd(ibv_xrcd* verbs) {
+  auto& xrcd = *static_cast<Xrcd*>(verbs);
+  Context& context = Context::Of(xrcd.context);
+  int error = context.CheckUnused(xrcd);
+  if (error == 0) error = context.Command({.op = Op::kCloseXrcd, .handle = xrcd.handle}).error;
+  if (error == 0) context.Erase(xrcd);
+  return Result(error);
+}
+
+}  // namespace
+
+void InstallDomainOps(verbs_context& verbs) {
+  verbs.open_xrcd = OpenXrcd;
+  verbs.close_xrcd = CloseXrcd;
+}
+
+extern "C" {
+
+ibv_pd* ibv_alloc_pd(ibv_context* verbs) {
+  Context& context = Context::Of(verbs);
+  if (const int error = context.CheckUsable()) return NullWith(error);
+  auto pd = std::make_unique<Pd>();
+  pd->context = verbs;
+  pd->handle = ++context.arena().fabric().last_pd;
+  ++context.record().pds;
+  return context.Keep(std::move(pd), 0);
+}
+
+int ibv_dealloc_pd(ibv_pd* verbs) {
+  auto& pd = *static_cast<Pd*>(verbs);
+  Context& context = Context::Of(pd.context);
+  if (const int error = context.CheckUnused(pd)) return Result(error);
+  --context.record().pds;
+  context.Erase(pd);
+  return 0;
+}
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova, unsigned access) {
+  constexpr unsigned kNeedLocalWrite = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+  constexpr unsigned kKnown = kNeedLocalWrite | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ |
+                              IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB;
+  Context& context = Context::Of(pd->context);
+  if (const int error = context.CheckUsable()) return NullWith(error);
+  access &= ~IBV_ACCESS_OPTIONAL_RANGE;
+  if ((access & IBV_ACCESS_ON_DEMAND) != 0) return NullWith(EOPNOTSUPP);
+  const bool writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0;
+  const auto start = reinterpret_cast<uintptr_t>(address);
+  if ((access & ~kKnown) != 0 || ((access & kNeedLocalWrite) != 0 && !writable) ||
+      start + length <= start || (start ^ iova) % getpagesize() != 0) {
+    return NullWith(EINVAL);
+  }
+  if (!CanPin(address, length, writable)) return NullWith(EFAULT);
+  const uint32_t index = context.TakeMrIndex();
+  if (index == 0) return NullWith(ENOMEM);
+
+  MrRecord& record = *context.arena().Mr(context.device(), index << 8);
+  record.pd = pd->handle;
+  record.access = access;
+  record.iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova;
+  record.length = length;
+  record.address = start;
+  const uint32_t key = index << 8 | ++record.variant;
+  record.key = key;
+  ++context.record().mrs;
+
+  auto mr = std::make_unique<Mr>();
+  static_cast<ibv_mr&>(*mr) = {pd->context, pd, address, length, index, key, key};
+  return context.Keep(std::move(mr), 0, {static_cast<Pd*>(pd)});
+}
+
+ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* address, size_t length, uint64_t iova, int access) {
+  return ibv_reg_mr_iova2(pd, address, length, iova, access);
+}
+
+ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access) {
+  return ibv_reg_mr_iova2(pd, address, length, reinterpret_cast<uintptr_t>(address), access);
+}
+
+int ibv_dereg_mr(ibv_mr* verbs) {
+  auto& mr = *static_cast<Mr*>(verbs);
+  Context& context = Context::Of(mr.context);
+  if (const int error = context.CheckUsable()) return Result(error);
+  context.remote_memory().Revoke(
+      context.arena().Mr(context.device(), mr.handle << 8)->key.exchange(0));
+  context.GiveMrIndex(mr.handle);
+  --context.record().mrs;
+  context.Erase(mr);
+  return 0;
+}
+
+}  // extern "C"
+}  // namespace softhca

@@ -1,0 +1,65 @@
+// Copies to and from the registered memory of any process of the fabric, without its help. Any
+// thread may call this.
+//
+// Once ibv_dereg_mr has returned, no copy may touch the region, yet it cannot wait for a copier
+// that is stopped. So the iovec of each system call lies in the owner's ContextRecord, where the
+// owner can empty it.
+
+#ifndef SIM_SOFTHCA_LIB_REMOTE_MEMORY_H_
+#define SIM_SOFTHCA_LIB_REMOTE_MEMORY_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "sim/softhca/common/wire.h"
+
+namespace softhca {
+
+class Context;
+
+// A receive queue and what belongs with it: whose memory a request reaches, and under which PD.
+struct Target {
+  const DeviceRecord* device;
+  SharedQueue queue;
+  Sink sink;
+  Page owner;
+  uint32_t pd;
+  uint32_t queue_pd;  // For the keys of receives. An RC QP and its SRQ may differ.
+};
+
+enum class Copied : uint8_t {
+  kDone,
+  kRefused,  // The key does not allow it, or the queue has been destroyed.
+  kGone,     // The owner has died.
+  kFailed,   // The host refused, and the user has been told why.
+};
+
+class RemoteMemory {
+ public:
+  explicit RemoteMemory(Context& context);
+
+  // `access` is what the key must allow. It writes to the target unless `read`.
+  Copied Copy(const Target& target, const ibv_sge& remote, uint32_t access, char* local, bool read);
+
+  // For the owner, after it has withdrawn a key (or a queue, and then without a key): returns once
+  // no copy that began before can touch its memory.
+  void Revoke(std::optional<uint32_t> key);
+
+ private:
+  Transfer& Begin(ContextRecord& owner);
+  // The owner's /proc/self/mem, for when process_vm_writev cannot reach it.
+  std::shared_ptr<Fd> OpenMemory(Page owner, int* error);
+
+  Context& context_;
+  const bool knows_pids_;
+  std::atomic<uint32_t> last_ticket_ = 0;
+  std::mutex mutex_;
+  std::map<uint32_t, std::shared_ptr<Fd>> memories_;  // By the owner's serial.
+};
+
+}  // namespace softhca
+
+#endif  // SIM_SOFTHCA_LIB_REMOTE_MEMORY_H_

@@ -1,0 +1,344 @@
+#include "sim/softhca/lib/transport.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "sim/softhca/common/address.h"
+
+namespace softhca {
+namespace {
+
+bool Receives(QpStatus status) {
+  return status.state == IBV_QPS_RTR || status.state == IBV_QPS_RTS;
+}
+
+// Whether this caller is the one to suffer a fault that Control has set.
+bool TakeFault(std::atomic<bool>& fault) {
+  return fault.load(std::memory_order_relaxed) && fault.exchange(false);
+}
+
+void Gather(const Message& message, char* to) {
+  for (const iovec& part : message.data) {
+    std::memcpy(to, part.iov_base, part.iov_len);
+    to += part.iov_len;
+  }
+}
+
+void FlipBit(char* payload, uint32_t length) { payload[length / 2] ^= 0x10; }
+
+}  // namespace
+
+void Transport::Restart(uint32_t psn) {
+  psn_ = psn & kMask24;
+  acks_lost_ = false;
+  epoch_.reset();
+}
+
+ibv_wc_status Transport::Transmit(const Message& message) {
+  if (!Reach() || message.length > longest_carried_) return kNoAnswer;
+  const uint32_t packets =
+      message.length == 0 ? 1 : ((message.length - 1) >> (7 + own_.attr.path_mtu)) + 1;
+  const ibv_wc_status answer = Respond(message, packets);
+  if (answer == IBV_WC_SUCCESS && !acks_lost_ && device_->node != context_.device().node) {
+    acks_lost_ = TakeFault(arena_.NodeOf(*device_).lose_ack);
+  }
+  // A request does not name its QP, so the responder answers whichever QP it was connected to.
+  if (acks_lost_ || !answers_us_) return kNoAnswer;
+  if (answer == IBV_WC_SUCCESS) psn_ = (psn_ + packets) & kMask24;
+  return answer;
+}
+
+bool Transport::Reach() {
+  FabricRecord& fabric = arena_.fabric();
+  const uint32_t epoch = fabric.epoch.load(std::memory_order_acquire);
+  if (epoch_ != epoch || peer_ == nullptr) {
+    epoch_ = epoch;
+    peer_serial_ = 0;
+    device_ = Route(fabric, context_.device(), own_.attr.ah_attr);
+    peer_ = device_ != nullptr ? arena_.Qp(*device_, own_.attr.dest_qp_num) : nullptr;
+    if (peer_ == nullptr) return false;
+  }
+  status_ = peer_->status.load(std::memory_order_acquire);
+  return Receives(status_) && (status_.serial == peer_serial_ || Inspect());
+}
+
+bool Transport::Inspect() {
+  const ibv_qp_type wanted = own_.type == IBV_QPT_RC ? IBV_QPT_RC : IBV_QPT_XRC_RECV;
+  if (peer_->type != wanted ||
+      !Accepts(arena_.fabric(), context_.device(), own_.attr, peer_->attr)) {
+    return false;
+  }
+  const ibv_mtu ours = own_.attr.path_mtu, theirs = peer_->attr.path_mtu;
+  const ibv_mtu link = std::min(context_.node().mtu, arena_.NodeOf(*device_).mtu);
+  longest_carried_ = ours > link ? MtuBytes(link) : kMaxMessage;
+  longest_agreed_ = ours != theirs ? MtuBytes(std::min(ours, theirs)) : kMaxMessage;
+  answers_us_ = peer_->attr.dest_qp_num == qpn_;
+  peer_serial_ = status_.serial;
+  return true;
+}
+
+ibv_wc_status Transport::Respond(const Message& message, uint32_t packets) {
+  const ibv_wr_opcode opcode = message.wr.opcode;
+  const uint32_t lead = (psn_ - status_.expected_psn) & kMask24;
+  const bool duplicate = lead > kMask24 / 2;
+  if (lead != 0 && !duplicate) return kNoAnswer;
+  if (duplicate && !Fetches(opcode)) return IBV_WC_SUCCESS;
+  next_expected_ = (status_.expected_psn + (duplicate ? 0 : packets)) & kMask24;
+
+  std::optional<Target> target = FindTarget(message.wr.qp_type.xrc.remote_srqn);
+  if (target && arena_.At<ContextRecord>(target->owner)->Ended()) {
+    // Whoever has seen the owner end may rely on its objects being gone.
+    context_.Command({Op::kSync});
+    target = FindTarget(message.wr.qp_type.xrc.remote_srqn);
+  }
+  if (!target) return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR);
+  if (!Enabled(opcode) || message.length > longest_agreed_) {
+    return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR);
+  }
+  // A duplicate read is done again. A duplicate atomic has no saved result to be answered with.
+  if (IsAtomic(opcode)) return duplicate ? kNoAnswer : Atomic(*target, message);
+
+  const bool send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
+  const ibv_wc_status answer = send ? Send(*target, message) : Rdma(*target, message);
+  if (answer == IBV_WC_SUCCESS) {
+    auto& counters = arena_.NodeOf(*device_).delivered;
+    counters[context_.serial() % std::size(counters)].bytes.fetch_add(message.length,
+                                                                      std::memory_order_relaxed);
+  }
+  return answer;
+}
+
+std::optional<Target> Transport::FindTarget(uint32_t srqn) const {
+  const bool xrc = own_.type != IBV_QPT_RC;
+  const std::atomic<Page>* entry = xrc ? arena_.Srq(*device_, srqn) : nullptr;
+  const Page page = !xrc ? peer_->sink.queue : entry != nullptr ? entry->load() : 0;
+  if (page == 0) return std::nullopt;
+  QueueHeader& header = *arena_.At<QueueHeader>(page);
+  // XRC checks keys against the PD of the SRQ, since its receive QP has none.
+  const Target target = {.device = device_,
+                         .queue = SharedQueue(&header),
+                         .sink = xrc ? header.sink : peer_->sink,
+                         .owner = header.owner,
+                         .pd = xrc ? header.pd : peer_->pd,
+                         .queue_pd = header.pd};
+  const bool in_domain = header.xrcd == peer_->xrcd;
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!in_domain || !header.alive) return std::nullopt;
+  return target;
+}
+
+bool Transport::Enabled(ibv_wr_opcode opcode) const {
+  if (opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM) return true;
+  const unsigned access = peer_->attr.qp_access_flags;
+  if (!Fetches(opcode)) return (access & IBV_ACCESS_REMOTE_WRITE) != 0;
+  // mlx5 silently turns both off when there is no read depth.
+  return peer_->attr.max_dest_rd_atomic != 0 &&
+         (access & (IsAtomic(opcode) ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_READ)) != 0;
+}
+
+ibv_wc_status Transport::Send(const Target& target, const Message& message) {
+  ibv_wc_status answer;
+  const std::optional<SharedQueue::Claimed> taken = AcceptWithReceive(target, &answer);
+  if (!taken) return answer;
+  const Slot& slot = target.queue.slot(taken->index);
+  uint8_t flags = message.wr.opcode == IBV_WR_SEND_WITH_IMM ? Slot::kImmediate : 0;
+  ibv_wc_status status = IBV_WC_SUCCESS;
+  if (message.length > slot.usable) {
+    status = message.length > slot.capacity ? IBV_WC_LOC_LEN_ERR : IBV_WC_LOC_PROT_ERR;
+  } else if (char* payload = target.queue.Payload(taken->index, message.length)) {
+    flags |= Slot::kPayloadInRing;
+    Gather(message, payload);
+    if (message.length != 0 && TakeFault(arena_.NodeOf(*device_).corrupt)) {
+      FlipBit(payload, message.length);
+    }
+  } else {
+    Target buffers = target;
+    buffers.pd = target.queue_pd;
+    const Copied copied =
+        Move(buffers, message, target.queue.sges(taken->index), IBV_ACCESS_LOCAL_WRITE);
+    if (copied == Copied::kRefused || copied == Copied::kFailed) status = IBV_WC_LOC_PROT_ERR;
+  }
+  return CompleteReceive(target, *taken, message, status, flags);
+}
+
+ibv_wc_status Transport::Rdma(const Target& target, const Message& message) {
+  const bool read = message.wr.opcode == IBV_WR_RDMA_READ;
+  const uint32_t access = read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+  const ibv_sge remote = {message.wr.wr.rdma.remote_addr, message.length, message.wr.wr.rdma.rkey};
+  if (remote.length != 0 && arena_.Translate(*device_, remote.lkey, target.pd, remote.addr,
+                                             remote.length, access) == nullptr) {
+    return Refuse(IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
+  }
+  ibv_wc_status answer = kNoAnswer;
+  std::optional<SharedQueue::Claimed> taken;
+  if (message.wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
+    taken = AcceptWithReceive(target, &answer);
+    if (!taken) return answer;
+  } else if (!Accept()) {
+    return kNoAnswer;
+  }
+
+  const Copied copied = Move(target, message, &remote, access);
+  // An adapter would write to the pinned pages of a dead process until its objects are destroyed.
+  if (copied == Copied::kDone || (copied == Copied::kGone && !read)) {
+    return taken ? CompleteReceive(target, *taken, message, IBV_WC_SUCCESS,
+                                   Slot::kWrite | Slot::kImmediate)
+                 : IBV_WC_SUCCESS;
+  }
+  if (taken && target.queue.Finish(*taken, Claim::kAbandoned)) Publish(target, *taken, false);
+  return AnswerTo(copied);
+}
+
+ibv_wc_status Transport::Atomic(const Target& target, const Message& message) {
+  const auto& atomic = message.wr.wr.atomic;
+  const ibv_sge remote = {atomic.remote_addr, sizeof(uint64_t), atomic.rkey};
+  if (remote.addr % sizeof(uint64_t) != 0) {
+    return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR);
+  }
+  if (!Accept()) return kNoAnswer;
+  const auto copy = [&](uint64_t& value, bool read) {
+    return context_.remote_memory().Copy(target, remote, IBV_ACCESS_REMOTE_ATOMIC,
+                                         reinterpret_cast<char*>(&value), read);
+  };
+
+  if (pthread_mutex_lock(&device_->atomics) == EOWNERDEAD) {
+    pthread_mutex_consistent(&device_->atomics);
+  }
+  uint64_t old = 0;
+  Copied copied = copy(old, /*read=*/true);
+  uint64_t next = old + atomic.compare_add;
+  if (message.wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
+    next = old == atomic.compare_add ? atomic.swap : old;
+  }
+  if (copied == Copied::kDone && next != old) copied = copy(next, /*read=*/false);
+  pthread_mutex_unlock(&device_->atomics);
+
+  if (copied != Copied::kDone) return AnswerTo(copied);
+  std::memcpy(message.data[0].iov_base, &old, sizeof(old));
+  return IBV_WC_SUCCESS;
+}
+
+bool Transport::Accept() {
+  return peer_->status.compare_exchange_strong(status_,
+                                               {status_.serial, status_.state, next_expected_});
+}
+
+std::optional<SharedQueue::Claimed> Transport::AcceptWithReceive(const Target& target,
+                                                                 ibv_wc_status* answer) {
+  own_.delivering = target.sink;
+  const std::optional<SharedQueue::Claimed> taken = target.queue.Take(context_.serial());
+  if (!taken) {
+    *answer = target.queue.header().alive ? kReceiverNotReady
+                                          : Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR);
+    return std::nullopt;
+  }
+  // A receive that is given back loses its place, so a mere move from RTR to RTS must not cause it.
+  const uint32_t expected = status_.expected_psn;
+  while (!Accept()) {
+    if (status_.serial == peer_serial_ && Receives(status_) && status_.expected_psn == expected) {
+      continue;
+    }
+    if (target.queue.Finish(*taken, Claim::kAbandoned)) Publish(target, *taken, false);
+    *answer = kNoAnswer;
+    return std::nullopt;
+  }
+  return taken;
+}
+
+ibv_wc_status Transport::CompleteReceive(const Target& target, const SharedQueue::Claimed& taken,
+                                         const Message& message, ibv_wc_status status,
+                                         uint8_t flags) {
+  Slot& slot = target.queue.slot(taken.index);
+  slot.length = message.length;
+  slot.immediate = (flags & Slot::kImmediate) != 0 ? message.wr.imm_data : 0;
+  slot.qpn = own_.attr.dest_qp_num;
+  slot.slid = context_.device().lid.load(std::memory_order_relaxed);
+  slot.status = status;
+  slot.flags = flags;
+  const bool failed = status != IBV_WC_SUCCESS;
+  const bool solicited = failed || (message.wr.send_flags & IBV_SEND_SOLICITED) != 0;
+  const bool published =
+      target.queue.Finish(taken, Claim::kFilled) && Publish(target, taken, solicited);
+  if (!published && !target.queue.header().alive) {
+    return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR);
+  }
+  if (!published) return Refuse(IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL);
+  if (failed) {
+    return Refuse(status == IBV_WC_LOC_LEN_ERR ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_REM_OP_ERR,
+                  kNoEvent);
+  }
+  if (target.queue.BelowLimit()) context_.Command({.op = Op::kSrqLimit, .page = target.sink.queue});
+  target.queue.PrefetchNext();
+  return IBV_WC_SUCCESS;
+}
+
+bool Transport::Publish(const Target& target, const SharedQueue::Claimed& taken, bool solicited) {
+  CompletionRing& ring = *arena_.At<CompletionRing>(target.sink.cq);
+  const std::optional<uint64_t> position = ring.Publish(target.sink.id, taken);
+  if (!position) {
+    context_.Command({.op = Op::kOverrunCq, .page = target.sink.cq});
+  } else if (ring.WantsEvent(*position, solicited)) {
+    context_.Command({.op = Op::kNotifyCq,
+                      .number = solicited,
+                      .page = target.sink.cq,
+                      .value = static_cast<int64_t>(*position)});
+  }
+  own_.delivering.queue = 0;
+  return position.has_value();
+}
+
+Copied Transport::Move(const Target& target, const Message& message, const ibv_sge* remote,
+                       uint32_t access) {
+  const bool read = access == IBV_ACCESS_REMOTE_READ;
+  std::span<const iovec> data = message.data;
+  std::vector<char> damaged;
+  iovec whole;
+  if (!read && message.length != 0 && TakeFault(arena_.NodeOf(*device_).corrupt)) {
+    damaged.resize(message.length);
+    Gather(message, damaged.data());
+    FlipBit(damaged.data(), message.length);
+    whole = {damaged.data(), damaged.size()};
+    data = {&whole, 1};
+  }
+
+  ibv_sge rest = {};
+  for (const iovec& part : data) {
+    for (uint32_t done = 0; done < part.iov_len;) {
+      if (rest.length == 0) rest = *remote++;
+      // Only the list of a queue that has just been destroyed has an empty entry.
+      if (rest.length == 0) return Copied::kRefused;
+      const uint32_t length = std::min<uint32_t>(rest.length, part.iov_len - done);
+      const Copied copied =
+          context_.remote_memory().Copy(target, {rest.addr, length, rest.lkey}, access,
+                                        static_cast<char*>(part.iov_base) + done, read);
+      if (copied != Copied::kDone) return copied;
+      done += length;
+      rest = {rest.addr + length, rest.length - length, rest.lkey};
+    }
+  }
+  return Copied::kDone;
+}
+
+ibv_wc_status Transport::AnswerTo(Copied failure) {
+  if (failure == Copied::kRefused) return Refuse(IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
+  // The retry will find a dead owner's queue destroyed.
+  return failure == Copied::kGone ? kNoAnswer : Refuse(IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL);
+}
+
+ibv_wc_status Transport::Refuse(ibv_wc_status answer, int64_t event) {
+  const QpStatus now = peer_->status.load();
+  // The reason may have been read from a QP that was being destroyed, and that answers nothing.
+  if (now.serial != peer_serial_ || (!Receives(now) && event != IBV_EVENT_QP_FATAL)) {
+    return kNoAnswer;
+  }
+  context_.Command({.op = Op::kFailQp,
+                    .node = device_->node,
+                    .rail = device_->rail,
+                    .number = own_.attr.dest_qp_num,
+                    .serial = peer_serial_,
+                    .value = event});
+  return answer;
+}
+
+}  // namespace softhca
