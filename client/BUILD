@@ -5,9 +5,14 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
+filegroup(
+    name = "header_files",
+    srcs = glob(["include/xrcm/*.h"]),
+)
+
 cc_library(
     name = "headers",
-    hdrs = glob(["include/xrcm/*.h"]),
+    hdrs = [":header_files"],
     includes = ["include"],
     deps = [
         "//verbs_core:result",
@@ -18,10 +23,19 @@ cc_library(
 # What programs depend on: the public headers and the shared library.
 cc_library(
     name = "xrcm",
+    srcs = ["//client/lib:libxrcm.so.0"],
+    # For a program in bin/ or libexec/, and for a plug-in below lib/.
+    linkopts = ["-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN/.."],
     deps = [":headers"],
 )
 
 installed(
     name = "installed",
+    files = {
+        ":header_files": "include/xrcm/",
+        "//client/lib:libxrcm.so.0": "lib/",
+        "//verbs_core:include/xrcm/result.h": "include/xrcm/",
+    },
+    links = {"lib/libxrcm.so": "libxrcm.so.0"},
     visibility = ["//:__pkg__"],
 )

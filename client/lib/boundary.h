@@ -1,0 +1,69 @@
+// What every C function does at the library's edge: it refuses a forked child, lets no exception
+// out, and leaves a sentence for xrcm_last_error. Any thread.
+#ifndef CLIENT_LIB_BOUNDARY_H_
+#define CLIENT_LIB_BOUNDARY_H_
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <new>
+
+#include "client/lib/process.h"
+#include "xrcm/result.h"
+
+namespace xrcm::client {
+
+// Each keeps the sentence for this thread, and returns the errno.
+int Report(int code, const char* message) noexcept;
+inline int Report(const Error& error) noexcept { return Report(error.code, error.message.c_str()); }
+const char* LastReport() noexcept;
+
+// The errno for a forked child, or else for a null argument of `function`.
+int RefuseCall(const char* function) noexcept;
+// In a catch block.
+int ReportException() noexcept;
+
+// Runs `body`, which gives a Status, unless one of the `required` pointers is null.
+template <typename Body, typename... Pointers>
+int Enter(const char* function, Body body, const Pointers*... required) noexcept {
+  if (g_forked || ((required == nullptr) || ...)) return RefuseCall(function);
+  try {
+    const Status status = body();
+    return status ? 0 : Report(status.error());
+  } catch (const std::exception&) {
+    return ReportException();
+  }
+}
+
+// A caller's struct may be from an earlier release, and shorter, or from a later one.
+Status CheckStructSize(size_t stated);
+
+// Fields past the caller's size are 0. Fields past ours must be.
+template <typename T>
+Result<T> ReadStruct(const T* in) {
+  T out{};
+  if (in != nullptr) {
+    if (Status size = CheckStructSize(in->size); !size) return size.error();
+    const char* bytes = reinterpret_cast<const char*>(in);
+    const size_t shared = std::min(in->size, sizeof out);
+    if (std::any_of(bytes + shared, bytes + in->size, [](char byte) { return byte != 0; })) {
+      return Error{E2BIG, "the options set a field that this release of libxrcm does not have"};
+    }
+    std::memcpy(&out, in, shared);
+  }
+  out.size = sizeof out;
+  return out;
+}
+
+template <typename T>
+Status WriteStruct(T value, T* out) {
+  value.size = out->size;
+  if (Status size = CheckStructSize(value.size); !size) return size;
+  std::memset(out, 0, value.size);
+  std::memcpy(out, &value, std::min(value.size, sizeof value));
+  return {};
+}
+
+}  // namespace xrcm::client
+
+#endif  // CLIENT_LIB_BOUNDARY_H_

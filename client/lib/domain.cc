@@ -1,0 +1,277 @@
+#include "client/lib/domain.h"
+
+#include <cstring>
+
+#include "client/lib/endpoint.h"
+#include "client/lib/names.h"
+#include "client/lib/sockets.h"
+#include "proto/constants.h"
+#include "proto/names/escape.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::client {
+namespace {
+
+std::string OptionOrVariable(const char* option, const char* variable) {
+  return option != nullptr && *option != '\0' ? option : Environment(variable);
+}
+
+bool SamePort(const xrcm_port& a, const xrcm_port& b) {
+  return a.active == b.active && a.lid == b.lid && std::memcmp(&a.gid, &b.gid, sizeof a.gid) == 0;
+}
+
+}  // namespace
+
+Domain::Domain(std::string name, std::string socket, uint32_t timeout_ms)
+    : name_(std::move(name)),
+      timeout_ms_(timeout_ms != 0 ? timeout_ms : protocol::kDefaultTimeoutMs),
+      daemon_(std::move(socket), worker_, *this) {}
+
+Domain::~Domain() {
+  worker_.Stop();
+  daemon_.Stop();
+  if (context_ && context_.owned()) {
+    ForgetForChildren(context_.cmd_fd());
+    ForgetForChildren(context_.async_fd());
+  }
+}
+
+Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
+                                             const xrcm_options& options) {
+  XRCM_RETURN_IF_ERROR(CheckName("domain", name));
+  // An access mode means nothing here, but comes naturally to those who know open(2).
+  if ((oflag & ~(O_CREAT | O_EXCL | O_ACCMODE)) != 0 || (oflag & (O_CREAT | O_EXCL)) == O_EXCL) {
+    return Error{EINVAL, "open domain: oflag must be 0, O_CREAT or O_CREAT | O_EXCL"};
+  }
+  if (options.pd != nullptr && options.context != nullptr &&
+      options.pd->context != options.context) {
+    return Error{EINVAL, "open domain: the PD in the options belongs to another context"};
+  }
+  const std::string rail = OptionOrVariable(options.rail, "XRCM_RAIL");
+  if (!rail.empty()) XRCM_RETURN_IF_ERROR(CheckName("rail", rail));
+  const std::string socket = OptionOrVariable(options.socket, "XRCM_SOCKET");
+
+  WatchForks();
+  std::unique_ptr<Domain> domain(
+      new Domain(name, socket.empty() ? protocol::kDefaultSocket : socket, options.timeout_ms));
+  const Deadline deadline = domain->DeadlineIn();
+  XRCM_RETURN_IF_ERROR(domain->worker_.Start());
+  XRCM_ASSIGN_OR_RETURN(const Attached attached,
+                        domain->daemon_.Attach(name, rail, oflag, deadline));
+  if (const Status device = domain->OpenDevice(attached, options, deadline); !device) {
+    // If this fails too, the client ends with the process.
+    (void)domain->daemon_.Detach(std::max(deadline, Clock::now() + Daemon::kGrace));
+    return device.error();
+  }
+  return domain;
+}
+
+Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
+                          Deadline deadline) {
+  node_ = attached.node;
+  timers_ = attached.timers;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!port_) port_ = attached.port.facts;
+  }
+  if (ibv_context* own = options.pd != nullptr ? options.pd->context : options.context) {
+    XRCM_ASSIGN_OR_RETURN(context_, verbs::Context::Borrow(own));
+    if (context_.name() != attached.port.device) {
+      return Error{EINVAL, "open domain: the context is on " + context_.name() + ", but rail " +
+                               Quote(attached.port.rail) + " is on " +
+                               Printable(attached.port.device) + ". Name that device's rail"};
+    }
+  } else {
+    XRCM_ASSIGN_OR_RETURN(context_, verbs::Context::Open(attached.port.device));
+    KeepFromChildren(context_.cmd_fd());
+    KeepFromChildren(context_.async_fd());
+    worker_.Watch(context_.async_fd(), [this] { return ReadDeviceEvents(); });
+  }
+  if (options.pd != nullptr) {
+    pd_ = verbs::Pd::Borrow(options.pd);
+  } else {
+    XRCM_ASSIGN_OR_RETURN(pd_, verbs::Pd::Create(context_));
+  }
+  XRCM_ASSIGN_OR_RETURN(file_, FetchDomainFile(daemon_.socket(), attached.client_id, deadline));
+  XRCM_ASSIGN_OR_RETURN(xrcd_, verbs::XrcDomain::Open(context_, file_.get(), 0));
+  return {};
+}
+
+Status Domain::Close() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!queues_.empty() || !endpoints_.empty()) {
+      return Error{EBUSY, "close domain " + Quote(name_) + ": destroy its " +
+                              std::to_string(queues_.size()) + " queues and " +
+                              std::to_string(endpoints_.size()) + " endpoints first"};
+    }
+  }
+  // Only the device knows of the SRQs that the caller made by hand.
+  XRCM_RETURN_IF_ERROR(xrcd_.Destroy());
+  Status detached = Alive() ? daemon_.Detach(DeadlineIn()) : Status();
+  if (!detached) {
+    if (auto again = verbs::XrcDomain::Open(context_, file_.get(), 0)) xrcd_ = *std::move(again);
+  }
+  return detached;
+}
+
+xrcm_port Domain::port() {
+  const std::lock_guard lock(mutex_);
+  return *port_;
+}
+
+Result<verbs::Pd> Domain::ChoosePd(ibv_pd* chosen) const {
+  if (chosen != nullptr && chosen->context != context_.get()) {
+    return Error{EINVAL, "the PD in the options is not of the domain's context"};
+  }
+  return verbs::Pd::Borrow(chosen != nullptr ? chosen : pd_.get());
+}
+
+Result<verbs::Cq> Domain::ChooseCq(ibv_cq* chosen, uint32_t depth) const {
+  if (chosen == nullptr) {
+    return verbs::Cq::Create(context_, static_cast<int>(std::min<uint32_t>(depth, INT32_MAX)));
+  }
+  if (chosen->context == context_.get()) return verbs::Cq::Borrow(chosen);
+  return Error{EINVAL, "the CQ in the options is not of the domain's context"};
+}
+
+Deadline Domain::DeadlineIn(uint32_t timeout_ms) const {
+  return Clock::now() + Milliseconds(timeout_ms != 0 ? timeout_ms : timeout_ms_);
+}
+
+Status Domain::Alive() {
+  const std::lock_guard lock(mutex_);
+  return lost_ ? Status(*lost_) : Status();
+}
+
+const std::string* Domain::Intern(const std::string& node) {
+  const std::lock_guard lock(mutex_);
+  return &*nodes_.insert(node).first;
+}
+
+void Domain::Recheck(const std::string* node) {
+  const auto queues = watchlist_.List(node);
+  for (size_t first = 0; first < queues.size(); first += protocol::kMaxBatch) {
+    std::vector<QueueId> ids;
+    std::vector<QueueName> names;
+    for (size_t i = first; i < queues.size() && ids.size() < protocol::kMaxBatch; ++i) {
+      ids.push_back(queues[i].first);
+      names.push_back({*queues[i].first.node, queues[i].second});
+    }
+    daemon_.Resolve(std::move(names), true, {DeadlineIn()}, [this, ids](const auto& answers) {
+      for (size_t i = 0; i < ids.size(); ++i) {
+        const bool replaced = answers[i].ok() && answers[i]->incarnation != ids[i].incarnation;
+        if (replaced || answers[i].code() == ENOENT) watchlist_.ReportGone(ids[i]);
+      }
+    });
+  }
+}
+
+void Domain::AddQueue(const ibv_srq* srq, xrcm_queue* queue) {
+  const std::lock_guard lock(mutex_);
+  queues_[srq] = queue;
+}
+
+void Domain::RemoveQueue(const xrcm_queue* queue) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(queues_, [queue](const auto& entry) { return entry.second == queue; });
+  events_.Forget(queue);
+}
+
+Result<uint32_t> Domain::AddEndpoint(Endpoint& endpoint) {
+  const std::lock_guard lock(mutex_);
+  if (lost_) return *lost_;
+  for (const auto& [number, other] : endpoints_) {
+    if (other->options().cq == endpoint.options().cq) {
+      return Error{EBUSY, "create endpoint: the CQ already serves another endpoint"};
+    }
+  }
+  endpoints_[++last_endpoint_] = &endpoint;
+  return last_endpoint_;
+}
+
+void Domain::RemoveEndpoint(uint32_t number) {
+  const std::lock_guard lock(mutex_);
+  endpoints_.erase(number);
+}
+
+bool Domain::ReadDeviceEvents() {
+  // Held across the read, or a new queue could get the address of the SRQ that an event names.
+  const std::lock_guard lock(mutex_);
+  for (;;) {
+    const auto next = context_.NextEvent();
+    if (!next.ok() || !next->has_value()) return next.ok();
+    const verbs::AsyncEvent& event = **next;
+    const auto found = queues_.find(event.srq);
+    xrcm_queue* queue = found == queues_.end() ? nullptr : found->second;
+    // The daemon reports on the port, and completions on the send QPs.
+    if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED && queue != nullptr) {
+      events_.Push({.type = XRCM_EVENT_QUEUE_LOW, .queue = queue}, "a queue is low on receives");
+    } else if (event.type == IBV_EVENT_SRQ_ERR || event.type == IBV_EVENT_CQ_ERR ||
+               event.type == IBV_EVENT_DEVICE_FATAL) {
+      events_.Push({.type = XRCM_EVENT_DEVICE_ERROR, .queue = queue, .verbs_event = event.type},
+                   context_.name() + ": " + verbs::ToString(event.type));
+    }
+  }
+}
+
+void Domain::ChangePort(const LocalPort& port, bool only_if_different) {
+  const std::lock_guard lock(mutex_);
+  if (only_if_different && (!port_ || SamePort(*port_, port.facts))) return;
+  port_ = port.facts;
+  if (port.facts.active) {
+    for (const auto& [number, endpoint] : endpoints_) {
+      endpoint->mailbox().Post([](Endpoint& self) { self.OnPortUp(); }, Mailbox::Topic::kPortUp);
+    }
+  }
+  events_.Push({.type = XRCM_EVENT_PORT_CHANGED, .error = port.facts.active ? 0 : ENETDOWN},
+               "port " + Printable(port.device) + "/" + std::to_string(port.facts.port_num) +
+                   (port.facts.active ? " is up" : " is down"));
+}
+
+void Domain::OnResumed(const Attached& attached) {
+  ChangePort(attached.port, true);
+  if (attached.events_missed) {
+    events_.Push({.type = XRCM_EVENT_OVERFLOW}, "the daemon dropped events of receive QPs");
+  }
+  std::map<uint32_t, std::map<std::string, uint64_t>> known;
+  for (const ConnectionId& id : attached.connections) known[id.endpoint][id.node] = id.generation;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [number, endpoint] : endpoints_) {
+      endpoint->mailbox().Post([generations = std::move(known[number]), asked_at = attached.asked_at](
+                                   Endpoint& self) { self.OnResumed(generations, asked_at); },
+                               Mailbox::Topic::kResumed);
+    }
+  }
+  Recheck(nullptr);
+}
+
+void Domain::OnQueueGone(const std::string& node, uint64_t incarnation) {
+  watchlist_.ReportGone({Intern(node), incarnation});
+}
+
+void Domain::OnReceiveQpEvent(uint32_t qpn, ibv_event_type type) {
+  events_.Push({.type = XRCM_EVENT_RECEIVE_QP, .qpn = qpn, .verbs_event = type},
+               "receive QP " + std::to_string(qpn) + ": " + verbs::ToString(type));
+}
+
+void Domain::OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = endpoints_.find(id.endpoint); found != endpoints_.end()) {
+    found->second->mailbox().Post(
+        [id, reason](Endpoint& self) { self.OnConnectionEnding(id, reason); });
+  }
+}
+
+void Domain::OnClientLost(const Error& reason) {
+  const std::lock_guard lock(mutex_);
+  if (lost_) return;
+  lost_ = Error{ESTALE, "domain " + Quote(name_) + " is lost: " + reason.message};
+  for (const auto& [number, endpoint] : endpoints_) {
+    endpoint->mailbox().Post([error = *lost_](Endpoint& self) { self.OnDomainLost(error); });
+  }
+  events_.Push({.type = XRCM_EVENT_DOMAIN_LOST, .error = ESTALE}, lost_->message);
+}
+
+}  // namespace xrcm::client

@@ -1,0 +1,105 @@
+// One open of a domain: the verbs objects, the client of the daemon, and the two threads that serve
+// it. It passes what the daemon and the device say to its endpoints and to the application. Any
+// thread may call it.
+#ifndef CLIENT_LIB_DOMAIN_H_
+#define CLIENT_LIB_DOMAIN_H_
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "client/lib/daemon.h"
+#include "client/lib/events.h"
+#include "client/lib/watchlist.h"
+#include "client/lib/worker.h"
+#include "verbs_core/xrc.h"
+
+struct xrcm_domain {};
+
+namespace xrcm::client {
+
+class Endpoint;
+
+class Domain final : public xrcm_domain, private DaemonListener {
+ public:
+  static Result<std::unique_ptr<Domain>> Open(const std::string& name, int oflag,
+                                              const xrcm_options& options);
+  // After a success, all that is left is to delete it.
+  Status Close();
+  ~Domain();
+
+  const std::string& name() const { return name_; }
+  const std::string& node() const { return node_; }
+  const verbs::Context& context() const { return context_; }
+  const verbs::XrcDomain& xrcd() const { return xrcd_; }
+  const verbs::Timers& timers() const { return timers_; }
+  xrcm_port port();
+  // The caller's choice, which must be of this context, or else the domain's.
+  Result<verbs::Pd> ChoosePd(ibv_pd* chosen) const;
+  ibv_pd* pd() const { return pd_.get(); }
+  // The caller's choice, or else a new one.
+  Result<verbs::Cq> ChooseCq(ibv_cq* chosen, uint32_t depth) const;
+  // 0 is the domain's own timeout.
+  Deadline DeadlineIn(uint32_t timeout_ms = 0) const;
+
+  Daemon& daemon() { return daemon_; }
+  Worker& worker() { return worker_; }
+  EventQueue& events() { return events_; }
+  Watchlist& watchlist() { return watchlist_; }
+
+  // ESTALE once the domain is lost.
+  Status Alive();
+  // One copy of a node's name, which lasts as long as the domain.
+  const std::string* Intern(const std::string& node);
+  // Asks whether the watched queues of a node, or of all for null, still exist.
+  void Recheck(const std::string* node);
+
+  void AddQueue(const ibv_srq* srq, xrcm_queue* queue);
+  void RemoveQueue(const xrcm_queue* queue);
+  // Gives the endpoint's number. EBUSY if its CQ has another.
+  Result<uint32_t> AddEndpoint(Endpoint& endpoint);
+  void RemoveEndpoint(uint32_t number);
+
+ private:
+  Domain(std::string name, std::string socket, uint32_t timeout_ms);
+  Status OpenDevice(const Attached& attached, const xrcm_options& options, Deadline deadline);
+  bool ReadDeviceEvents();
+  void ChangePort(const LocalPort& port, bool only_if_different);
+
+  void OnResumed(const Attached& attached) override;
+  void OnQueueGone(const std::string& node, uint64_t incarnation) override;
+  void OnReceiveQpEvent(uint32_t qpn, ibv_event_type type) override;
+  void OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) override;
+  void OnPortChanged(const LocalPort& port) override { ChangePort(port, false); }
+  void OnClientLost(const Error& reason) override;
+
+  // Fixed once Open returns.
+  const std::string name_;
+  const uint32_t timeout_ms_;
+  std::string node_;
+  verbs::Timers timers_;
+  verbs::Fd file_;
+  verbs::Context context_;
+  verbs::Pd pd_;
+  verbs::XrcDomain xrcd_;
+
+  std::mutex mutex_;
+  std::optional<xrcm_port> port_;
+  std::optional<Error> lost_;
+  std::set<std::string> nodes_;
+  std::map<const ibv_srq*, xrcm_queue*> queues_;
+  std::map<uint32_t, Endpoint*> endpoints_;
+  uint32_t last_endpoint_ = 0;
+
+  EventQueue events_;
+  Watchlist watchlist_{events_};
+  Worker worker_;
+  Daemon daemon_;
+};
+
+}  // namespace xrcm::client
+
+#endif  // CLIENT_LIB_DOMAIN_H_

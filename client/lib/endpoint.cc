@@ -1,0 +1,113 @@
+#include "client/lib/endpoint.h"
+
+#include <algorithm>
+
+#include "verbs_core/sizes.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::client {
+namespace {
+
+// With the entry that the library keeps for itself, a power of two, as devices like it.
+constexpr uint32_t kDefaultEndpointDepth = 255;
+constexpr uint32_t kDefaultInlineBytes = 64;
+constexpr uint32_t kDefaultCqEntries = 4096;
+
+}  // namespace
+
+Endpoint::Endpoint(Domain& domain, const xrcm_endpoint_options& options, verbs::Pd pd, verbs::Cq cq)
+    : raw_cq_(cq.get()), domain_(domain), options_(options), pd_(std::move(pd)), cq_(std::move(cq)) {}
+
+Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint_options options) {
+  const verbs::Context& context = domain.context();
+  const ibv_device_attr& limits = context.limits();
+  if (options.depth == 0) options.depth = kDefaultEndpointDepth;
+  if (options.max_sge == 0) options.max_sge = 1;
+  if (options.max_inline == 0) options.max_inline = kDefaultInlineBytes;
+  if (options.cq_entries == 0) {
+    options.cq_entries = options.cq == nullptr ? kDefaultCqEntries : (options.cq->cqe + 1) / 2;
+  }
+  XRCM_RETURN_IF_ERROR(
+      verbs::CheckSize(context, "endpoint depth", options.depth, limits.max_qp_wr - 1));
+  XRCM_RETURN_IF_ERROR(
+      verbs::CheckSize(context, "endpoint max_sge", options.max_sge, limits.max_sge));
+  XRCM_ASSIGN_OR_RETURN(verbs::Pd pd, domain.ChoosePd(options.pd));
+  XRCM_ASSIGN_OR_RETURN(verbs::Cq cq, domain.ChooseCq(options.cq, options.cq_entries));
+  if (options.cq_entries > static_cast<uint32_t>(cq.depth())) {
+    return Error{EINVAL, "create endpoint: cq_entries is " + std::to_string(options.cq_entries) +
+                             ", but the CQ holds " + std::to_string(cq.depth())};
+  }
+  options.pd = pd.get();
+  options.cq = cq.get();
+  std::unique_ptr<Endpoint> endpoint(new Endpoint(domain, options, std::move(pd), std::move(cq)));
+  XRCM_ASSIGN_OR_RETURN(endpoint->number_, domain.AddEndpoint(*endpoint));
+  return endpoint;
+}
+
+Endpoint::~Endpoint() {
+  domain_.watchlist().Remove(*this);
+  domain_.events().Forget(static_cast<xrcm_endpoint*>(this));
+  // The worker's jobs use the CQ, and they and the tasks that they leave own QPs.
+  domain_.worker().Drain();
+  mailbox_->Close();
+  for (auto& [node, connection] : connections_) {
+    if (connection.generation != 0) to_disconnect_.push_back(IdOf(connection));
+  }
+  connections_.clear();
+  cq_ = {};
+  if (!lost_) domain_.daemon().Disconnect(to_disconnect_);
+  // Last, since another thread may close the domain from then on.
+  domain_.RemoveEndpoint(number_);
+}
+
+void Endpoint::OnDomainLost(const Error& error) {
+  lost_ = error;
+  for (Destination& destination : destinations_) Fail(destination, error);
+  for (auto& [node, connection] : connections_) Drain(connection, false);
+}
+
+void Endpoint::RunTasks() {
+  for (const Mailbox::Task& task : mailbox_->Take()) task(*this);
+}
+
+void Endpoint::StartQueued() {
+  StartResolves();
+  StartConnects();
+}
+
+bool Endpoint::HasQueued() const {
+  return !to_resolve_.empty() || !to_connect_.empty() || !to_collect_.empty() ||
+         !to_finish_.empty() || !to_disconnect_.empty();
+}
+
+void Endpoint::UpdateMailbox() {
+  const bool needs_poll = HasQueued() || !verdicts_.empty() || released_since_poll_;
+  needs_poll ? mailbox_->Raise() : mailbox_->LowerIfEmpty();
+}
+
+void Endpoint::Block(Deadline deadline, const std::function<bool()>& done) {
+  const auto unblock = [](bool* blocked) { *blocked = false; };
+  const std::unique_ptr<bool, decltype(unblock)> scope(&blocked_, unblock);
+  blocked_ = true;
+  for (;;) {
+    StartQueued();
+    if (done() || Clock::now() >= deadline || !mailbox_->Wait(deadline)) return;
+    RunTasks();
+  }
+}
+
+void Endpoint::Offload(std::function<void()> job) {
+  blocked_ ? job() : domain_.worker().Run(std::move(job));
+}
+
+void Endpoint::After(Milliseconds pause, Mailbox::Task task) {
+  domain_.worker().After(pause,
+                         [mailbox = mailbox_, task = std::move(task)] { mailbox->Post(task); });
+}
+
+// The daemon answers a batch as a whole, so one absent rank would hold up all the others.
+Milliseconds Endpoint::AnswerWithin(size_t items, uint8_t rounds) {
+  return Milliseconds(items == 1 ? 0 : 32 << std::min<int>(rounds, 4));
+}
+
+}  // namespace xrcm::client

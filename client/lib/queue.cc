@@ -1,0 +1,105 @@
+#include "client/lib/queue.h"
+
+#include <unordered_set>
+#include <vector>
+
+#include "client/lib/names.h"
+#include "verbs_core/sizes.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::client {
+namespace {
+
+constexpr uint32_t kDefaultQueueDepth = 1024;
+
+}  // namespace
+
+Result<std::unique_ptr<Queue>> Queue::Create(Domain& domain, const xrcm_queue_options& options) {
+  XRCM_RETURN_IF_ERROR(domain.Alive());
+  const verbs::SrqOptions sizes{options.depth != 0 ? options.depth : kDefaultQueueDepth,
+                                std::max(options.max_sge, 1U)};
+  const verbs::Context& context = domain.context();
+  XRCM_RETURN_IF_ERROR(
+      verbs::CheckSize(context, "queue depth", sizes.depth, context.limits().max_srq_wr));
+  std::unique_ptr<Queue> queue(new Queue(domain));
+  XRCM_ASSIGN_OR_RETURN(const verbs::Pd pd, domain.ChoosePd(options.pd));
+  XRCM_ASSIGN_OR_RETURN(queue->cq_, domain.ChooseCq(options.cq, sizes.depth));
+  XRCM_RETURN_IF_ERROR(queue->CreateCleanSrq(pd, sizes));
+  domain.AddQueue(queue->srq_.get(), queue.get());
+  return queue;
+}
+
+// A sender may still take a number in quarantine for its former owner's. Until the daemon accepts
+// one, no receive is posted, so such a message finds nowhere to land.
+Status Queue::CreateCleanSrq(const verbs::Pd& pd, const verbs::SrqOptions& sizes) {
+  const verbs::Context& context = domain_.context();
+  const Deadline deadline = domain_.DeadlineIn();
+  std::unordered_set<uint32_t> quarantined;
+  // These occupy the refused numbers, so that the device gives others. They are small, and their
+  // PD has no memory that a stale write could reach.
+  verbs::Pd empty_pd;
+  std::vector<verbs::XrcSrq> placeholders;
+  for (;;) {
+    XRCM_ASSIGN_OR_RETURN(verbs::XrcSrq srq,
+                          verbs::XrcSrq::Create(context, domain_.xrcd(), pd, cq_, sizes));
+    const uint32_t number = Value(srq.srqn());
+    if (!quarantined.contains(number)) {
+      XRCM_ASSIGN_OR_RETURN(const Reservation answer,
+                            domain_.daemon().ReserveQueue(number, deadline));
+      if (answer.incarnation != 0) {
+        srq_ = std::move(srq);
+        incarnation_ = answer.incarnation;
+        return {};
+      }
+      quarantined.insert(number);
+      quarantined.insert(answer.quarantined.begin(), answer.quarantined.end());
+    }
+    XRCM_RETURN_IF_ERROR(srq.Destroy());
+    if (Clock::now() >= deadline) {
+      return Error{ETIMEDOUT, "create queue: every SRQ number that " + context.name() +
+                                  " gave in the time allowed was in quarantine"};
+    }
+    if (!empty_pd) {
+      XRCM_ASSIGN_OR_RETURN(empty_pd, verbs::Pd::Create(context));
+    }
+    for (;;) {
+      XRCM_ASSIGN_OR_RETURN(
+          verbs::XrcSrq placeholder,
+          verbs::XrcSrq::Create(context, domain_.xrcd(), empty_pd, cq_, {.depth = 1}));
+      if (!quarantined.contains(Value(placeholder.srqn()))) break;
+      placeholders.push_back(std::move(placeholder));
+    }
+  }
+}
+
+Status Queue::Destroy() {
+  // First, so that the number is in quarantine before the device can give it out again.
+  if (domain_.Alive()) {
+    const Status withdrawn = domain_.daemon().WithdrawQueue(incarnation_, domain_.DeadlineIn());
+    if (!withdrawn && withdrawn.code() != ESTALE) return withdrawn;
+  }
+  key_.reset();
+  domain_.RemoveQueue(this);
+  Status destroyed = srq_.Destroy();
+  if (!destroyed) domain_.AddQueue(srq_.get(), this);
+  return destroyed;
+}
+
+Status Queue::Publish(QueueKey key, std::string data) {
+  XRCM_RETURN_IF_ERROR(domain_.Alive());
+  const std::lock_guard lock(mutex_);
+  if (key_) {
+    return Error{EINVAL, "publish: the queue is already " + Describe(domain_.node(), *key_)};
+  }
+  XRCM_ASSIGN_OR_RETURN(
+      key_, domain_.daemon().PublishQueue(incarnation_, key, std::move(data), domain_.DeadlineIn()));
+  return {};
+}
+
+Result<xrcm_address> Queue::address() {
+  const std::lock_guard lock(mutex_);
+  if (!key_) return Error{ENOENT, "the queue has no address until it is published"};
+  return xrcm_address{domain_.node().c_str(), key_->rank, key_->index};
+}
+
+}  // namespace xrcm::client

@@ -1,0 +1,23 @@
+// The daemon's two Unix sockets. Any thread.
+#ifndef CLIENT_LIB_SOCKETS_H_
+#define CLIENT_LIB_SOCKETS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "client/lib/process.h"
+
+namespace xrcm::client {
+
+// A connected socket that does not block. ECONNREFUSED if no daemon is there, EAGAIN if it has too
+// many callers waiting.
+Result<verbs::Fd> Dial(const std::string& path, int type);
+
+// The file of the client's domain, from the socket beside `daemon_socket`. It waits while the
+// daemon restarts.
+Result<verbs::Fd> FetchDomainFile(const std::string& daemon_socket, uint64_t client_id,
+                                  Deadline deadline);
+
+}  // namespace xrcm::client
+
+#endif  // CLIENT_LIB_SOCKETS_H_
