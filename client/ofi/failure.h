@@ -1,0 +1,21 @@
+// Why an operation failed. A plain value.
+
+#ifndef CLIENT_OFI_FAILURE_H_
+#define CLIENT_OFI_FAILURE_H_
+
+#include <cstddef>
+#include <string>
+
+namespace xrcm::ofi {
+
+struct Failure {
+  int code = 0;  // A positive FI_* errno, or 0 if nothing failed.
+  std::string message;
+  size_t overflow = 0;  // With FI_ETRUNC: the bytes that did not fit.
+
+  explicit operator bool() const { return code != 0; }
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // CLIENT_OFI_FAILURE_H_
