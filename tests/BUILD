@@ -5,6 +5,7 @@ tree(
     name = "tree",
     deps = [
         "//:installed",
+        "//tests/mpi:installed",
         "//tests/verbs_core:installed",
     ],
 )
