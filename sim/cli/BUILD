@@ -1,7 +1,8 @@
 load("//tools/bazel:install.bzl", "installed")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
 
-cc_binary(
-    name = "xrcm-sim",
+cc_unity_library(
+    name = "cli",
     srcs = glob([
         "*.cc",
         "*.h",
@@ -13,6 +14,11 @@ cc_binary(
         "@json",
         "@toml",
     ],
+)
+
+cc_binary(
+    name = "xrcm-sim",
+    deps = [":cli"],
 )
 
 installed(
