@@ -41,7 +41,8 @@ void ExecRank(const ClusterDir& dir, int rank, const std::vector<std::string>& c
 int RunJob(const ClusterDir& dir, const Job& job) {
   const int size = static_cast<int>(EnterJob(dir, job).size()) * job.ranks_per_node;
   signal(SIGCHLD, SIG_DFL);
-  const sigset_t signals = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGCHLD});
+  const sigset_t signals =
+      BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD});
   std::map<pid_t, int> ranks;
   for (int rank = 0; rank < size; ++rank) {
     const pid_t pid = Fork([&]() -> int {

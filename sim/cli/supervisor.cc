@@ -62,7 +62,7 @@ int Supervise(const ClusterDir& dir, const ClusterOptions& options, const Body& 
       loop.Watch(caller.get(), EPOLLIN | EPOLLONESHOT, [&] { code = 128 + SIGKILL; });
 
   BlockSignals({SIGPIPE, SIGTTOU});
-  const sigset_t forwarded = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT});
+  const sigset_t forwarded = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2});
   const Fd signals(Check(signalfd(-1, &forwarded, SFD_CLOEXEC), "signalfd"));
   const auto forwarder = loop.Watch(signals.get(), EPOLLIN, [&] {
     signalfd_siginfo info;
@@ -95,7 +95,8 @@ int Supervise(const ClusterDir& dir, const ClusterOptions& options, const Body& 
 
 int WithCluster(const ClusterOptions& options, const Body& body) {
   signal(SIGCHLD, SIG_DFL);
-  const sigset_t signals = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGCHLD});
+  const sigset_t signals =
+      BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD});
   const Fd self = OpenProcess(getpid());
   Check(self.get(), "pidfd_open (Linux 5.3 or later is needed)");
   const ClusterDir dir = ClusterDir::Create();
