@@ -1,0 +1,67 @@
+// The ids and small values of daemon/core. Work in flight carries these, never pointers.
+#ifndef DAEMON_CORE_TYPES_H_
+#define DAEMON_CORE_TYPES_H_
+
+#include <chrono>
+#include <compare>
+#include <cstdint>
+#include <string>
+
+namespace xrcm::daemon {
+
+// Since boot, so that it means the same after a restart.
+using Time = std::chrono::microseconds;
+
+// Random and never 0. A domain's id is its incarnation, and so is a queue's.
+enum class DomainId : uint64_t {};
+enum class ClientId : uint64_t {};
+enum class QueueId : uint64_t {};
+// Rises within a domain, so the lowest is the oldest QP. Devices reuse QP numbers, but not these.
+enum class QpId : uint64_t {};
+// These rise within one run of the daemon; 0 is none.
+enum class CallId : uint64_t {};
+enum class JobId : uint64_t {};
+enum class StreamId : uint64_t {};
+
+template <typename Id>
+constexpr uint64_t Raw(Id id) {
+  return static_cast<uint64_t>(id);
+}
+
+// The start time tells a process from a later one with its pid.
+struct Process {
+  uint32_t pid = 0;
+  uint64_t start_time = 0;
+  friend auto operator<=>(const Process&, const Process&) = default;
+};
+
+// From the kernel, never from the request.
+struct Caller {
+  uint32_t uid = 0;
+  Process process;
+  bool privileged = false;  // Root or the daemon's user.
+};
+
+// A local RPC. It gets exactly one Reply.
+struct Call {
+  CallId id{};
+  Caller caller;
+  Time deadline = Time::max();  // The last moment at which an answer still reaches the caller.
+};
+
+struct DomainKey {
+  uint32_t uid = 0;
+  std::string name;
+  std::string rail;
+  friend auto operator<=>(const DomainKey&, const DomainKey&) = default;
+};
+
+struct QueueKey {
+  uint32_t rank = 0;
+  uint32_t index = 0;
+  friend auto operator<=>(const QueueKey&, const QueueKey&) = default;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_CORE_TYPES_H_

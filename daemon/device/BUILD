@@ -1,0 +1,30 @@
+load("//tools/bazel:unity.bzl", "cc_unity_library")
+
+package(default_visibility = ["//daemon:__subpackages__"])
+
+cc_unity_library(
+    name = "device",
+    srcs = [
+        "device_domain.cc",
+        "executor.cc",
+        "parked.cc",
+        "probes.cc",
+        "wire.cc",
+        "wire.h",
+    ],
+    hdrs = [
+        "device_domain.h",
+        "executor.h",
+        "parked.h",
+        "probes.h",
+    ],
+    deps = [
+        "//daemon/core",
+        "//daemon/system",
+        "//verbs_core",
+        "//verbs_core:port",
+        "//verbs_core:probe",
+        "//verbs_core:route",
+        "@absl",
+    ],
+)

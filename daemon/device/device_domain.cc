@@ -1,0 +1,269 @@
+#include "daemon/device/device_domain.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "daemon/system/fault_point.h"
+#include "verbs_core/port.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::daemon {
+namespace {
+
+// Whoever can open the file is in the domain. Mode 0 shuts the way through /proc, and the seals
+// keep clients from storing anything at the daemon's expense.
+Result<verbs::Fd> CreateDomainFile() {
+  verbs::Fd file(memfd_create("xrcm-domain", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file || fchmod(file.get(), 0) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_WRITE | F_SEAL_SEAL) != 0) {
+    return verbs::SystemError(errno, "create a domain's file");
+  }
+  return file;
+}
+
+// Moves out the entries for which `chosen` holds.
+template <typename Predicate>
+std::vector<Parked> Extract(std::vector<Parked>& parked, Predicate chosen) {
+  const auto first = std::partition(parked.begin(), parked.end(), std::not_fn(chosen));
+  std::vector<Parked> taken(std::make_move_iterator(first), std::make_move_iterator(parked.end()));
+  parked.erase(first, parked.end());
+  return taken;
+}
+
+}  // namespace
+
+Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Create(DomainId id,
+                                                           const verbs::RailSpec& rail) {
+  XRCM_ASSIGN_OR_RETURN(const verbs::Port chosen, verbs::ChoosePort(rail));
+  std::shared_ptr<DeviceDomain> domain(new DeviceDomain(id, rail));
+  domain->rail_.device = chosen.device;
+  domain->rail_.port = chosen.number;
+  if (Status started = domain->Start(); !started.ok()) {
+    std::ignore = domain->Close();
+    return started.error();
+  }
+  return domain;
+}
+
+Status DeviceDomain::Start() {
+  XRCM_ASSIGN_OR_RETURN(file_, CreateDomainFile());
+  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder());
+  // Read again, since only now would a change come as an event.
+  XRCM_ASSIGN_OR_RETURN(port_, verbs::ReadPort(creating_->context, rail_.port, rail_));
+  XRCM_RETURN_IF_ERROR(verbs::CheckActive(port_));
+  FaultPoint("open.opened");
+  XRCM_RETURN_IF_ERROR(Park(ParkedName(id_, Role::kFile, 0), file_.get()));
+  XRCM_RETURN_IF_ERROR(ParkHolder(*creating_, Role::kCreating));
+  FaultPoint("open.parked");
+  return {};
+}
+
+Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const verbs::RailSpec& rail,
+                                                          std::vector<Parked> parked,
+                                                          const std::map<QpId, verbs::Qpn>& qps,
+                                                          std::vector<QpId>& missing) {
+  std::shared_ptr<DeviceDomain> domain(new DeviceDomain(id, rail));
+  if (Status taken = domain->TakeOver(parked, qps, missing); !taken.ok()) {
+    std::ignore = Discard(std::move(parked));
+    std::ignore = domain->Close();
+    return taken.error();
+  }
+  return domain;
+}
+
+// At every step, some parked context holds the XRC domain and each QP that has a row.
+Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
+                              std::vector<QpId>& missing) {
+  std::vector<Parked> files = Extract(parked, [](auto& each) { return each.role == Role::kFile; });
+  if (files.empty()) {
+    return Error{ENOENT,
+                 StoreCapacity() == 0
+                     ? "there is no descriptor store; run xrcmd under its systemd unit"
+                     : "its descriptors are not in the store, which `systemctl stop` empties"};
+  }
+  file_ = std::move(files.front().fd);
+
+  // An adoption that got as far as parking made all older contexts needless. Dropping them first
+  // keeps a daemon that dies here again and again from overflowing the store.
+  uint64_t last_adoption = 0;
+  for (const Parked& each : parked) {
+    last_serial_ = std::max(last_serial_, each.serial);
+    if (each.role == Role::kAdopting) last_adoption = std::max(last_adoption, each.serial);
+  }
+  XRCM_RETURN_IF_ERROR(
+      Discard(Extract(parked, [&](auto& each) { return each.serial < last_adoption; })));
+
+  XRCM_ASSIGN_OR_RETURN(adopting_, OpenHolder());
+  for (const auto& [id, qpn] : qps) {
+    if (auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn); opened.ok()) {
+      ShardOf(id).qps.emplace(id, *std::move(opened));
+    } else {
+      missing.push_back(id);
+    }
+  }
+  FaultPoint("adopt.opened");
+  XRCM_RETURN_IF_ERROR(ParkHolder(*adopting_, Role::kAdopting));
+  FaultPoint("adopt.parked");
+  XRCM_RETURN_IF_ERROR(Discard(std::exchange(parked, {})));
+  FaultPoint("adopt.unparked");
+
+  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder());
+  XRCM_RETURN_IF_ERROR(ParkHolder(*creating_, Role::kCreating));
+  if (missing.size() == qps.size()) XRCM_RETURN_IF_ERROR(DiscardHolder(std::move(adopting_)));
+  RefreshPort();
+  FaultPoint("adopt.done");
+  return {};
+}
+
+Status DeviceDomain::Rotate() {
+  const std::lock_guard one_at_a_time(rotating_);
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  std::vector<std::pair<QpId, verbs::Qpn>> survivors;
+  for (Shard& shard : shards_) {
+    const std::lock_guard lock(shard.mutex);
+    for (const auto& [id, qp] : shard.qps) {
+      if (auto* adopted = std::get_if<verbs::OpenedReceiveQp>(&qp)) {
+        survivors.emplace_back(id, adopted->qpn());
+      }
+    }
+  }
+
+  std::unique_ptr<Holder> next;
+  if (!survivors.empty()) {
+    XRCM_ASSIGN_OR_RETURN(next, OpenHolder());
+    std::vector<std::pair<QpId, verbs::OpenedReceiveQp>> handles;
+    for (const auto& [id, qpn] : survivors) {
+      XRCM_ASSIGN_OR_RETURN(auto handle, verbs::OpenedReceiveQp::Open(next->domain, qpn));
+      handles.emplace_back(id, std::move(handle));
+    }
+    FaultPoint("rotate.opened");
+    XRCM_RETURN_IF_ERROR(ParkHolder(*next, Role::kRotated));
+    FaultPoint("rotate.parked");
+    for (auto& [id, handle] : handles) {
+      Shard& shard = ShardOf(id);
+      const std::lock_guard lock(shard.mutex);
+      // One that was released meanwhile has a rotation of its own coming.
+      if (auto held = shard.qps.find(id); held != shard.qps.end()) held->second = std::move(handle);
+    }
+  }
+  const Status discarded = DiscardHolder(std::exchange(adopting_, std::move(next)));
+  FaultPoint("rotate.unparked");
+  return discarded;
+}
+
+Status DeviceDomain::Close() {
+  Cancel();
+  const std::lock_guard alone(in_use_);
+  // The kernel would destroy them with the context, but libibverbs would keep its records.
+  for (Shard& shard : shards_) shard.qps.clear();
+  if (creating_) std::ignore = creating_->domain.Destroy();
+  FaultPoint("close.emptied");
+  const Status steps[] = {Unpark(ParkedName(id_, Role::kFile, 0)),
+                          DiscardHolder(std::move(adopting_)), DiscardHolder(std::move(creating_))};
+  file_.Reset();
+  FaultPoint("close.unparked");
+  for (const Status& step : steps) XRCM_RETURN_IF_ERROR(Status(step));
+  return {};
+}
+
+Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder() const {
+  auto holder = std::make_unique<Holder>();
+  XRCM_ASSIGN_OR_RETURN(holder->context, verbs::Context::Open(rail_.device));
+  XRCM_ASSIGN_OR_RETURN(holder->domain, verbs::XrcDomain::Open(holder->context, file_.get()));
+  return holder;
+}
+
+Status DeviceDomain::ParkHolder(Holder& holder, Role role) {
+  holder.parked_as = ParkedName(id_, role, ++last_serial_);
+  XRCM_RETURN_IF_ERROR(Park(holder.parked_as, holder.context.cmd_fd()));
+  return AwaitStore();
+}
+
+Status DeviceDomain::DiscardHolder(std::unique_ptr<Holder> holder) {
+  if (!holder || holder->parked_as.empty()) return {};
+  XRCM_RETURN_IF_ERROR(Unpark(holder->parked_as));
+  return AwaitStore();
+}
+
+Result<std::shared_lock<std::shared_mutex>> DeviceDomain::Begin() {
+  // Looking first keeps a thread from waiting out a long Close.
+  if (!cancelled_) {
+    std::shared_lock lock(in_use_, std::try_to_lock);
+    if (lock && !cancelled_) return lock;
+  }
+  return Error{ECANCELED, "the domain has ended"};
+}
+
+void DeviceDomain::RefreshPort() {
+  const std::lock_guard newest_wins(refreshing_);
+  const auto in_use = Begin();
+  if (!in_use.ok()) return;
+  const Result<verbs::Port> read = verbs::ReadPort(creating_->context, rail_.port, rail_);
+  const std::lock_guard lock(port_mutex_);
+  if (read.ok()) {
+    port_ = *read;
+  } else {
+    port_ = {.device = rail_.device, .number = rail_.port, .state = IBV_PORT_DOWN};
+  }
+}
+
+Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::vector<verbs::QpChange>& changes) {
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, verbs::ReceiveQp::Create(creating_->domain));
+  FaultPoint("create.created");
+  for (const verbs::QpChange& change : changes) XRCM_RETURN_IF_ERROR(qp.Modify(change));
+  const verbs::Qpn qpn = qp.qpn();
+  Shard& shard = ShardOf(id);
+  const std::lock_guard lock(shard.mutex);
+  shard.qps.emplace(id, std::move(qp));
+  return qpn;
+}
+
+template <typename T, typename Action>
+Result<T> DeviceDomain::WithQp(QpId id, Action action) {
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  Shard& shard = ShardOf(id);
+  const std::lock_guard lock(shard.mutex);
+  const auto held = shard.qps.find(id);
+  if (held == shard.qps.end()) return Error{EINVAL, "the receive QP was destroyed meanwhile"};
+  return std::visit(action, held->second);
+}
+
+Status DeviceDomain::ModifyQp(QpId id, const verbs::QpChange& change) {
+  const Status modified = WithQp<void>(id, [&](auto& qp) { return qp.Modify(change); });
+  FaultPoint("modify.modified");
+  return modified;
+}
+
+Result<ibv_qp_attr> DeviceDomain::QueryQp(QpId id) {
+  XRCM_ASSIGN_OR_RETURN(const verbs::QpAttributes attributes,
+                        WithQp<verbs::QpAttributes>(id, [](auto& qp) { return qp.Query(); }));
+  return attributes.attr;
+}
+
+Status DeviceDomain::ReleaseQp(QpId id) {
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  Shard& shard = ShardOf(id);
+  std::unique_lock lock(shard.mutex);
+  auto held = shard.qps.extract(id);
+  if (!held) return {};
+  Status released;
+  // A QP in RESET refuses to go to ERR, and receives nothing as it is.
+  if (auto* adopted = std::get_if<verbs::OpenedReceiveQp>(&held.mapped())) {
+    // Still under the lock, which keeps a rotation from closing this handle's context.
+    std::ignore = adopted->Modify(verbs::ToError());
+  } else {
+    lock.unlock();
+    auto& created = std::get<verbs::ReceiveQp>(held.mapped());
+    released = created.Destroy();
+    if (!released.ok()) std::ignore = created.Modify(verbs::ToError());
+  }
+  FaultPoint("release.freed");
+  return released;
+}
+
+}  // namespace xrcm::daemon

@@ -1,0 +1,116 @@
+// One domain as the device has it: its file, its contexts and its receive QPs. Any thread may call
+// it, and all calls but the inline ones may block.
+//
+// The kernel's objects belong to a context's cmd_fd, of which systemd keeps a copy. So they outlast
+// this process, and end only through Close.
+#ifndef DAEMON_DEVICE_DEVICE_DOMAIN_H_
+#define DAEMON_DEVICE_DEVICE_DOMAIN_H_
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <shared_mutex>
+#include <unordered_map>
+#include <variant>
+#include <vector>
+
+#include "daemon/core/types.h"
+#include "daemon/device/parked.h"
+#include "verbs_core/qp.h"
+
+namespace xrcm::daemon {
+
+class DeviceDomain {
+ public:
+  static Result<std::shared_ptr<DeviceDomain>> Create(DomainId id, const verbs::RailSpec& rail);
+
+  // Takes over what earlier daemons parked, however many died half-way. `rail` names the device and
+  // port. QPs that cannot be had are added to `missing`. After a failure nothing stays parked.
+  static Result<std::shared_ptr<DeviceDomain>> Adopt(DomainId id, const verbs::RailSpec& rail,
+                                                     std::vector<Parked> parked,
+                                                     const std::map<QpId, verbs::Qpn>& qps,
+                                                     std::vector<QpId>& missing);
+
+  // These three are good until Close.
+  int file() const { return file_.get(); }
+  int async_fd() const { return creating_->context.async_fd(); }
+  Result<std::optional<verbs::AsyncEvent>> NextEvent() const {
+    return creating_->context.NextEvent();
+  }
+
+  const verbs::RailSpec& rail() const { return rail_; }
+  verbs::Port port() const {
+    const std::lock_guard lock(port_mutex_);
+    return port_;
+  }
+  // A port that cannot be read counts as down.
+  void RefreshPort();
+
+  // Leaves nothing behind if one of the changes fails.
+  Result<verbs::Qpn> CreateQp(QpId id, const std::vector<verbs::QpChange>& changes);
+  Status ModifyQp(QpId id, const verbs::QpChange& change);
+  Result<ibv_qp_attr> QueryQp(QpId id);
+  // The QP receives nothing afterwards. An adopted one stays on the device until Rotate.
+  Status ReleaseQp(QpId id);
+  // Frees the adopted QPs that were released, by moving the others to a new context.
+  Status Rotate();
+
+  // Makes the calls that have not begun fail with ECANCELED.
+  void Cancel() { cancelled_ = true; }
+  // Waits for those that have, and frees everything.
+  Status Close();
+
+ private:
+  // A context with its handle on the XRC domain.
+  struct Holder {
+    // Closing the handle would act on the parked copy too.
+    ~Holder() { domain.Abandon(); }
+
+    std::string parked_as;
+    verbs::Context context;
+    verbs::XrcDomain domain;
+  };
+  using AnyQp = std::variant<verbs::ReceiveQp, verbs::OpenedReceiveQp>;
+  // Calls on one QP take turns. A lock for each QP would cost more memory than the rare collision
+  // costs time.
+  struct Shard {
+    std::mutex mutex;
+    std::unordered_map<QpId, AnyQp> qps;
+  };
+
+  DeviceDomain(DomainId id, verbs::RailSpec rail) : id_(id), rail_(std::move(rail)) {}
+
+  Status Start();
+  Status TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
+                  std::vector<QpId>& missing);
+  Result<std::unique_ptr<Holder>> OpenHolder() const;
+  Status ParkHolder(Holder& holder, Role role);
+  static Status DiscardHolder(std::unique_ptr<Holder> holder);
+  // Keeps Close waiting for as long as the lock is held.
+  Result<std::shared_lock<std::shared_mutex>> Begin();
+  Shard& ShardOf(QpId id) { return shards_[Raw(id) % shards_.size()]; }
+  template <typename T, typename Action>
+  Result<T> WithQp(QpId id, Action action);
+
+  const DomainId id_;
+  verbs::RailSpec rail_;
+  verbs::Fd file_;
+  uint64_t last_serial_ = 0;
+  std::unique_ptr<Holder> creating_;
+  std::unique_ptr<Holder> adopting_;  // Under rotating_.
+  std::array<Shard, 64> shards_;
+
+  std::atomic<bool> cancelled_ = false;
+  std::shared_mutex in_use_;
+  std::mutex rotating_;
+  std::mutex refreshing_;
+  mutable std::mutex port_mutex_;
+  verbs::Port port_;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_DEVICE_DEVICE_DOMAIN_H_

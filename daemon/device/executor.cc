@@ -1,0 +1,321 @@
+#include "daemon/device/executor.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "daemon/core/events.h"
+#include "daemon/core/words.h"
+#include "daemon/device/wire.h"
+#include "daemon/system/log.h"
+#include "verbs_core/port.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::daemon {
+namespace {
+
+JobResult WithoutValue(const Status& status) {
+  return status.ok() ? JobResult(JobValue()) : status.error();
+}
+
+Error DomainEnded() { return {ECANCELED, "the domain has ended"}; }
+
+JobResult Modify(DeviceDomain& domain, const job::ModifyQp& work) {
+  XRCM_ASSIGN_OR_RETURN(const ibv_qp_attr attributes, FromWire(work.attributes));
+  const verbs::QpChange change(attributes, static_cast<int>(work.mask));
+  const Status modified = domain.ModifyQp(work.qp, change);
+  if (!modified.ok() && work.repeated) {
+    const Result<ibv_qp_attr> now = domain.QueryQp(work.qp);
+    if (now.ok() && change.MovesTo(now->qp_state)) return JobValue();
+  }
+  return WithoutValue(modified);
+}
+
+Result<v1::DeviceInfo> Inspect(const verbs::RailSpec& rail,
+                               std::map<std::string, bool>& can_adopt) {
+  XRCM_ASSIGN_OR_RETURN(const verbs::Port port, verbs::ChoosePort(rail));
+  if (!can_adopt.contains(port.device)) {
+    XRCM_ASSIGN_OR_RETURN(const verbs::Context context, verbs::Context::Open(port.device));
+    XRCM_ASSIGN_OR_RETURN(can_adopt[port.device], context.CanAdopt());
+  }
+  v1::DeviceInfo info;
+  *info.mutable_port() = ToWire(rail.name, port);
+  info.set_max_qp(port.max_qp);
+  info.set_can_adopt(can_adopt[port.device]);
+  return info;
+}
+
+}  // namespace
+
+std::map<DomainId, Result<Adoption>> Executor::AdoptAll(Inherited& inherited) {
+  std::map<DomainId, std::vector<Parked>> parked = TakeParked(inherited);
+  size_t unrecorded = 0;
+  for (auto& [id, descriptors] : parked) {
+    if (node_.domains.contains(id)) continue;
+    ++unrecorded;
+    if (Status discarded = Discard(std::move(descriptors)); !discarded.ok()) {
+      Fatal(discarded.error());
+    }
+  }
+  if (unrecorded > 0) {
+    Log(Severity::kWarning, nullptr,
+        StrCat("discarded ", unrecorded,
+               " parked domains, with any receive QPs in them, since the database lacks them"));
+  }
+
+  std::map<DomainId, Result<Adoption>> adoptions;
+  for (const auto& [id, domain] : node_.domains) {
+    // The domain stays on its port, whatever the configuration says by now.
+    const Result<verbs::RailSpec> configured = SpecOf(domain.key.rail);
+    verbs::RailSpec rail = configured.ok() ? *configured : verbs::RailSpec{.name = domain.key.rail};
+    rail.device = domain.port.device();
+    rail.port = domain.port.port_num();
+    std::map<QpId, verbs::Qpn> qps;
+    for (const auto& [qp_id, qp] : domain.qps)
+      qps.emplace_hint(qps.end(), qp_id, verbs::Qpn{qp.qpn});
+
+    Adoption adoption;
+    auto device = DeviceDomain::Adopt(id, rail, std::move(parked[id]), qps, adoption.missing);
+    if (!device.ok()) {
+      adoptions.emplace(id, device.error());
+      continue;
+    }
+    adoption.port = ToWire(rail.name, (*device)->port());
+    adoptions.emplace(id, std::move(adoption));
+    ++domains_in_store_;
+    Add(id, *device);
+  }
+  return adoptions;
+}
+
+void Executor::Run(effect::RunJob job) {
+  std::visit([&](const auto& work) { Start(job, work); }, job.work);
+}
+
+int Executor::FileOf(DomainId id) const {
+  const OpenDomain* domain = Find(domains_, id);
+  return domain ? domain->device->file() : -1;
+}
+
+void Executor::Start(const effect::RunJob& job, const job::OpenDomain&) {
+  const Result<verbs::RailSpec> rail = SpecOf(job.rail);
+  if (!rail.ok()) return Finish(job.id, rail.error());
+  // systemd would drop a descriptor past its limit without a word.
+  const size_t capacity = StoreCapacity();
+  if (capacity != 0 && (domains_in_store_ + 1) * kSlotsPerDomain + kSpareSlots > capacity) {
+    return Finish(
+        job.id,
+        Error{EDQUOT, StrCat(node_.settings.node, " has reached the limit of ", domains_in_store_,
+                             " domains that its descriptor store can hold "
+                             "(FileDescriptorStoreMax and FDSTORE in the unit)")});
+  }
+  ++domains_in_store_;
+  rails_[job.rail].verbs.Submit(Raw(job.domain), [this, job = job.id, id = job.domain, rail] {
+    loop_.Post([this, job, id, device = DeviceDomain::Create(id, *rail)] {
+      if (!device.ok()) {
+        --domains_in_store_;
+        return node_.JobFinished(job, device.error());
+      }
+      Add(id, *device);
+      node_.JobFinished(job, JobValue(ToWire((*device)->rail().name, (*device)->port())));
+    });
+  });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::CloseDomain&) {
+  OpenDomain* domain = Find(domains_, job.domain);
+  if (!domain) return Finish(job.id, JobValue());
+  domain->events.reset();
+  domain->device->Cancel();
+  OnDomain(job.id, job.domain, [this](DeviceDomain& device) {
+    const Status closed = device.Close();
+    if (!closed.ok()) Log(Severity::kWarning, "close", closed.error().message);
+    loop_.Post([this] { --domains_in_store_; });
+    malloc_trim(0);
+    return WithoutValue(closed);
+  });
+  domains_.erase(job.domain);
+}
+
+void Executor::Start(const effect::RunJob& job, const job::CreateQp& work) {
+  const auto create = [this, job = job.id, id = job.domain,
+                       qp = work.qp](std::vector<verbs::QpChange> changes) {
+    OnDomain(job, id, [qp, changes = std::move(changes)](DeviceDomain& device) -> JobResult {
+      XRCM_ASSIGN_OR_RETURN(const verbs::Qpn qpn, device.CreateQp(qp, changes));
+      return JobValue(Value(qpn));
+    });
+  };
+  if (!work.sender) return create({});
+  const job::RemoteSender& sender = *work.sender;
+  WithRoute(job.domain, sender.node, sender.address,
+            [this, job = job.id, create,
+             remote = verbs::RemoteQp{verbs::Qpn{sender.qpn}, verbs::Psn{sender.psn}},
+             timers = verbs::Timers{.min_rnr_timer = sender.min_rnr_timer}](const auto& route) {
+              if (!route.ok()) return Finish(job, route.error());
+              create({verbs::ReceiveQpToInit(route->local),
+                      verbs::ReceiveQpToRtr(route->path, remote, timers)});
+            });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::ModifyQp& work) {
+  OnDomain(job.id, job.domain, [work](DeviceDomain& device) { return Modify(device, work); });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::QueryQp& work) {
+  OnDomain(job.id, job.domain, [work](DeviceDomain& device) -> JobResult {
+    XRCM_ASSIGN_OR_RETURN(const ibv_qp_attr attributes, device.QueryQp(work.qp));
+    return JobValue(ToWire(attributes));
+  });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::DestroyQp& work) {
+  OnDomain(job.id, job.domain,
+           [work](DeviceDomain& device) { return WithoutValue(device.ReleaseQp(work.qp)); });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::FindFailedQps& work) {
+  OnDomain(job.id, job.domain, [qps = work.qps](DeviceDomain& device) mutable {
+    std::erase_if(qps, [&](QpId qp) {
+      const Result<ibv_qp_attr> attributes = device.QueryQp(qp);
+      return !attributes.ok() || attributes->qp_state != IBV_QPS_ERR;
+    });
+    return JobValue(std::move(qps));
+  });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::Rotate&) {
+  OnDomain(job.id, job.domain, [](DeviceDomain& device) { return WithoutValue(device.Rotate()); });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::ResolvePath& work) {
+  WithRoute(job.domain, work.node, work.remote, [this, job = job.id](const Result<Route>& route) {
+    if (!route.ok()) return Finish(job, route.error());
+    Finish(job, JobValue(ToWire(route->path, verbs::DescribeEnds(route->local, route->remote))));
+  });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::InspectRails&) {
+  Submit(inspector_, job.id, [this, rails = specs_] {
+    v1::ListDevicesReply reply;
+    for (const verbs::RailSpec& rail : rails) {
+      v1::DeviceInfo& info = *reply.add_devices();
+      if (Result<v1::DeviceInfo> found = Inspect(rail, can_adopt_); found.ok()) {
+        info = *std::move(found);
+      } else {
+        info.mutable_port()->set_rail(rail.name);
+        *info.mutable_error() = ToWire(found.error());
+      }
+    }
+    return JobValue(std::move(reply));
+  });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::OpenProbe& work) {
+  const Result<verbs::RailSpec> rail = SpecOf(job.rail);
+  if (!rail.ok()) return Finish(job.id, rail.error());
+  Submit(rails_[job.rail].network, job.id,
+         [this, work, rail] { return probes_.Open(work, *rail); });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::ConnectProbe& work) {
+  Submit(rails_[""].network, job.id, [this, work] { return probes_.Connect(work); });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::CloseProbe& work) {
+  Submit(rails_[""].verbs, job.id, [this, work] { return probes_.Close(work); });
+}
+
+void Executor::Finish(JobId job, JobResult result) {
+  loop_.Post([this, job, result = std::move(result)]() mutable {
+    node_.JobFinished(job, std::move(result));
+  });
+}
+
+void Executor::Submit(WorkerPool& pool, JobId job, std::function<JobResult()> work) {
+  pool.Submit(0, [this, job, work = std::move(work)] { Finish(job, work()); });
+}
+
+void Executor::OnDomain(JobId job, DomainId id, std::function<JobResult(DeviceDomain&)> work) {
+  const OpenDomain* domain = Find(domains_, id);
+  if (!domain) return Finish(job, DomainEnded());
+  domain->rail->verbs.Submit(Raw(id), [this, job, device = domain->device, work = std::move(work)] {
+    Finish(job, work(*device));
+  });
+}
+
+void Executor::WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
+                         RouteUser user) {
+  OpenDomain* domain = Find(domains_, id);
+  if (!domain) return user(DomainEnded());
+  std::shared_ptr<RouteLookup>& lookup = domain->routes[peer];
+  const std::string remote = address.SerializeAsString();
+  if (lookup && lookup->remote == remote) {
+    if (!lookup->route) return lookup->waiting.push_back(std::move(user));
+    if (lookup->route->ok()) return user(*lookup->route);
+  }
+  lookup = std::make_shared<RouteLookup>(RouteLookup{remote, {}, {std::move(user)}});
+  const auto resolve = [peer, address, device = domain->device,
+                        paths = &domain->rail->paths]() -> Result<Route> {
+    Route route{device->port()};
+    XRCM_RETURN_IF_ERROR(verbs::CheckActive(route.local));
+    XRCM_ASSIGN_OR_RETURN(route.remote, FromWire(address));
+    XRCM_ASSIGN_OR_RETURN(route.path, paths->Get(peer, device->rail(), route.local, route.remote));
+    return route;
+  };
+  domain->rail->network.Submit(Raw(id), [this, lookup, resolve]() mutable {
+    loop_.Post([lookup = std::move(lookup), route = resolve()] {
+      lookup->route = route;
+      for (const RouteUser& waiting : std::exchange(lookup->waiting, {})) waiting(route);
+    });
+  });
+}
+
+Result<verbs::RailSpec> Executor::SpecOf(const std::string& rail) const {
+  const auto found = std::ranges::find(specs_, rail, &verbs::RailSpec::name);
+  if (found == specs_.end()) return UnknownRail(rail, node_.settings.node);
+  return *found;
+}
+
+void Executor::Add(DomainId id, std::shared_ptr<DeviceDomain> device) {
+  OpenDomain& domain = domains_[id];
+  domain.rail = &rails_[device->rail().name];
+  // Events are seen only while a domain is open, so paths from before may be outdated.
+  if (std::ranges::count(domains_, domain.rail, [](auto& at) { return at.second.rail; }) == 1) {
+    domain.rail->paths.Clear();
+  }
+  domain.events.emplace(loop_, device->async_fd(), [this, id] { ReadEvents(id); });
+  domain.device = std::move(device);
+}
+
+// A QP's event is handled in the turn in which it is read, so its number is not yet another's.
+void Executor::ReadEvents(DomainId id) {
+  OpenDomain& domain = domains_.at(id);
+  const auto next = domain.device->NextEvent();
+  if (!next.ok()) {
+    Log(Severity::kError, "device", next.error().message);
+    domain.events.reset();
+    return RefreshPort(id);
+  }
+  if (!*next) return;
+  const verbs::AsyncEvent& event = **next;
+  if (event.qpn) return QpEvent(node_, id, Value(*event.qpn), event.type);
+  if (event.port == domain.device->rail().port || event.type == IBV_EVENT_DEVICE_FATAL) {
+    RefreshPort(id);
+  }
+}
+
+void Executor::RefreshPort(DomainId id) {
+  const OpenDomain& domain = domains_.at(id);
+  domain.rail->network.Submit(Raw(id), [this, id, device = domain.device] {
+    device->RefreshPort();
+    loop_.Post([this, id] {
+      OpenDomain* changed = Find(domains_, id);
+      if (!changed) return;
+      changed->routes.clear();
+      changed->rail->paths.Clear();
+      PortChanged(node_, id, ToWire(changed->device->rail().name, changed->device->port()));
+    });
+  });
+}
+
+}  // namespace xrcm::daemon

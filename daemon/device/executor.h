@@ -1,0 +1,103 @@
+// Carries out the core's jobs on the device, and reports their results and the device's events to
+// the core. Loop thread only; the verbs run on a pool for each rail, so that a slow or failing
+// adapter holds up nothing else.
+#ifndef DAEMON_DEVICE_EXECUTOR_H_
+#define DAEMON_DEVICE_EXECUTOR_H_
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/core/restore.h"
+#include "daemon/device/device_domain.h"
+#include "daemon/device/probes.h"
+#include "daemon/system/loop.h"
+#include "daemon/system/worker_pool.h"
+#include "verbs_core/route.h"
+
+namespace xrcm::daemon {
+
+class Executor {
+ public:
+  Executor(Loop& loop, Node& node) : loop_(loop), node_(node) {}
+
+  // For new domains. Those that are open keep the rail that they were opened with.
+  void SetRails(std::vector<verbs::RailSpec> rails) { specs_ = std::move(rails); }
+
+  // Adopts the node's loaded domains, and discards what is parked for any other. It blocks.
+  std::map<DomainId, Result<Adoption>> AdoptAll(Inherited& inherited);
+
+  void Run(effect::RunJob job);
+
+  // The file that names an open domain's XRC domain, or -1.
+  int FileOf(DomainId id) const;
+
+ private:
+  struct Rail {
+    // An adapter's firmware takes few commands at a time.
+    WorkerPool verbs{4};
+    // Routes and pings can wait for seconds on the network.
+    WorkerPool network{16};
+    verbs::PathCache paths;
+  };
+  struct Route {
+    verbs::Port local;
+    verbs::PortAddress remote;
+    verbs::Path path;
+  };
+  using RouteUser = std::function<void(const Result<Route>&)>;
+  // Jobs wait here for a route, so that a peer that does not answer ties up one thread at most.
+  struct RouteLookup {
+    std::string remote;  // The serialised address.
+    std::optional<Result<Route>> route;
+    std::vector<RouteUser> waiting;
+  };
+  struct OpenDomain {
+    std::shared_ptr<DeviceDomain> device;
+    Rail* rail = nullptr;
+    std::optional<Loop::Watch> events;
+    std::map<std::string, std::shared_ptr<RouteLookup>> routes;
+  };
+
+  void Start(const effect::RunJob& job, const job::OpenDomain& work);
+  void Start(const effect::RunJob& job, const job::CloseDomain& work);
+  void Start(const effect::RunJob& job, const job::CreateQp& work);
+  void Start(const effect::RunJob& job, const job::ModifyQp& work);
+  void Start(const effect::RunJob& job, const job::QueryQp& work);
+  void Start(const effect::RunJob& job, const job::DestroyQp& work);
+  void Start(const effect::RunJob& job, const job::FindFailedQps& work);
+  void Start(const effect::RunJob& job, const job::Rotate& work);
+  void Start(const effect::RunJob& job, const job::ResolvePath& work);
+  void Start(const effect::RunJob& job, const job::InspectRails& work);
+  void Start(const effect::RunJob& job, const job::OpenProbe& work);
+  void Start(const effect::RunJob& job, const job::ConnectProbe& work);
+  void Start(const effect::RunJob& job, const job::CloseProbe& work);
+
+  // Any thread.
+  void Finish(JobId job, JobResult result);
+  void Submit(WorkerPool& pool, JobId job, std::function<JobResult()> work);
+  void OnDomain(JobId job, DomainId id, std::function<JobResult(DeviceDomain&)> work);
+  void WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
+                 RouteUser user);
+  Result<verbs::RailSpec> SpecOf(const std::string& rail) const;
+  void Add(DomainId id, std::shared_ptr<DeviceDomain> device);
+  void ReadEvents(DomainId id);
+  void RefreshPort(DomainId id);
+
+  Loop& loop_;
+  Node& node_;
+  std::vector<verbs::RailSpec> specs_;
+  std::map<std::string, Rail> rails_;
+  std::map<DomainId, OpenDomain> domains_;
+  size_t domains_in_store_ = 0;  // With those that are being opened or closed.
+  Probes probes_;
+  std::map<std::string, bool> can_adopt_;  // By device. The inspector's thread only.
+  WorkerPool inspector_{1};
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_DEVICE_EXECUTOR_H_

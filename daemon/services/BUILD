@@ -1,0 +1,47 @@
+load("//tools/bazel:unity.bzl", "cc_unity_library")
+
+package(default_visibility = ["//daemon:__subpackages__"])
+
+cc_unity_library(
+    name = "services",
+    srcs = [
+        "attach_stream.cc",
+        "attach_stream.h",
+        "callers.cc",
+        "callers.h",
+        "certificate.cc",
+        "grpc_setup.cc",
+        "handover.cc",
+        "health.cc",
+        "health.h",
+        "local_server.cc",
+        "peer_stream.h",
+        "peer_streams.cc",
+        "peer_tls.cc",
+        "peer_tls.h",
+        "sockets.cc",
+        "status.h",
+    ],
+    hdrs = [
+        "certificate.h",
+        "handover.h",
+        "servers.h",
+        "sockets.h",
+    ],
+    # Thin glue made of heavy templates, which -O2 is slow to compile.
+    copts = ["-O1"],
+    # Its pkg-config file does not exist.
+    linkopts = ["-lgrpc++_reflection"],
+    deps = [
+        "//daemon/config",
+        "//daemon/core",
+        "//daemon/metrics",
+        "//daemon/system",
+        "//proto:admin_grpc",
+        "//proto:client_grpc",
+        "//proto:constants",
+        "//proto:peer_grpc",
+        "//verbs_core:path",
+        "@crypto",
+    ],
+)

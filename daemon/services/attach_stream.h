@@ -1,0 +1,49 @@
+// One Attach call's stream of events. gRPC's reactions only post to the loop, so all of its state
+// is the loop thread's. It deletes itself once it has been ended and gRPC is done with it.
+#ifndef DAEMON_SERVICES_ATTACH_STREAM_H_
+#define DAEMON_SERVICES_ATTACH_STREAM_H_
+
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/server_callback.h>
+
+#include <deque>
+#include <optional>
+
+#include "daemon/core/node.h"
+#include "daemon/system/loop.h"
+
+namespace xrcm::daemon {
+
+class AttachStream final : public grpc::ServerWriteReactor<v1::AttachReply> {
+ public:
+  AttachStream(Loop& loop, Node& node, grpc::CallbackServerContext& context, CallId call)
+      : loop_(loop), node_(node), context_(context), call_(call) {}
+
+  void Begin(v1::Attached attached);
+  void Queue(v1::Event event);
+  void Flush();
+  // Sends what is queued first. The stream must not be used afterwards.
+  void End(const Status& outcome);
+
+ private:
+  void OnWriteDone(bool ok) override;
+  void OnCancel() override;
+  void OnDone() override;
+  void Break(bool overflowed);
+
+  Loop& loop_;
+  Node& node_;
+  grpc::CallbackServerContext& context_;
+  const CallId call_;
+  std::deque<v1::Event> queued_;
+  v1::AttachReply message_;
+  bool writing_ = false;
+  bool broken_ = false;
+  bool overflowed_ = false;
+  std::optional<Status> outcome_;
+  bool finished_ = false;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SERVICES_ATTACH_STREAM_H_

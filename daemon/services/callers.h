@@ -1,0 +1,50 @@
+// Accepts local connections on a thread of its own, and remembers who is behind each. gRPC has no
+// way to ask for SO_PEERCRED, but it names a socket that it was handed "fd:N", and keeps that
+// descriptor open for as long as a call on it lives. Any thread.
+#ifndef DAEMON_SERVICES_CALLERS_H_
+#define DAEMON_SERVICES_CALLERS_H_
+
+#include <grpcpp/server.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "daemon/core/types.h"
+#include "verbs_core/fd.h"
+
+namespace xrcm::daemon {
+
+class Callers {
+ public:
+  void Serve(verbs::Fd listener, grpc::Server& server);
+  void SetSocketsPerUser(uint32_t limit) { sockets_per_user_ = limit; }
+
+  // `peer` is that of a live call's context.
+  std::optional<Caller> Of(const std::string& peer);
+
+ private:
+  struct Socket {
+    Caller caller;
+    ino_t inode = 0;
+  };
+  struct Usage {
+    size_t sockets = 0;
+    Time counted{};
+  };
+
+  bool Admit(int fd, const Caller& caller);
+
+  std::atomic<uint32_t> sockets_per_user_ = 0;
+  std::mutex mutex_;
+  // gRPC does not say when it closes one, so these include closed sockets.
+  std::map<int, Socket> sockets_;
+  std::map<uint32_t, Usage> usage_;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SERVICES_CALLERS_H_

@@ -1,0 +1,73 @@
+#include "daemon/services/handover.h"
+
+#include <endian.h>
+#include <sys/socket.h>
+
+#include <cstring>
+
+#include "daemon/core/events.h"
+#include "daemon/services/sockets.h"
+#include "daemon/system/fault_point.h"
+#include "daemon/system/process.h"
+
+namespace xrcm::daemon {
+namespace {
+
+// A caller that has gone gets nothing, and needs nothing.
+void SendFile(int socket, int error, int file) {
+  uint32_t code = htole32(error);
+  iovec body{&code, sizeof(code)};
+  msghdr message{.msg_iov = &body, .msg_iovlen = 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(file))] = {};
+  if (error == 0) {
+    message.msg_control = control;
+    message.msg_controllen = sizeof(control);
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    *rights = {
+        .cmsg_len = CMSG_LEN(sizeof(file)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
+  }
+  sendmsg(socket, &message, MSG_NOSIGNAL);
+}
+
+}  // namespace
+
+Handover::Handover(Loop& loop, Node& node, verbs::Fd listener, std::function<int(DomainId)> file_of)
+    : loop_(loop),
+      node_(node),
+      listener_(std::move(listener)),
+      listening_(loop, listener_.get(), [this] { Admit(); }),
+      file_of_(std::move(file_of)) {}
+
+void Handover::Admit() {
+  verbs::Fd socket = AcceptCaller(listener_.get());
+  if (!socket) return;
+  const int fd = socket.get();
+  const Result<Caller> caller = CallerOf(fd);
+  if (!caller.ok()) return;
+  size_t& count = visitors_by_user_[caller->uid];
+  if (count >= node_.settings.limits.sockets_per_user) return SendFile(fd, EDQUOT, -1);
+  ++count;
+  Visitor& visitor = visitors_[fd];
+  visitor.socket = std::move(socket);
+  visitor.caller = *caller;
+  visitor.watch.emplace(loop_, fd, [this, fd] { Serve(fd); });
+}
+
+void Handover::Serve(int socket) {
+  const Caller caller = visitors_.at(socket).caller;
+  uint64_t client = 0;
+  const ssize_t size = recv(socket, &client, sizeof(client), MSG_TRUNC);
+  if (size < 0 && errno == EAGAIN) return;
+  if (size == sizeof(client)) {
+    FaultPoint("handover");
+    const Result<DomainId> domain = DomainForHandover(node_, caller, ClientId{le64toh(client)});
+    SendFile(socket, domain.code(), domain.ok() ? file_of_(*domain) : -1);
+  } else {
+    SendFile(socket, EINVAL, -1);
+  }
+  visitors_.erase(socket);
+  if (--visitors_by_user_[caller.uid] == 0) visitors_by_user_.erase(caller.uid);
+}
+
+}  // namespace xrcm::daemon

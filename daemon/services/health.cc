@@ -1,0 +1,71 @@
+#include "daemon/services/health.h"
+
+#include <sys/resource.h>
+
+#include <cerrno>
+
+#include "daemon/core/words.h"
+#include "verbs_core/path.h"
+
+namespace xrcm::daemon {
+namespace {
+
+// The daemon pins only the rings and buffers of pings: receive QPs have no user memory. This is
+// Linux's default since 5.16, and enough for all the pings that it serves at once.
+constexpr rlim_t kLeastMemlock = 8 << 20;
+
+void AddCheck(v1::CheckNodeReply& reply, const char* name, bool ok, const std::string& detail) {
+  v1::Check& check = *reply.add_checks();
+  check.set_name(name);
+  check.set_ok(ok);
+  check.set_detail(detail);
+}
+
+void CheckRail(v1::CheckNodeReply& reply, const v1::DeviceInfo& device) {
+  const v1::Port& port = device.port();
+  const int code = device.error().code();
+  const std::string rail = StrCat("rail ", port.rail(), ": ");
+  if (code == ENETDOWN || code == EADDRNOTAVAIL) {
+    AddCheck(reply, "xrc", true, StrCat(rail, "the device has XRC"));
+    return AddCheck(reply, "port", false, device.error().message());
+  }
+  if (code != 0) return AddCheck(reply, "xrc", false, device.error().message());
+  AddCheck(reply, "xrc", true,
+           StrCat(rail, port.device(), " has XRC",
+                  device.can_adopt() ? "" : ", but loses its QPs when the daemon restarts"));
+  AddCheck(reply, "port", true,
+           StrCat(rail, Describe(port), " is active, MTU ",
+                  verbs::MtuBytes(static_cast<ibv_mtu>(port.address().mtu()))));
+}
+
+void CheckMemlock(v1::CheckNodeReply& reply) {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  if (limit.rlim_cur == RLIM_INFINITY) return AddCheck(reply, "memlock", true, "unlimited");
+  const bool enough = limit.rlim_cur >= kLeastMemlock;
+  AddCheck(reply, "memlock", enough,
+           StrCat("the daemon may lock ", limit.rlim_cur / 1024, " KiB",
+                  enough ? "" : "; set LimitMEMLOCK=infinity in its unit"));
+}
+
+}  // namespace
+
+v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesReply& devices,
+                               const std::optional<Certificate>& certificate) {
+  v1::CheckNodeReply reply;
+  for (const v1::DeviceInfo& device : devices.devices()) CheckRail(reply, device);
+  CheckMemlock(reply);
+  if (!certificate) {
+    AddCheck(reply, "certificate", true, "none is needed: there are no peers, or no TLS");
+  } else if (const Status valid = CheckCertificate(*certificate, node); !valid.ok()) {
+    AddCheck(reply, "certificate", false, valid.error().message);
+  } else {
+    const auto left = certificate->expiry - std::chrono::system_clock::now();
+    AddCheck(reply, "certificate", true,
+             StrCat("names ", node, ", and is valid for ",
+                    std::chrono::floor<std::chrono::days>(left).count(), " more days"));
+  }
+  return reply;
+}
+
+}  // namespace xrcm::daemon

@@ -1,0 +1,273 @@
+// The Client and Admin services. A handler notes who is calling, posts to the loop and returns.
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/server_builder.h>
+
+#include <atomic>
+#include <unordered_map>
+
+#include "daemon/core/events.h"
+#include "daemon/services/attach_stream.h"
+#include "daemon/services/callers.h"
+#include "daemon/services/health.h"
+#include "daemon/services/servers.h"
+#include "daemon/services/status.h"
+#include "daemon/system/log.h"
+#include "daemon/system/process.h"
+#include "xrcm/v1/admin.grpc.pb.h"
+#include "xrcm/v1/client.grpc.pb.h"
+
+namespace xrcm::daemon {
+namespace {
+
+using Operation = Metrics::Operation;
+using Message = google::protobuf::Message;
+
+constexpr int kCallsPerSocket = 1024;
+// For requests that are still arriving. Past it gRPC resets the streams that hold the most.
+constexpr size_t kReceiveBufferBytes = size_t{1} << 30;
+
+// A little before the caller gives up, so that it hears why and not only that time ran out.
+Time AnswerBy(const grpc::CallbackServerContext& context) {
+  if (context.deadline() == std::chrono::system_clock::time_point::max()) return Time::max();
+  const auto left =
+      std::chrono::duration_cast<Time>(context.deadline() - std::chrono::system_clock::now());
+  return SinceBoot() + left - std::min<Time>(left / 10, std::chrono::milliseconds(250));
+}
+
+// Carries calls to the core, and its answers back.
+class Dispatcher {
+ public:
+  using Handler = std::function<void(Node&, const Call&, const Message&)>;
+
+  Dispatcher(Loop& loop, Node& node, Metrics& metrics)
+      : loop_(loop), node_(node), metrics_(metrics) {}
+
+  // These two are for gRPC's threads.
+
+  grpc::ServerUnaryReactor* Unary(grpc::CallbackServerContext* context, const Message* request,
+                                  Message* reply, std::optional<Operation> operation,
+                                  Handler handler) {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    const Result<Call> call = NewCall(*context);
+    if (!call.ok()) {
+      reactor->Finish(Refusal(*context, call.error()));
+      return reactor;
+    }
+    loop_.Post([=, this, call = *call, handler = std::move(handler)] {
+      unary_[call.id] = {context, reactor, reply, operation};
+      handler(node_, call, *Take(request));
+    });
+    return reactor;
+  }
+
+  AttachStream* Attach(grpc::CallbackServerContext* context, const v1::AttachRequest* request) {
+    const Result<Call> call = NewCall(*context);
+    auto* stream = new AttachStream(loop_, node_, *context, call.ok() ? call->id : CallId{});
+    loop_.Post([=, this] {
+      if (!call.ok()) return stream->End(call.error());
+      streams_[call->id] = stream;
+      Handle(node_, *call, static_cast<const v1::AttachRequest&>(*Take(request)));
+    });
+    return stream;
+  }
+
+  void Answer(effect::Reply reply) {
+    if (const auto stream = streams_.extract(reply.call)) {
+      // ECANCELED and ESTALE are how the streams of clients that did attach end.
+      const int code = reply.outcome.code();
+      if (code != 0 && code != ECANCELED && code != ESTALE) {
+        metrics_.CountFailure(Operation::kAttach, code);
+      }
+      return stream.mapped()->End(code == 0 ? Status() : reply.outcome.error());
+    }
+    const Pending call = unary_.extract(reply.call).mapped();
+    if (!reply.outcome.ok()) {
+      if (call.operation) metrics_.CountFailure(*call.operation, reply.outcome.code());
+      return call.reactor->Finish(Refusal(*call.context, reply.outcome.error()));
+    }
+    call.reply->GetReflection()->Swap(call.reply, static_cast<Message*>(reply.outcome->get()));
+    call.reactor->Finish(grpc::Status::OK);
+  }
+
+  AttachStream& StreamToFlush(CallId call) {
+    unflushed_.insert(call);
+    return *streams_.at(call);
+  }
+
+  void Flush() {
+    for (CallId call : std::exchange(unflushed_, {})) {
+      if (AttachStream** stream = Find(streams_, call)) (*stream)->Flush();
+    }
+  }
+
+  Callers callers;
+
+ private:
+  struct Pending {
+    grpc::CallbackServerContext* context;
+    grpc::ServerUnaryReactor* reactor;
+    Message* reply;
+    std::optional<Operation> operation;  // Under which a refusal is counted.
+  };
+
+  // gRPC keeps a request until its call ends, and one that waits must not hold on to megabytes.
+  static std::unique_ptr<Message> Take(const Message* request) {
+    std::unique_ptr<Message> taken(request->New());
+    request->GetReflection()->Swap(taken.get(), const_cast<Message*>(request));
+    return taken;
+  }
+
+  Result<Call> NewCall(const grpc::CallbackServerContext& context) {
+    const std::optional<Caller> caller = callers.Of(context.peer());
+    if (!caller) return Error{EPERM, "xrcmd cannot tell who is calling"};
+    return Call{CallId{++last_call_}, *caller, AnswerBy(context)};
+  }
+
+  Loop& loop_;
+  Node& node_;
+  Metrics& metrics_;
+  std::atomic<uint64_t> last_call_ = 0;
+  std::unordered_map<CallId, Pending> unary_;
+  std::unordered_map<CallId, AttachStream*> streams_;
+  std::set<CallId> unflushed_;
+};
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.
+#define XRCM_UNARY(Method, Request, Reply, handle, operation)                               \
+  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                    \
+                                   const v1::Request* request, v1::Reply* reply) override { \
+    return calls_.Unary(context, request, reply, operation,                                 \
+                        [](Node& node, const Call& call, const Message& message) {          \
+                          handle(node, call, static_cast<const v1::Request&>(message));     \
+                        });                                                                 \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+class ClientService final : public v1::Client::CallbackService {
+ public:
+  explicit ClientService(Dispatcher& calls) : calls_(calls) {}
+
+  grpc::ServerWriteReactor<v1::AttachReply>* Attach(grpc::CallbackServerContext* context,
+                                                    const v1::AttachRequest* request) override {
+    return calls_.Attach(context, request);
+  }
+  XRCM_UNARY(Detach, DetachRequest, DetachReply, Handle, std::nullopt)
+  XRCM_UNARY(CreateReceiveQp, CreateReceiveQpRequest, CreateReceiveQpReply, Handle,
+             Operation::kReceiveQp)
+  XRCM_UNARY(ModifyReceiveQp, ModifyReceiveQpRequest, ModifyReceiveQpReply, Handle,
+             Operation::kReceiveQp)
+  XRCM_UNARY(QueryReceiveQp, QueryReceiveQpRequest, QueryReceiveQpReply, Handle,
+             Operation::kReceiveQp)
+  XRCM_UNARY(RegisterReceiveQp, RegisterReceiveQpRequest, RegisterReceiveQpReply, Handle,
+             Operation::kReceiveQp)
+  XRCM_UNARY(UnregisterReceiveQp, UnregisterReceiveQpRequest, UnregisterReceiveQpReply, Handle,
+             Operation::kReceiveQp)
+  XRCM_UNARY(ReserveQueue, ReserveQueueRequest, ReserveQueueReply, Handle, Operation::kPublish)
+  XRCM_UNARY(PublishQueue, PublishQueueRequest, PublishQueueReply, Handle, Operation::kPublish)
+  XRCM_UNARY(WithdrawQueue, WithdrawQueueRequest, WithdrawQueueReply, Handle, std::nullopt)
+  XRCM_UNARY(Resolve, ResolveRequest, ResolveReply, Handle, Operation::kResolve)
+  XRCM_UNARY(CheckQueue, CheckQueueRequest, CheckQueueReply, Handle, std::nullopt)
+  XRCM_UNARY(Connect, ConnectRequest, ConnectReply, Handle, Operation::kConnect)
+  XRCM_UNARY(Disconnect, DisconnectRequest, DisconnectReply, Handle, std::nullopt)
+
+ private:
+  Dispatcher& calls_;
+};
+
+class AdminService final : public v1::Admin::CallbackService {
+ public:
+  AdminService(Dispatcher& calls, const std::optional<Certificate>& certificate)
+      : calls_(calls), certificate_(certificate) {}
+
+  grpc::ServerUnaryReactor* CheckNode(grpc::CallbackServerContext* context,
+                                      const v1::CheckNodeRequest* request,
+                                      v1::CheckNodeReply* reply) override {
+    return calls_.Unary(
+        context, request, reply, std::nullopt,
+        [this](Node& node, const Call& call, const Message&) { Check(node, call); });
+  }
+  XRCM_UNARY(GetStatus, GetStatusRequest, NodeStatus, Handle, std::nullopt)
+  XRCM_UNARY(ListDevices, ListRequest, ListDevicesReply, daemon::ListDevices, std::nullopt)
+  XRCM_UNARY(ListDomains, ListRequest, ListDomainsReply, daemon::ListDomains, std::nullopt)
+  XRCM_UNARY(ListClients, ListRequest, ListClientsReply, daemon::ListClients, std::nullopt)
+  XRCM_UNARY(ListQueues, ListRequest, ListQueuesReply, daemon::ListQueues, std::nullopt)
+  XRCM_UNARY(ListQps, ListRequest, ListQpsReply, daemon::ListQps, std::nullopt)
+  XRCM_UNARY(ListConnections, ListRequest, ListConnectionsReply, daemon::ListConnections,
+             std::nullopt)
+  XRCM_UNARY(ListPeers, ListRequest, ListPeersReply, daemon::ListPeers, std::nullopt)
+  XRCM_UNARY(ExplainDomain, ListRequest, ExplainDomainReply, daemon::ExplainDomain, std::nullopt)
+  XRCM_UNARY(PingPeer, PingPeerRequest, PingPeerReply, Handle, std::nullopt)
+  XRCM_UNARY(DestroyDomain, DestroyDomainRequest, DestroyDomainReply, Handle, std::nullopt)
+  XRCM_UNARY(SetDraining, SetDrainingRequest, NodeStatus, Handle, std::nullopt)
+  XRCM_UNARY(EvictPeer, EvictPeerRequest, EvictPeerReply, Handle, std::nullopt)
+
+ private:
+  void Check(Node& node, const Call& call) {
+    if (Status held = node.Hold(call); !held.ok()) return node.Fail(call.id, held.error());
+    node.Run("", {}, job::InspectRails{}, [this, id = call.id](Node& n, const JobResult& devices) {
+      n.Reply(id,
+              CheckHealth(n.settings.node, std::get<v1::ListDevicesReply>(*devices), certificate_));
+    });
+  }
+
+  Dispatcher& calls_;
+  const std::optional<Certificate>& certificate_;
+};
+
+#undef XRCM_UNARY
+
+class GrpcLocalServer final : public LocalServer {
+ public:
+  GrpcLocalServer(Loop& loop, Node& node, Metrics& metrics,
+                  const std::optional<Certificate>& certificate, verbs::Fd listener)
+      : node_(node), calls_(loop, node, metrics), client_(calls_), admin_(calls_, certificate) {
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    builder.RegisterService(&client_).RegisterService(&admin_);
+    builder.SetMaxReceiveMessageSize(protocol::kMaxRequestBytes);
+    // A compressed request is measured only after it has been inflated.
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerSocket);
+    // Pings would cut off a client that is stopped in a debugger.
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    // Reflection takes a thread for each of its streams.
+    builder.SetResourceQuota(grpc::ResourceQuota().Resize(kReceiveBufferBytes).SetMaxThreads(16));
+    server_ = builder.BuildAndStart();
+    if (!server_) Fatal({EIO, "cannot start the local gRPC server"});
+    Reconfigure();
+    calls_.callers.Serve(std::move(listener), *server_);
+  }
+
+  void Apply(effect::Reply reply) override { calls_.Answer(std::move(reply)); }
+  void Apply(effect::Attached attached) override {
+    calls_.StreamToFlush(attached.call).Begin(std::move(attached.attached));
+  }
+  void Apply(effect::Notify notify) override {
+    calls_.StreamToFlush(notify.call).Queue(std::move(notify.event));
+  }
+  void Flush() override { calls_.Flush(); }
+  void Reconfigure() override {
+    calls_.callers.SetSocketsPerUser(node_.settings.limits.sockets_per_user);
+  }
+
+ private:
+  const Node& node_;
+  Dispatcher calls_;
+  ClientService client_;
+  AdminService admin_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+std::unique_ptr<LocalServer> LocalServer::Start(Loop& loop, Node& node, Metrics& metrics,
+                                                const std::optional<Certificate>& certificate,
+                                                verbs::Fd listener) {
+  return std::make_unique<GrpcLocalServer>(loop, node, metrics, certificate, std::move(listener));
+}
+
+}  // namespace xrcm::daemon

@@ -1,0 +1,99 @@
+// What the two ends of a Link stream share: reading, and writing in batches. gRPC's reactions only
+// post to the loop, so all state is the loop thread's.
+#ifndef DAEMON_SERVICES_PEER_STREAM_H_
+#define DAEMON_SERVICES_PEER_STREAM_H_
+
+#include <grpcpp/support/status.h>
+
+#include <deque>
+
+#include "daemon/core/events.h"
+#include "daemon/system/loop.h"
+
+namespace xrcm::daemon {
+
+// `In` and `Out` are PeerRequests and PeerReplies, in the order that suits the end.
+template <typename Reactor, typename In, typename Out>
+class PeerStream : public Reactor {
+ public:
+  PeerStream(Loop& loop, Node& node, StreamId id) : loop_(loop), node_(node), id_(id) {}
+
+  template <typename Message>
+  void Queue(Message message) {
+    if (closed_) return;
+    const size_t size = message.ByteSizeLong();
+    if (queued_.empty() || last_batch_bytes_ + size > kBatchBytes) {
+      queued_.emplace_back();
+      last_batch_bytes_ = 0;
+    }
+    last_batch_bytes_ += size;
+    *queued_.back().add_messages() = std::move(message);
+    // The next stream starts from a snapshot, so nothing is lost with this one.
+    if (queued_.size() > kMaxQueuedBatches) {
+      Close({grpc::RESOURCE_EXHAUSTED, "it does not read what it is sent"});
+    }
+  }
+
+  void Flush() {
+    if (closed_ || writing_ || queued_.empty()) return;
+    outgoing_ = std::move(queued_.front());
+    queued_.pop_front();
+    writing_ = true;
+    this->StartWrite(&outgoing_);
+  }
+
+  // An OK status means that the other end or the network ended the stream.
+  void Close(const grpc::Status& why) {
+    if (std::exchange(closed_, true)) return;
+    queued_.clear();
+    Stop(why);
+  }
+
+ protected:
+  // Vets a batch before the core sees any of it.
+  virtual grpc::Status Admit(const In& batch) = 0;
+  // Called once. No read or write starts afterwards.
+  virtual void Stop(const grpc::Status& why) = 0;
+
+  void ReadNext() { this->StartRead(&incoming_); }
+  bool writing() const { return writing_; }
+
+  Loop& loop_;
+  Node& node_;
+  const StreamId id_;
+
+ private:
+  static constexpr size_t kBatchBytes = 1 << 20;
+  static constexpr size_t kMaxQueuedBatches = 64;
+
+  // One batch at a time, so a peer that floods fills its own buffers and not the loop's inbox.
+  void OnReadDone(bool ok) override {
+    loop_.Post([this, ok] {
+      if (!ok || closed_) return Close(grpc::Status::OK);
+      const In batch = std::exchange(incoming_, {});
+      if (const grpc::Status admitted = Admit(batch); !admitted.ok()) return Close(admitted);
+      for (const auto& message : batch.messages()) Receive(node_, id_, message);
+      ReadNext();
+    });
+  }
+
+  void OnWriteDone(bool ok) override {
+    loop_.Post([this, ok] {
+      writing_ = false;
+      outgoing_ = {};
+      if (!ok) return Close(grpc::Status::OK);
+      Flush();
+    });
+  }
+
+  In incoming_;
+  Out outgoing_;
+  std::deque<Out> queued_;
+  size_t last_batch_bytes_ = 0;
+  bool writing_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SERVICES_PEER_STREAM_H_

@@ -1,0 +1,40 @@
+// Mutual TLS between daemons. Any thread.
+#ifndef DAEMON_SERVICES_PEER_TLS_H_
+#define DAEMON_SERVICES_PEER_TLS_H_
+
+#include <grpcpp/security/auth_context.h>
+#include <grpcpp/security/server_credentials.h>
+
+#include <mutex>
+#include <string>
+
+#include "daemon/services/certificate.h"
+
+namespace xrcm::daemon {
+
+// A server's credentials that can be replaced while it runs. gRPC's own reloading credentials watch
+// files, and would take up a half-written or wrong certificate unchecked.
+class ReloadableCredentials final : public grpc::ServerCredentials {
+ public:
+  explicit ReloadableCredentials(Certificate certificate) : certificate_(std::move(certificate)) {}
+
+  // For the handshakes from now on.
+  void Replace(const Certificate& certificate);
+
+ private:
+  void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
+  int AddPortToServer(const std::string& address, grpc_server* server) override;
+  static grpc_ssl_certificate_config_reload_status Fetch(
+      void* self, grpc_ssl_server_certificate_config** config);
+
+  std::mutex mutex_;
+  Certificate certificate_;
+  bool fetched_ = false;
+};
+
+// Whether the other end's certificate has this very name. A wildcard speaks for no node.
+bool SpeaksFor(const grpc::AuthContext* peer, const std::string& node);
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SERVICES_PEER_TLS_H_

@@ -1,0 +1,59 @@
+// The daemon's gRPC servers, behind interfaces that keep gRPC's headers in one library. They hand
+// every request to the loop thread, which alone may call them, and they last until the process
+// ends.
+#ifndef DAEMON_SERVICES_SERVERS_H_
+#define DAEMON_SERVICES_SERVERS_H_
+
+#include <memory>
+#include <optional>
+
+#include "daemon/config/config.h"
+#include "daemon/core/node.h"
+#include "daemon/metrics/metrics.h"
+#include "daemon/services/certificate.h"
+#include "daemon/system/loop.h"
+#include "verbs_core/fd.h"
+
+namespace xrcm::daemon {
+
+// Call it before there is a second thread.
+void SetUpGrpc();
+
+// The Client and Admin services, on the Unix socket.
+class LocalServer {
+ public:
+  static std::unique_ptr<LocalServer> Start(Loop& loop, Node& node, Metrics& metrics,
+                                            const std::optional<Certificate>& certificate,
+                                            verbs::Fd listener);
+  virtual ~LocalServer() = default;
+
+  virtual void Apply(effect::Reply reply) = 0;
+  virtual void Apply(effect::Attached attached) = 0;
+  virtual void Apply(effect::Notify notify) = 0;
+  // Sends what the effects since the last call have queued.
+  virtual void Flush() = 0;
+  // After the node's limits have changed.
+  virtual void Reconfigure() = 0;
+};
+
+// The streams to and from other daemons.
+class PeerStreams {
+ public:
+  static std::unique_ptr<PeerStreams> Create(Loop& loop, Node& node, Metrics& metrics);
+  virtual ~PeerStreams() = default;
+
+  // Starts listening once there are peers. Streams that are open stay so; new ones use the new
+  // addresses and certificate. Without a certificate they are plain TCP. A failure changes nothing.
+  virtual Status Configure(const PeersConfig& peers,
+                           const std::optional<Certificate>& certificate) = 0;
+
+  virtual void Apply(effect::Dial dial) = 0;
+  virtual void Apply(effect::SendRequest send) = 0;
+  virtual void Apply(effect::SendReply send) = 0;
+  virtual void Apply(effect::CloseStream close) = 0;
+  virtual void Flush() = 0;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SERVICES_SERVERS_H_

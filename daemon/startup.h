@@ -1,0 +1,32 @@
+// What the daemon does before it has a loop: claim its directory and read its tables.
+#ifndef DAEMON_STARTUP_H_
+#define DAEMON_STARTUP_H_
+
+#include <memory>
+#include <optional>
+
+#include "daemon/config/config.h"
+#include "daemon/core/node.h"
+#include "daemon/services/certificate.h"
+#include "daemon/store/database.h"
+#include "verbs_core/fd.h"
+
+namespace xrcm::daemon {
+
+Settings SettingsOf(const Config& config);
+
+// Empty if the configuration needs none.
+Result<std::optional<Certificate>> CertificateFor(const Config& config);
+
+struct StoredState {
+  verbs::Fd lock;  // Keeps a second daemon out of the runtime directory.
+  Database database;
+  std::unique_ptr<Node> node;  // Loaded, and yet to be resumed.
+};
+
+// A damaged database is set aside, and the node starts empty.
+Result<StoredState> OpenState(const Config& config);
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_STARTUP_H_

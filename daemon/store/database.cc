@@ -1,0 +1,151 @@
+#include "daemon/store/database.h"
+
+#include <sqlite3.h>
+
+#include <cerrno>
+#include <cstdio>
+
+#include "verbs_core/error.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::daemon {
+namespace {
+
+// The file is in memory already, so it shrinks as domains end and is cached little.
+constexpr char kSettings[] = R"(
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = OFF;
+    PRAGMA journal_size_limit = 4194304;
+    PRAGMA cache_size = -512;)";
+
+constexpr char kSchema[] = R"(
+    CREATE TABLE records (
+      domain INTEGER, kind INTEGER, id INTEGER, body BLOB NOT NULL,
+      PRIMARY KEY (domain, kind, id)) WITHOUT ROWID;)";
+
+}  // namespace
+
+void Database::Closer::operator()(sqlite3* connection) const { sqlite3_close_v2(connection); }
+void Database::Closer::operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
+
+Result<Database> Database::Open(const std::string& path) {
+  Database database;
+  database.path_ = path;
+  sqlite3* connection = nullptr;
+  const int opened =
+      sqlite3_open_v2(path.c_str(), &connection,
+                      SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
+  database.connection_.reset(connection);
+  if (opened != SQLITE_OK) return database.LastError();
+  // With one user the log needs no shared memory, and a commit no file lock.
+  XRCM_RETURN_IF_ERROR(database.Execute("PRAGMA locking_mode = EXCLUSIVE"));
+  XRCM_RETURN_IF_ERROR(database.CheckSchema());
+  XRCM_ASSIGN_OR_RETURN(database.begin_, database.Prepare("BEGIN"));
+  XRCM_ASSIGN_OR_RETURN(database.commit_, database.Prepare("COMMIT"));
+  XRCM_ASSIGN_OR_RETURN(database.put_, database.Prepare("REPLACE INTO records VALUES (?,?,?,?)"));
+  XRCM_ASSIGN_OR_RETURN(
+      database.erase_,
+      database.Prepare("DELETE FROM records WHERE domain = ? AND kind = ? AND id = ?"));
+  XRCM_ASSIGN_OR_RETURN(database.erase_domain_,
+                        database.Prepare("DELETE FROM records WHERE domain = ?"));
+  return database;
+}
+
+Status Database::CheckSchema() {
+  XRCM_ASSIGN_OR_RETURN(Statement query, Prepare("PRAGMA user_version"));
+  if (sqlite3_step(query.get()) != SQLITE_ROW) return LastError();
+  const int version = sqlite3_column_int(query.get(), 0);
+  query.reset();
+  if (version > kSchemaVersion) {
+    return Error{ENOTSUP,
+                 path_ + " has schema " + std::to_string(version) +
+                     ", from a later release; this one reads schema " +
+                     std::to_string(kSchemaVersion) +
+                     ". Install that release again, or remove the file to give up its jobs"};
+  }
+  XRCM_RETURN_IF_ERROR(Execute(kSettings));
+  if (version == kSchemaVersion) return {};
+  return Execute(std::string("BEGIN;") + kSchema +
+                 "PRAGMA user_version = " + std::to_string(kSchemaVersion) + "; COMMIT");
+}
+
+Status Database::SetAside(const std::string& path) {
+  // The log goes first: it must never be replayed into a new file.
+  for (const char* suffix : {"-wal", ""}) {
+    if (std::rename((path + suffix).c_str(), (path + ".damaged" + suffix).c_str()) != 0 &&
+        errno != ENOENT) {
+      return verbs::SystemError(errno, "move " + path + suffix + " aside");
+    }
+  }
+  return {};
+}
+
+Result<std::vector<Row>> Database::ReadAll() {
+  XRCM_ASSIGN_OR_RETURN(const Statement query,
+                        Prepare("SELECT domain, kind, id, body FROM records ORDER BY 1, 2, 3"));
+  sqlite3_stmt* const row = query.get();
+  std::vector<Row> rows;
+  int result = 0;
+  while ((result = sqlite3_step(row)) == SQLITE_ROW) {
+    const auto* body = static_cast<const char*>(sqlite3_column_blob(row, 3));
+    rows.push_back({{static_cast<DomainId>(sqlite3_column_int64(row, 0)),
+                     static_cast<RowKind>(sqlite3_column_int(row, 1)),
+                     static_cast<uint64_t>(sqlite3_column_int64(row, 2))},
+                    {body, body + sqlite3_column_bytes(row, 3)}});
+  }
+  if (result != SQLITE_DONE) return LastError();
+  return rows;
+}
+
+Status Database::Commit(const std::vector<RowChange>& changes) {
+  XRCM_RETURN_IF_ERROR(Run(begin_));
+  for (const auto& [key, body] : changes) {
+    const bool whole_domain = !body && key.kind == RowKind::kDomain;
+    const Statement& statement = body ? put_ : (whole_domain ? erase_domain_ : erase_);
+    sqlite3_bind_int64(statement.get(), 1, static_cast<int64_t>(key.domain));
+    if (!whole_domain) {
+      sqlite3_bind_int(statement.get(), 2, static_cast<int>(key.kind));
+      sqlite3_bind_int64(statement.get(), 3, static_cast<int64_t>(key.id));
+    }
+    if (body) sqlite3_bind_blob64(statement.get(), 4, body->data(), body->size(), SQLITE_STATIC);
+    XRCM_RETURN_IF_ERROR(Run(statement));
+  }
+  return Run(commit_);
+}
+
+Result<Database::Statement> Database::Prepare(const char* sql) {
+  sqlite3_stmt* statement = nullptr;
+  if (sqlite3_prepare_v2(connection_.get(), sql, -1, &statement, nullptr) != SQLITE_OK) {
+    return LastError();
+  }
+  return Statement(statement);
+}
+
+Status Database::Execute(const std::string& sql) {
+  if (sqlite3_exec(connection_.get(), sql.c_str(), nullptr, nullptr, nullptr) == SQLITE_OK) {
+    return {};
+  }
+  return LastError();
+}
+
+Status Database::Run(const Statement& statement) {
+  sqlite3_step(statement.get());
+  return sqlite3_reset(statement.get()) == SQLITE_OK ? Status() : LastError();
+}
+
+Error Database::LastError() const {
+  const std::string what = path_ + ": " + sqlite3_errmsg(connection_.get());
+  switch (sqlite3_errcode(connection_.get())) {
+    case SQLITE_CORRUPT:
+    case SQLITE_NOTADB:
+    case SQLITE_ERROR:  // Our SQL is fixed, so the table is not what it should be.
+      return {EBADMSG, what};
+    case SQLITE_FULL:
+      return {ENOSPC, what + ". Free some space there"};
+    default:
+      return {EIO, what};
+  }
+}
+
+}  // namespace xrcm::daemon

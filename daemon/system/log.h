@@ -1,0 +1,27 @@
+// The daemon's log, on standard error. Any thread.
+#ifndef DAEMON_SYSTEM_LOG_H_
+#define DAEMON_SYSTEM_LOG_H_
+
+#include <string>
+
+#include "xrcm/result.h"
+
+namespace xrcm::daemon {
+
+enum class Severity { kDebug, kInfo, kWarning, kError };
+
+void SetLogThreshold(Severity least);
+
+// Writes one printable line. Lines of one topic repeat at a limited rate; a null topic is for
+// those that must all appear.
+void Log(Severity severity, const char* topic, const std::string& text);
+
+// Says how many lines were left out, for the topics whose flood is over.
+void ReportSuppressedLines();
+
+// Logs and exits at once. Nothing on the device is destroyed, so the next daemon can adopt it.
+[[noreturn]] void Fatal(const Error& error);
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SYSTEM_LOG_H_

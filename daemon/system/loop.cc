@@ -1,0 +1,83 @@
+#include "daemon/system/loop.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "daemon/system/log.h"
+#include "verbs_core/error.h"
+
+namespace xrcm::daemon {
+namespace {
+
+constexpr uint64_t kWakeId = 0;
+// More than a node has ranks, which may all end at once.
+constexpr int kEventsPerTurn = 1024;
+
+void AddToEpoll(int epoll, int fd, uint32_t events, uint64_t id) {
+  epoll_event event{.events = events, .data = {.u64 = id}};
+  if (epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
+    Fatal(verbs::SystemError(errno, "watch a descriptor"));
+  }
+}
+
+}  // namespace
+
+Loop::Watch::Watch(Loop& loop, int fd, Task readable)
+    : loop_(loop), fd_(fd), id_(++loop.last_watch_) {
+  AddToEpoll(loop_.epoll_.get(), fd, EPOLLIN, id_);
+  loop_.watches_[id_] = std::move(readable);
+}
+
+Loop::Watch::~Watch() {
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
+  loop_.watches_.erase(id_);
+}
+
+Loop::Loop() : epoll_(epoll_create1(EPOLL_CLOEXEC)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  // Each write is an edge, so the counter never has to be read.
+  AddToEpoll(epoll_.get(), wake_.get(), EPOLLIN | EPOLLET, kWakeId);
+}
+
+void Loop::Post(Task task) {
+  std::unique_lock lock(mutex_);
+  inbox_.push_back(std::move(task));
+  if (!std::exchange(sleeping_, false)) return;
+  lock.unlock();
+  eventfd_write(wake_.get(), 1);
+}
+
+void Loop::Wait(std::optional<std::chrono::microseconds> at_most) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!inbox_.empty()) return;
+    sleeping_ = true;
+  }
+  const int64_t ms =
+      at_most ? std::clamp<int64_t>(std::chrono::ceil<std::chrono::milliseconds>(*at_most).count(),
+                                    0, INT32_MAX)
+              : -1;
+  epoll_event ignored;
+  epoll_wait(epoll_.get(), &ignored, 1, static_cast<int>(ms));
+}
+
+void Loop::Dispatch() {
+  std::vector<Task> tasks;
+  {
+    const std::lock_guard lock(mutex_);
+    sleeping_ = false;
+    tasks.swap(inbox_);
+  }
+  std::array<epoll_event, kEventsPerTurn> events;
+  const int ready = epoll_wait(epoll_.get(), events.data(), kEventsPerTurn, 0);
+  for (int i = 0; i < ready; ++i) {
+    const auto watch = watches_.find(uint64_t{events[i].data.u64});
+    // A copy, since the task may end its own watch.
+    if (watch != watches_.end()) Task(watch->second)();
+  }
+  for (Task& task : tasks) std::exchange(task, nullptr)();
+}
+
+}  // namespace xrcm::daemon

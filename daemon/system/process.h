@@ -1,0 +1,22 @@
+// What the kernel says about local processes. Any thread.
+#ifndef DAEMON_SYSTEM_PROCESS_H_
+#define DAEMON_SYSTEM_PROCESS_H_
+
+#include "daemon/core/types.h"
+#include "verbs_core/fd.h"
+#include "xrcm/result.h"
+
+namespace xrcm::daemon {
+
+// Who connected this Unix socket.
+Result<Caller> CallerOf(int socket);
+
+// A descriptor that becomes readable when the process ends. ESRCH if it has, even if another one
+// has its pid by now.
+Result<verbs::Fd> OpenProcess(const Process& process);
+
+Time SinceBoot();
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_SYSTEM_PROCESS_H_
