@@ -179,6 +179,23 @@ Status CheckRequest(const Node& node, const v1::ConnectionRequest& request) {
   return {};
 }
 
+// Each connection costs a receive QP somewhere, so the QP quotas bound them too.
+Status CheckRoomForConnection(Node& node, const Domain& domain) {
+  const Limits& limits = node.settings.limits;
+  const std::string& here = node.settings.node;
+  if (!domain.port.active()) return PortDown(domain.port, here);
+  if (domain.connection_count >= limits.qps_per_domain) {
+    return OverLimit(Describe(domain.key), "connections", "qps_per_domain", limits.qps_per_domain,
+                     here);
+  }
+  const uint32_t uid = domain.key.uid;
+  if (SumForUser(node, uid, [](const Domain& d) { return d.connection_count; }) >=
+      limits.qps_per_user) {
+    return OverLimit(User(uid), "connections", "qps_per_user", limits.qps_per_user, here);
+  }
+  return {};
+}
+
 // Starts an attempt, unless the request repeats an earlier one or comes too late.
 void Begin(Node& node, const Session& session, const v1::ConnectionRequest& request, Time give_up) {
   const ConnectionSlot slot{request.id().node(), request.id().endpoint()};
@@ -191,16 +208,9 @@ void Begin(Node& node, const Session& session, const v1::ConnectionRequest& requ
   }
 
   Domain& domain = session.domain;
-  const Settings& settings = node.settings;
-  std::optional<Error> refusal;
-  if (!domain.port.active()) refusal = PortDown(domain.port, settings.node);
-  if (domain.connection_count >= settings.limits.qps_per_domain) {
-    refusal = OverLimit(Describe(domain.key), "connections", "qps_per_domain",
-                        settings.limits.qps_per_domain, settings.node);
-  }
-  if (refusal) {
-    CountFailure(node, domain, *refusal);
-    return RememberEnd(node, session.client, slot, generation, *refusal);
+  if (const Status room = CheckRoomForConnection(node, domain); !room.ok()) {
+    CountFailure(node, domain, room.error());
+    return RememberEnd(node, session.client, slot, generation, room.error());
   }
 
   Connection& connection = session.client.connections[slot] = {.generation = generation,
