@@ -1,0 +1,45 @@
+// One rank's share of a job: its domain, queue and endpoint. One thread; failures are thrown.
+#ifndef CLIENT_BENCH_JOB_MEMBER_H_
+#define CLIENT_BENCH_JOB_MEMBER_H_
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "client/bench/buffer.h"
+#include "client/bench/job/layout.h"
+#include "xrcm/client.h"
+
+namespace xrcm::bench {
+
+struct MemberOptions {
+  DomainOptions domain;
+  uint32_t receives = 0;
+  size_t message_bytes = 0;
+  EndpointOptions endpoint;
+};
+
+class Member {
+ public:
+  // Posts every receive, with its slot as `wr_id`. It does not publish.
+  Member(const Layout& layout, const MemberOptions& options);
+
+  Address AddressOf(uint32_t rank) const { return {layout.NodeOf(rank), rank}; }
+  // Resolves every rank, itself too, and connects.
+  std::vector<Destination> ConnectToAll();
+  void PostReceive(uint64_t slot) { queue.PostReceive(slot, inbox.Element(slot)).value(); }
+
+  // These throw unless the request succeeded.
+  void CheckSent(const Completion& completion) const;
+  static void CheckReceived(const ibv_wc& completion);
+
+  const Layout& layout;
+  Domain domain;
+  Buffer inbox;
+  Queue queue;
+  Endpoint endpoint;
+};
+
+}  // namespace xrcm::bench
+
+#endif  // CLIENT_BENCH_JOB_MEMBER_H_
