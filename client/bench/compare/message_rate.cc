@@ -1,0 +1,135 @@
+// A rank sends 8 bytes to itself, so that no scheduler stands between the two sides' times. Every
+// request is signalled and posted alone, which gives the library the most to do for each.
+#include <array>
+
+#include "client/bench/compare/raw.h"
+#include "client/bench/compare/roles.h"
+#include "client/bench/compare/simulation.h"
+#include "client/bench/job/member.h"
+#include "client/bench/statistics.h"
+
+namespace xrcm::bench {
+namespace {
+
+constexpr int kWindow = 32;
+constexpr uint32_t kRateReceives = 256;
+
+class ThroughLibrary {
+ public:
+  explicit ThroughLibrary(const Layout& layout)
+      : member_(layout, {.receives = kRateReceives,
+                         .message_bytes = sizeof(uint64_t),
+                         .endpoint = {.depth = kSendDepth,
+                                      .max_inline = kInlineBytes,
+                                      .cq_entries = 2 * kSendDepth}}) {
+    destination_ = member_.endpoint.Resolve(member_.queue.Publish(0).value()).value();
+  }
+
+  Buffer& inbox() { return member_.inbox; }
+  ibv_cq* receive_cq() const { return member_.queue.cq(); }
+  void Address(ibv_send_wr&) const {}
+  int Post(ibv_send_wr* request, ibv_send_wr** bad) {
+    return member_.endpoint.Post(destination_, request, bad);
+  }
+  int PostReceive(ibv_recv_wr* request, ibv_recv_wr** bad) {
+    return xrcm_post_receive(member_.queue.get(), request, bad);
+  }
+  int PollSent() {
+    const std::span<Completion> completions = member_.endpoint.Poll(slots_);
+    for (const Completion& completion : completions) {
+      if (completion.wc.status != IBV_WC_SUCCESS) member_.CheckSent(completion);
+    }
+    return static_cast<int>(completions.size());
+  }
+
+ private:
+  Member member_;
+  Destination destination_;
+  std::array<Completion, kWindow> slots_;
+};
+
+class ThroughVerbs {
+ public:
+  ThroughVerbs()
+      : raw_(ClusterPath("rate.xrcd"), kRateReceives, 2 * kSendDepth),
+        inbox_(raw_.pd.get(), kRateReceives, sizeof(uint64_t)),
+        sender_(raw_.NewSendQp()),
+        receiver_(raw_.NewReceiveQp()) {
+    const verbs::Path path = raw_.PathTo(raw_.port.address);
+    Accept(receiver_, path, {sender_.qpn()});
+    Dial(sender_, path, {receiver_.qpn()});
+    raw_.PostReceives(inbox_);
+  }
+
+  Buffer& inbox() { return inbox_; }
+  ibv_cq* receive_cq() const { return raw_.receive_cq.get(); }
+  void Address(ibv_send_wr& request) const {
+    request.qp_type.xrc.remote_srqn = Value(raw_.srq.srqn());
+  }
+  int Post(ibv_send_wr* request, ibv_send_wr** bad) {
+    return ibv_post_send(sender_.get(), request, bad);
+  }
+  int PostReceive(ibv_recv_wr* request, ibv_recv_wr** bad) {
+    return ibv_post_srq_recv(raw_.srq.get(), request, bad);
+  }
+  int PollSent() { return static_cast<int>(PollRaw(raw_.send_cq.get(), slots_).size()); }
+
+ private:
+  RawRank raw_;
+  Buffer inbox_;
+  verbs::SendQp sender_;
+  verbs::ReceiveQp receiver_;
+  std::array<ibv_wc, kWindow> slots_;
+};
+
+template <typename Side>
+[[gnu::always_inline]] inline void Pump(Side& side, uint64_t messages) {
+  uint64_t number = 0, expected = 0;
+  ibv_sge payload = {.addr = reinterpret_cast<uintptr_t>(&number), .length = sizeof(number)};
+  ibv_send_wr send = {.sg_list = &payload,
+                      .num_sge = 1,
+                      .opcode = IBV_WR_SEND,
+                      .send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE};
+  side.Address(send);
+  ibv_sge buffer;
+  ibv_recv_wr receive = {.sg_list = &buffer, .num_sge = 1};
+  ibv_send_wr* bad_send;
+  ibv_recv_wr* bad_receive;
+  ibv_cq* const receive_cq = side.receive_cq();
+  std::array<ibv_wc, kWindow> slots;
+
+  while (number < messages) {
+    for (int i = 0; i < kWindow; ++i, ++number) CheckCode(side.Post(&send, &bad_send), "post");
+    for (int sent = 0; sent < kWindow;) sent += side.PollSent();
+    while (expected < number) {
+      for (const ibv_wc& completion : PollRaw(receive_cq, slots)) {
+        if (side.inbox().template As<uint64_t>(completion.wr_id) != expected++) {
+          throw std::runtime_error("a message arrived with the wrong number");
+        }
+        receive.wr_id = completion.wr_id;
+        buffer = side.inbox().Element(completion.wr_id);
+        CheckCode(side.PostReceive(&receive, &bad_receive), "post a receive");
+      }
+    }
+  }
+}
+
+// `xrcm-bench instructions` has callgrind count within these two, by name.
+[[gnu::noinline]] void PumpOurs(ThroughLibrary& side, uint64_t messages) { Pump(side, messages); }
+[[gnu::noinline]] void PumpRaw(ThroughVerbs& side, uint64_t messages) { Pump(side, messages); }
+
+}  // namespace
+
+Json MessageRateRole(Group& group, const Json& task) {
+  ThroughLibrary ours(group.layout());
+  ThroughVerbs raw;
+  const uint64_t messages = task["messages"];
+  Json result;
+  for (int round = 0; round < task["rounds"]; ++round) {
+    result["ours"].push_back(SecondsFor([&] { PumpOurs(ours, messages); }) / messages);
+    result["raw"].push_back(SecondsFor([&] { PumpRaw(raw, messages); }) / messages);
+  }
+  return result;
+}
+
+}  // namespace xrcm::bench
