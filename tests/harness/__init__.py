@@ -1,8 +1,9 @@
 """Starts simulated clusters and processes on them, for tests. See cluster.py first."""
 
+from .alltoall import AllToAll
 from .cluster import Cluster
 from .process import Process
 from .tree import Stubs, Tree
 from .wait import DEADLINE, wait_until
 
-__all__ = ["Cluster", "DEADLINE", "Process", "Stubs", "Tree", "wait_until"]
+__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Stubs", "Tree", "wait_until"]
