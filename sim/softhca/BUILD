@@ -1,4 +1,5 @@
 load("//tools/bazel:install.bzl", "installed")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
 
 package(default_visibility = [
     "//sim:__subpackages__",
@@ -6,7 +7,7 @@ package(default_visibility = [
 ])
 
 # What the broker and the library agree on.
-cc_library(
+cc_unity_library(
     name = "common",
     srcs = glob(["common/*.cc"]),
     hdrs = glob(["common/*.h"]) + ["control.h"],
@@ -14,7 +15,7 @@ cc_library(
 )
 
 # The broker, and the calls that steer it.
-cc_library(
+cc_unity_library(
     name = "control",
     srcs = glob(["broker/*"]) + ["control.cc"],
     hdrs = ["control.h"],
@@ -30,10 +31,9 @@ cc_library(
     alwayslink = True,
 )
 
-# It is loaded into every process of a node, so it brings no library along: a program may need a
-# newer libstdc++ than the system's.
-cc_binary(
-    name = "libsofthca.so",
+# One unit also lets the compiler inline along the data path.
+cc_unity_library(
+    name = "verbs",
     srcs = glob(
         [
             "lib/*.cc",
@@ -42,6 +42,15 @@ cc_binary(
         exclude = ["lib/unsupported.cc"],
     ),
     copts = ["-fno-semantic-interposition"],
+    visibility = ["//visibility:private"],
+    deps = [":common"],
+    alwayslink = True,
+)
+
+# It is loaded into every process of a node, so it brings no library along: a program may need a
+# newer libstdc++ than the system's.
+cc_binary(
+    name = "libsofthca.so",
     features = ["-supports_start_end_lib"],
     linkopts = [
         "-fuse-ld=bfd",
@@ -53,8 +62,8 @@ cc_binary(
     linkshared = True,
     deps = [
         "lib/exports.lds",
-        ":common",
         ":unsupported",
+        ":verbs",
     ],
 )
 

@@ -131,6 +131,11 @@ int Kernel::HandleReport(Context& context, Call& call) {
         FailQp(*device, request.number, request.serial, request.value);
       }
       return 0;
+    case Op::kEstablish:
+      if (Device* device = FindDevice(request.node, request.rail)) {
+        Establish(*device, request.number, request.serial);
+      }
+      return 0;
     case Op::kNotifyCq:
       NotifyCq(request.page, request.value, request.number != 0);
       return 0;
@@ -145,16 +150,8 @@ int Kernel::HandleReport(Context& context, Call& call) {
         }
       }
       return 0;
-    case Op::kOpenMemory: {
-      const auto found = contexts_.find(request.page);
-      if (found == contexts_.end() || !found->second->record->running) return ESRCH;
-      const Context& target = *found->second;
-      if (!target.memory || (context.peer.uid != 0 && context.peer.uid != target.peer.uid)) {
-        return EPERM;
-      }
-      call.to_send = Fd(dup(target.memory.get()));
-      return call.to_send ? 0 : EMFILE;
-    }
+    case Op::kCopy:
+      return Copy(context, request);
     case Op::kIsStopped: {
       const auto found = contexts_.find(request.page);
       call.reply.number = found == contexts_.end() || !found->second->record->running ||
@@ -164,6 +161,27 @@ int Kernel::HandleReport(Context& context, Call& call) {
     default:
       return EINVAL;
   }
+}
+
+int Kernel::Copy(const Context& sender, const Request& request) {
+  const auto queue = queues_.find(request.sink.queue);
+  if (queue == queues_.end()) return ENOKEY;
+  const Context& owner = *queue->second.owner;
+  if (!owner.record->running) return ESRCH;
+  if (!owner.memory || !sender.memory) return EPERM;
+  const auto& [remote, local, access, read] = request.copy;
+  const char* theirs = arena_.Translate(*owner.device->record, remote.lkey, request.pd, remote.addr,
+                                        remote.length, access);
+  if (theirs == nullptr || remote.length > kLongestBrokeredCopy) return ENOKEY;
+
+  std::pair from(sender.memory.get(), static_cast<off_t>(local));
+  std::pair to(owner.memory.get(), reinterpret_cast<off_t>(theirs));
+  if (read) std::swap(from, to);
+  copy_buffer_.resize(kLongestBrokeredCopy);
+  ssize_t moved = pread(from.first, copy_buffer_.data(), remote.length, from.second);
+  if (moved == remote.length) moved = pwrite(to.first, copy_buffer_.data(), moved, to.second);
+  // The memory of a process that has ended reads as empty.
+  return moved == remote.length ? 0 : moved == 0 ? ESRCH : EFAULT;
 }
 
 int Kernel::OpenDevice(const ucred& peer, Context*& context, Call& call) {

@@ -61,6 +61,7 @@ class Kernel {
     uint32_t handles = 1;
     Page send_cq;
     bool owns_queue;
+    uint32_t established = 0;  // The serial of the life that has raised IBV_EVENT_COMM_EST.
   };
 
   struct Cq {
@@ -95,6 +96,7 @@ class Kernel {
   int HandleReport(Context& context, Call& call);
 
   // kernel.cc: contexts, domains, CQs and SRQs.
+  int Copy(const Context& sender, const Request& request);
   int OpenDevice(const ucred& peer, Context*& context, Call& call);
   void DestroyObjects(Context& context);
   int OpenXrcd(Context& context, Call& call);
@@ -115,6 +117,7 @@ class Kernel {
   int OpenQp(Context& context, Call& call);
   int ModifyQp(Context& context, Call& call);
   int DestroyQp(Context& context, uint32_t handle, Reply* reply);
+  void Establish(Device& device, uint32_t qpn, uint32_t serial);
   void FailQp(Device& device, uint32_t qpn, uint32_t serial, int64_t event);
 
   // kernel_control.cc: the fabric's description, counts and faults.
@@ -143,6 +146,7 @@ class Kernel {
   std::unordered_map<Page, Queue> queues_;
   // When recently closed contexts will have finished destroying their QPs, by serial.
   std::map<uint32_t, Clock::time_point> closing_;
+  std::vector<char> copy_buffer_;
   uint32_t last_serial_ = 0;
 };
 

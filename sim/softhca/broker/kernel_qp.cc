@@ -124,6 +124,17 @@ int Kernel::DestroyQp(Context& context, uint32_t handle, Reply* reply) {
   return 0;
 }
 
+void Kernel::Establish(Device& device, uint32_t qpn, uint32_t serial) {
+  const auto found = device.qps.find(qpn);
+  if (found == device.qps.end() || arena_.Qp(*device.record, qpn)->status.load().serial != serial) {
+    return;
+  }
+  Qp& qp = found->second;
+  if (std::exchange(qp.established, serial) != serial && qp.creator != nullptr) {
+    qp.creator->events.Push({IBV_EVENT_COMM_EST, qp.creator_handle});
+  }
+}
+
 // On a QP that is already in ERR, this flushes the receives that were posted since.
 void Kernel::FailQp(Device& device, uint32_t qpn, uint32_t serial, int64_t event) {
   const auto found = device.qps.find(qpn);

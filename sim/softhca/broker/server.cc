@@ -173,6 +173,7 @@ void Server::Serve(uint64_t key) {
     connection.process = Fd(static_cast<int>(syscall(SYS_pidfd_open, connection.peer.pid, 0)));
     ends_.Add(connection.process.get(), EPOLLIN, key + 1);
   }
+  if (call.request.op == Op::kEstablish) return;
   call.reply.token = call.request.token;
   // Without a reply its caller would wait for ever.
   if (SendMessage(socket, &call.reply, sizeof(call.reply), call.to_send.get()) != 0) {

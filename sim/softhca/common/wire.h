@@ -1,5 +1,5 @@
 // The messages between the broker and its clients, which stand in for the kernel's uverbs commands,
-// and the socket calls that carry them. Each request gets one reply.
+// and the socket calls that carry them. Each request but kEstablish gets one reply.
 
 #ifndef SIM_SOFTHCA_COMMON_WIRE_H_
 #define SIM_SOFTHCA_COMMON_WIRE_H_
@@ -46,7 +46,7 @@ class Fd {
 using Clock = std::chrono::steady_clock;
 
 // Changes with the messages or the arena's layout. Library and broker must agree.
-inline constexpr uint32_t kWireVersion = 1;
+inline constexpr uint32_t kWireVersion = 2;
 
 enum class Op : uint8_t {
   // On any connection.
@@ -79,16 +79,27 @@ enum class Op : uint8_t {
   kModifyQp,  // value: the mask.
   kDestroyQp,
   // What a sender reports or asks, on its context, about objects of any context.
-  kSync,        // Returns once the broker has acted on every death so far.
-  kFailQp,      // node, number and serial name it; value: an ibv_event_type, or kNoEvent.
-  kNotifyCq,    // value: the position; number: whether it is solicited.
-  kOverrunCq,   // page.
-  kSrqLimit,    // page.
-  kOpenMemory,  // page: a context. Gives its /proc/self/mem.
-  kIsStopped,   // page: a context.
+  kSync,       // Returns once the broker has acted on every death so far.
+  kFailQp,     // node, number and serial name it; value: an ibv_event_type, or kNoEvent.
+  kEstablish,  // A packet has reached a QP in RTR, which is named likewise.
+  kNotifyCq,   // value: the position; number: whether it is solicited.
+  kOverrunCq,  // page.
+  kSrqLimit,   // page.
+  kCopy,       // With the owner of sink.queue. Gives ENOKEY if refused, ESRCH if it is dead.
+  kIsStopped,  // page: a context.
 };
 
 inline constexpr int64_t kNoEvent = -1;
+
+// Bounds the time that one kCopy keeps the broker from others.
+inline constexpr uint32_t kLongestBrokeredCopy = 256 << 10;
+
+struct CopyRequest {
+  ibv_sge remote;
+  uint64_t local;
+  uint32_t access;
+  bool read;
+};
 
 struct Request {
   Op op;
@@ -106,6 +117,7 @@ struct Request {
   Sink sink;  // With no queue, the broker makes one of this shape.
   QueueShape shape;
   ibv_qp_attr attr;
+  CopyRequest copy;
 
   void SetName(std::string_view text) { text.copy(name, sizeof(name) - 1); }
 };

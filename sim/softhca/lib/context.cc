@@ -22,7 +22,7 @@ void SleepUntil(Clock::time_point time) {
 Context* Context::Open(Device& device) {
   Fd socket = Connect(device.node->socket_path);
   if (!socket) return NullWith(errno == EMFILE ? EMFILE : ENODEV);
-  // For senders that process_vm_writev cannot serve, such as those in another PID namespace.
+  // The broker copies through this where process_vm_writev cannot.
   const Fd memory(open("/proc/self/mem", O_RDWR | O_CLOEXEC));
   Fd events;
   const Reply reply =

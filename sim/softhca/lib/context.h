@@ -64,6 +64,8 @@ class Context : private verbs_context {
 
   // Has the broker run a command, and takes as long as the cost model says.
   Reply Command(const Request& request, int fd = -1, Fd* received = nullptr);
+  // For a request that gets no reply.
+  void Tell(const Request& request) { SendMessage(socket_.get(), &request, sizeof(request), -1); }
 
   // Keeps an object, and makes what it `uses` busy. `handle` is the broker's, or else zero.
   template <typename T>

@@ -227,6 +227,7 @@ void ibv_ack_async_event(ibv_async_event* event) {
     case IBV_EVENT_SRQ_LIMIT_REACHED:
       Context::Of(element.srq->context).Acknowledge(*static_cast<Srq*>(element.srq), 1);
       break;
+    case IBV_EVENT_COMM_EST:
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:

@@ -16,9 +16,9 @@ bool IsShared(const ibv_qp* qp) { return qp->qp_type == IBV_QPT_XRC_RECV; }
 void AbortIfOpened(ibv_qp* qp, const char* deed) {
   if (!IsShared(qp) || !static_cast<SharedQp*>(qp)->opened) return;
   Warn(
-      "%s QP 0x%x, whose handle came from ibv_open_qp. mlx5 crashes here, because such a handle "
-      "has "
-      "no doorbell record. Move the QP to ERR, and release the handle by closing its context",
+      "%s QP 0x%x, whose handle came from ibv_open_qp. mlx5 crashes here, because such a "
+      "handle has no doorbell record. Move the QP to ERR, and release the handle by closing "
+      "its context",
       deed, qp->qp_num);
   std::abort();
 }

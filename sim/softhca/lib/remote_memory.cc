@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 #include <thread>
@@ -12,12 +13,11 @@
 namespace softhca {
 namespace {
 
-constexpr size_t kMaxOpenMemories = 64;
-
 Copied CopyFailure(const ContextRecord& owner, int error) {
   if (error == ESRCH || owner.Ended()) return Copied::kGone;
+  if (error == ENOKEY) return Copied::kRefused;
   Warn("cannot reach the registered memory of process %d: %s. %s", owner.pid, std::strerror(error),
-       error == EPERM ? "Both ends must run as one user"
+       error == EPERM ? "Both ends must be able to open /proc/self/mem"
                       : "Memory is not pinned here, so it must stay mapped while it is registered");
   return Copied::kFailed;
 }
@@ -30,46 +30,43 @@ RemoteMemory::RemoteMemory(Context& context)
 Copied RemoteMemory::Copy(const Target& target, const ibv_sge& remote, uint32_t access, char* local,
                           bool read) {
   ContextRecord& owner = *context_.arena().At<ContextRecord>(target.owner);
-  bool by_pid = knows_pids_;
-  for (size_t done = 0; done < remote.length;) {
-    const size_t left = remote.length - done;
+  bool direct = knows_pids_;
+  for (uint32_t done = 0; done < remote.length;) {
+    const uint32_t left = remote.length - done;
+    const ibv_sge rest = {remote.addr + done, direct ? left : std::min(left, kLongestBrokeredCopy),
+                          remote.lkey};
     const auto translate = [&] {
-      return context_.arena().Translate(*target.device, remote.lkey, target.pd, remote.addr + done,
-                                        left, access);
+      return context_.arena().Translate(*target.device, rest.lkey, target.pd, rest.addr, left,
+                                        access);
     };
     // After an exec or an exit, its pid names other memory.
     if (owner.Ended()) return Copied::kGone;
-    int error = 0;
-    const std::shared_ptr<Fd> memory = by_pid ? nullptr : OpenMemory(target.owner, &error);
-    if (error != 0) return CopyFailure(owner, error);
 
     char* const theirs = translate();
-    const iovec ours = {local + done, left};
     Transfer& transfer = Begin(owner);
-    transfer.segment = by_pid ? iovec{theirs, left} : ours;
-    transfer.key = remote.lkey;
+    transfer.segment = {theirs, rest.length};
+    transfer.key = rest.lkey;
+    ssize_t moved = 0;
+    int error = 0;
     // Checked again, now that the owner can see the transfer.
     if (theirs == nullptr || translate() != theirs || !target.queue.header().alive) {
-      transfer.ticket = 0;
-      return owner.Ended() ? Copied::kGone : Copied::kRefused;
-    }
-    const ssize_t moved = by_pid ? (read ? process_vm_readv : process_vm_writev)(
-                                       owner.pid, &ours, 1, &transfer.segment, 1, 0)
-                                 : (read ? preadv : pwritev)(memory->get(), &transfer.segment, 1,
-                                                             reinterpret_cast<off_t>(theirs));
-    error = errno;
-    const bool emptied = std::atomic_ref(transfer.segment.iov_len).load() == 0;
-    transfer.ticket.store(0, std::memory_order_release);
-
-    if (moved > 0) {
-      done += moved;
-    } else if (moved == 0) {
-      if (!emptied && !by_pid) return Copied::kGone;
-    } else if (by_pid && error != EFAULT) {
-      by_pid = false;
+      error = ENOKEY;
+    } else if (direct) {
+      const iovec ours = {local + done, rest.length};
+      moved = (read ? process_vm_readv : process_vm_writev)(owner.pid, &ours, 1, &transfer.segment,
+                                                            1, 0);
+      if (moved < 0 && errno == EFAULT) error = EFAULT;
+      direct = moved >= 0;
     } else {
-      return CopyFailure(owner, error);
+      const CopyRequest copy = {rest, reinterpret_cast<uintptr_t>(local + done), access, read};
+      error =
+          context_.Command({.op = Op::kCopy, .pd = target.pd, .sink = target.sink, .copy = copy})
+              .error;
+      moved = rest.length;
     }
+    transfer.ticket.store(0, std::memory_order_release);
+    if (error != 0) return CopyFailure(owner, error);
+    if (moved > 0) done += moved;
   }
   return Copied::kDone;
 }
@@ -103,17 +100,6 @@ void RemoteMemory::Revoke(std::optional<uint32_t> key) {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
   }
-}
-
-std::shared_ptr<Fd> RemoteMemory::OpenMemory(Page owner, int* error) {
-  const uint32_t serial = context_.arena().At<ContextRecord>(owner)->serial;
-  const std::lock_guard lock(mutex_);
-  if (const auto found = memories_.find(serial); found != memories_.end()) return found->second;
-  auto memory = std::make_shared<Fd>();
-  *error = context_.Command({.op = Op::kOpenMemory, .page = owner}, -1, memory.get()).error;
-  if (*error != 0) return nullptr;
-  if (memories_.size() >= kMaxOpenMemories) memories_.erase(memories_.begin());
-  return memories_[serial] = memory;
 }
 
 }  // namespace softhca

@@ -1,5 +1,6 @@
 // Copies to and from the registered memory of any process of the fabric, without its help. Any
-// thread may call this.
+// thread may call this. Where process_vm_writev cannot reach, as between users or from another PID
+// namespace, the broker makes the copy.
 //
 // Once ibv_dereg_mr has returned, no copy may touch the region, yet it cannot wait for a copier
 // that is stopped. So the iovec of each system call lies in the owner's ContextRecord, where the
@@ -8,10 +9,8 @@
 #ifndef SIM_SOFTHCA_LIB_REMOTE_MEMORY_H_
 #define SIM_SOFTHCA_LIB_REMOTE_MEMORY_H_
 
+#include <atomic>
 #include <cstdint>
-#include <map>
-#include <memory>
-#include <mutex>
 #include <optional>
 
 #include "sim/softhca/common/wire.h"
@@ -50,14 +49,10 @@ class RemoteMemory {
 
  private:
   Transfer& Begin(ContextRecord& owner);
-  // The owner's /proc/self/mem, for when process_vm_writev cannot reach it.
-  std::shared_ptr<Fd> OpenMemory(Page owner, int* error);
 
   Context& context_;
   const bool knows_pids_;
   std::atomic<uint32_t> last_ticket_ = 0;
-  std::mutex mutex_;
-  std::map<uint32_t, std::shared_ptr<Fd>> memories_;  // By the owner's serial.
 };
 
 }  // namespace softhca

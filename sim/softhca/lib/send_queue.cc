@@ -7,6 +7,7 @@ namespace softhca {
 namespace {
 
 constexpr uint8_t kRetryForEver = 7;
+constexpr auto kLongestExit = std::chrono::seconds(30);
 
 // InfiniBand's codes: 1 is 0.01 ms, two more double it, and 0 is the longest.
 Clock::duration RnrDelay(uint8_t code) {
@@ -67,7 +68,6 @@ SendQueue::SendQueue(Context& context, Cq& cq, const Reply& created, const ibv_q
       transport_(context, record_, created.number) {}
 
 int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
-  NoteWork();
   std::unique_lock lock(lock_);
   if (all_or_none) {
     uint32_t ahead = 0;
@@ -120,6 +120,7 @@ bool SendQueue::Advance(const ibv_send_wr& wr) {
                         .value = kNoEvent});
     }
   }
+  NoteWork();
   wait_.reason = IBV_WC_SUCCESS;
   ++finished_;
   if (status != IBV_WC_SUCCESS || signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0) {
@@ -169,6 +170,11 @@ bool SendQueue::MayRetry(ibv_wc_status reason) {
     }
   }
   if (now < wait_.period_end) return true;
+  // An adapter would answer from pinned pages, however long a busy machine takes over an exit.
+  if (transport_.target_is_dying() && now - wait_.since < kLongestExit) {
+    wait_.period_end = now + Retrier::kShortestSleep;
+    return true;
+  }
   wait_.period_end = now + (rnr ? RnrDelay(transport_.rnr_timer())
                                 : std::chrono::nanoseconds(int64_t{4096} << attr.timeout));
   return wait_.periods_left-- > 0;
@@ -179,8 +185,9 @@ void SendQueue::Store(const ibv_send_wr& wr) {
   const std::span sges(wr.sg_list, wr.num_sge);
   stored.SetSges(sges);
   if (!IsInline(wr)) return;
-  for (const ibv_sge& sge : sges)
+  for (const ibv_sge& sge : sges) {
     stored.AppendInline(reinterpret_cast<void*>(sge.addr), sge.length);
+  }
 }
 
 std::optional<Clock::time_point> SendQueue::Retry(Clock::time_point now) {

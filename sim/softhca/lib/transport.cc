@@ -36,6 +36,7 @@ void Transport::Restart(uint32_t psn) {
 }
 
 ibv_wc_status Transport::Transmit(const Message& message) {
+  target_is_dying_ = false;
   if (!Reach() || message.length > longest_carried_) return kNoAnswer;
   const uint32_t packets =
       message.length == 0 ? 1 : ((message.length - 1) >> (7 + own_.attr.path_mtu)) + 1;
@@ -75,6 +76,7 @@ bool Transport::Inspect() {
   longest_agreed_ = ours != theirs ? MtuBytes(std::min(ours, theirs)) : kMaxMessage;
   answers_us_ = peer_->attr.dest_qp_num == qpn_;
   peer_serial_ = status_.serial;
+  if (status_.state == IBV_QPS_RTR) context_.Tell(AboutPeer(Op::kEstablish));
   return true;
 }
 
@@ -97,7 +99,11 @@ ibv_wc_status Transport::Respond(const Message& message, uint32_t packets) {
     return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR);
   }
   // A duplicate read is done again. A duplicate atomic has no saved result to be answered with.
-  if (IsAtomic(opcode)) return duplicate ? kNoAnswer : Atomic(*target, message);
+  if (IsAtomic(opcode)) {
+    if (!duplicate) return Atomic(*target, message);
+    return arena_.At<ContextRecord>(target->owner)->Ended() ? AnswerTo(*target, Copied::kGone)
+                                                            : kNoAnswer;
+  }
 
   const bool send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
   const ibv_wc_status answer = send ? Send(*target, message) : Rdma(*target, message);
@@ -187,7 +193,7 @@ ibv_wc_status Transport::Rdma(const Target& target, const Message& message) {
                  : IBV_WC_SUCCESS;
   }
   if (taken && target.queue.Finish(*taken, Claim::kAbandoned)) Publish(target, *taken, false);
-  return AnswerTo(copied);
+  return AnswerTo(target, copied);
 }
 
 ibv_wc_status Transport::Atomic(const Target& target, const Message& message) {
@@ -214,7 +220,7 @@ ibv_wc_status Transport::Atomic(const Target& target, const Message& message) {
   if (copied == Copied::kDone && next != old) copied = copy(next, /*read=*/false);
   pthread_mutex_unlock(&device_->atomics);
 
-  if (copied != Copied::kDone) return AnswerTo(copied);
+  if (copied != Copied::kDone) return AnswerTo(target, copied);
   std::memcpy(message.data[0].iov_base, &old, sizeof(old));
   return IBV_WC_SUCCESS;
 }
@@ -320,10 +326,12 @@ Copied Transport::Move(const Target& target, const Message& message, const ibv_s
   return Copied::kDone;
 }
 
-ibv_wc_status Transport::AnswerTo(Copied failure) {
+ibv_wc_status Transport::AnswerTo(const Target& target, Copied failure) {
   if (failure == Copied::kRefused) return Refuse(IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
+  if (failure == Copied::kFailed) return Refuse(IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL);
   // The retry will find a dead owner's queue destroyed.
-  return failure == Copied::kGone ? kNoAnswer : Refuse(IBV_WC_REM_OP_ERR, IBV_EVENT_QP_FATAL);
+  target_is_dying_ = arena_.At<ContextRecord>(target.owner)->running;
+  return kNoAnswer;
 }
 
 ibv_wc_status Transport::Refuse(ibv_wc_status answer, int64_t event) {
@@ -332,13 +340,17 @@ ibv_wc_status Transport::Refuse(ibv_wc_status answer, int64_t event) {
   if (now.serial != peer_serial_ || (!Receives(now) && event != IBV_EVENT_QP_FATAL)) {
     return kNoAnswer;
   }
-  context_.Command({.op = Op::kFailQp,
-                    .node = device_->node,
-                    .rail = device_->rail,
-                    .number = own_.attr.dest_qp_num,
-                    .serial = peer_serial_,
-                    .value = event});
+  context_.Command(AboutPeer(Op::kFailQp, event));
   return answer;
+}
+
+Request Transport::AboutPeer(Op op, int64_t value) const {
+  return {.op = op,
+          .node = device_->node,
+          .rail = device_->rail,
+          .number = own_.attr.dest_qp_num,
+          .serial = peer_serial_,
+          .value = value};
 }
 
 }  // namespace softhca

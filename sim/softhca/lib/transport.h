@@ -46,6 +46,9 @@ class Transport {
 
   // The timer code that came with the last kReceiverNotReady.
   uint8_t rnr_timer() const { return peer_->attr.min_rnr_timer; }
+  // Whether the last kNoAnswer came from a process that has lost its memory but not yet its
+  // objects.
+  bool target_is_dying() const { return target_is_dying_; }
 
  private:
   // Whether packets reach a QP that takes them. It sets `status_`.
@@ -70,9 +73,10 @@ class Transport {
   bool Publish(const Target& target, const SharedQueue::Claimed& taken, bool solicited);
   // Between the message's buffers and `remote`, which is at least as long.
   Copied Move(const Target& target, const Message& message, const ibv_sge* remote, uint32_t access);
-  ibv_wc_status AnswerTo(Copied failure);
+  ibv_wc_status AnswerTo(const Target& target, Copied failure);
   // Moves the responder to ERR, and gives `answer`.
   ibv_wc_status Refuse(ibv_wc_status answer, int64_t event);
+  Request AboutPeer(Op op, int64_t value = 0) const;
 
   Context& context_;
   const Arena arena_;
@@ -93,6 +97,7 @@ class Transport {
   // The attempt in progress.
   QpStatus status_ = {};
   uint32_t next_expected_ = 0;
+  bool target_is_dying_ = false;
 };
 
 }  // namespace softhca
