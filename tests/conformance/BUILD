@@ -1,0 +1,47 @@
+load("//tools/bazel:install.bzl", "installed")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
+
+# The generated units are outside tests/, so .bazelrc would optimise them.
+UNOPTIMISED = [
+    "-O0",
+    "-U_FORTIFY_SOURCE",
+]
+
+cc_unity_library(
+    name = "rig",
+    srcs = [
+        "child.cc",
+        "rig.cc",
+    ],
+    hdrs = [
+        "child.h",
+        "rig.h",
+    ],
+    copts = UNOPTIMISED,
+    deps = ["@ibverbs"],
+)
+
+cc_unity_library(
+    name = "verbs_tests",
+    srcs = glob(["verbs/*"]),
+    copts = UNOPTIMISED,
+    deps = [
+        ":rig",
+        "@gtest",
+    ],
+    alwayslink = True,
+)
+
+# Plain verbs, for any device. Not a cc_test, because it needs one.
+cc_binary(
+    name = "verbs_conformance",
+    deps = [":verbs_tests"],
+)
+
+installed(
+    name = "installed",
+    files = {
+        ":verbs_conformance": "libexec/",
+    },
+    visibility = ["//tests:__subpackages__"],
+)
