@@ -201,6 +201,7 @@ TEST_F(XrcTest, AnEventNamesItsReceiveQpAndIsLeftAloneByABorrower) {
   ASSERT_TRUE(Readable(context_.async_fd()));
 
   EXPECT_FALSE(Context::Borrow(context_.get())->NextEvent()->has_value());
+  EXPECT_EQ(context_.NextEvent()->value().type, IBV_EVENT_COMM_EST);
   const AsyncEvent event = context_.NextEvent()->value();
   EXPECT_EQ(event.type, IBV_EVENT_QP_ACCESS_ERR);
   EXPECT_EQ(event.qpn, receiver.qpn());
