@@ -5,6 +5,7 @@ tree(
     name = "tree",
     deps = [
         "//:installed",
+        "//tests/cluster:installed",
         "//tests/conformance:installed",
         "//tests/mpi:installed",
         "//tests/verbs_core:installed",

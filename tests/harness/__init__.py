@@ -3,7 +3,8 @@
 from .alltoall import AllToAll
 from .cluster import Cluster
 from .process import Process
+from .rank import Rank, Refused
 from .tree import Stubs, Tree
 from .wait import DEADLINE, wait_until
 
-__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Stubs", "Tree", "wait_until"]
+__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Stubs", "Tree", "wait_until"]

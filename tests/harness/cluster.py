@@ -191,12 +191,15 @@ class Cluster:
         """(title, text) pairs for the report of a failure."""
         return [(title, text[-8000:]) for title, text in self._logs()[:40]]
 
+    def kill_processes(self):
+        for process in self._processes:
+            process.kill()
+
     def close(self):
         if self._final_logs is not None:
             return
         try:
-            for process in self._processes:
-                process.kill()
+            self.kill_processes()
             self._up.wait(check=True)
         finally:
             self._up.kill()

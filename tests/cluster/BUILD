@@ -1,0 +1,39 @@
+load("//tools/bazel:install.bzl", "installed")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
+
+cc_unity_library(
+    name = "rank",
+    srcs = glob(["rank/*"]),
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = [
+        "//client:xrcm",
+        "@json",
+    ],
+)
+
+cc_binary(
+    name = "test_rank",
+    linkopts = ["-pthread"],
+    deps = [":rank"],
+)
+
+cc_binary(
+    name = "data_path_probe",
+    srcs = ["data_path_probe.cc"],
+    linkopts = ["-rdynamic"],
+    deps = ["//client:xrcm"],
+)
+
+installed(
+    name = "installed",
+    files = {
+        ":data_path_probe": "libexec/",
+        ":test_rank": "libexec/",
+        "//client/examples:put": "libexec/example_put",
+        "//client/examples:ring": "libexec/example_ring",
+    },
+    visibility = ["//tests:__subpackages__"],
+)
