@@ -22,7 +22,6 @@ cc_binary(
     linkopts = [
         "-fuse-ld=bfd",
         "-Wl,--version-script,$(location exports.lds)",
-        "-Wl,-rpath,$$ORIGIN/..",
         # The thread that watches memory lasts as long as the process.
         "-Wl,-z,nodelete",
     ],

@@ -21,6 +21,7 @@ cc_unity_library(
 # Not a cc_test: it needs a daemon and a device, which test_provider.py provides.
 cc_binary(
     name = "provider_test",
+    linkopts = ["-rdynamic"],
     deps = [":provider_cases"],
 )
 

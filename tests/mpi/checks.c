@@ -266,7 +266,23 @@ static void Threads(void) {
   for (int i = 0; i < COUNT(tags); ++i) pthread_join(threads[i], NULL);
 }
 
-static void Ring(void) { Exchange(0, COUNT(kLengths)); }
+// One small message goes round a ring. Nobody sends anything else until rank 0's input ends, so
+// that the QPs can be counted.
+static void Token(void) {
+  int hops = 0;
+  if (rank != 0) MPI_Recv(&hops, 1, MPI_INT, left, 0, world, MPI_STATUS_IGNORE);
+  ++hops;
+  MPI_Send(&hops, 1, MPI_INT, right, 0, world);
+  if (rank == 0) {
+    MPI_Recv(&hops, 1, MPI_INT, left, 0, world, MPI_STATUS_IGNORE);
+    REQUIRE(hops == size);
+    puts("token is back");
+    fflush(stdout);
+    while (getchar() != EOF) continue;
+  }
+  if (rank != 0) MPI_Recv(&hops, 1, MPI_INT, left, 0, world, MPI_STATUS_IGNORE);
+  if (right != 0) MPI_Send(&hops, 1, MPI_INT, right, 0, world);
+}
 
 int main(int argc, char** argv) {
   static const struct {
@@ -274,7 +290,7 @@ int main(int argc, char** argv) {
     void (*run)(void);
   } kChecks[] = {{"ordering", Ordering},  {"wildcards", Wildcards}, {"flood", Flood},
                  {"probes", Probes},      {"modes", Modes},         {"collectives", Collectives},
-                 {"one-sided", OneSided}, {"threads", Threads},     {"ring", Ring}};
+                 {"one-sided", OneSided}, {"threads", Threads},     {"token", Token}};
   int level = MPI_THREAD_SINGLE;
   for (int i = 1; i < argc; ++i) {
     if (strcmp(argv[i], "threads") == 0) level = MPI_THREAD_MULTIPLE;

@@ -1,0 +1,227 @@
+"""libxrcm-fi.so through libfabric alone, with no MPI."""
+
+import json
+import re
+import signal
+import subprocess
+
+import pytest
+
+EAGER, RENDEZVOUS = 8000, 100_000
+WARNINGS = {"FI_LOG_LEVEL": "warn"}
+
+
+class Peer:
+    """Drives tests/mpi/peer.cc. Other peers stand for their addresses."""
+
+    def __init__(self, cluster, node, **env):
+        self.process = cluster.spawn(node, "provider_peer", env={**WARNINGS, **env})
+        self.address = self.process.readline()
+        self.indices = {}
+
+    def ask(self, *words):
+        self.process.send(" ".join(map(str, words)))
+        return self.process.readline()
+
+    def know(self, *others):
+        for other in others:
+            if other not in self.indices:
+                self.indices[other] = self.ask("add", other.address)
+        return ",".join(self.indices[other] for other in others)
+
+    def post(self, verb, others, size=8, count=1):
+        assert self.ask(verb, self.know(*others), size, count) == "ok"
+
+    def begin_wait(self, *others):
+        self.process.send(f"wait {self.know(*others)}")
+
+    def counts(self):
+        return json.loads(self.process.readline())
+
+    def wait(self, *others):
+        self.begin_wait(*others)
+        return self.counts()
+
+
+def tally(done=0, failed=0):
+    return {"done": done, "failed": failed, "wrong": 0}
+
+
+def transfer(sender, receivers, size=8, count=1):
+    sender.post("send", receivers, size, count)
+    receive(sender, receivers, size, count)
+
+
+def receive(sender, receivers, size, count):
+    """Every receiver gets the next `count` messages in order, and no other."""
+    for receiver in receivers:
+        receiver.post("recv", [sender], size, count)
+        receiver.begin_wait(sender)
+    assert sender.wait(*receivers) == tally(count * len(receivers))
+    for receiver in receivers:
+        assert receiver.counts() == tally(count)
+        assert receiver.ask("extra") == "no"
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*"])
+def test_the_man_pages_hold(start_cluster, suites):
+    cluster = start_cluster(1)
+    run = cluster.run("n0", "provider_test", "--gtest_brief=1", f"--gtest_filter={suites}",
+                      timeout=600)
+    assert int(re.search(r"PASSED +\] (\d+) tests", run.stdout)[1]) >= 20
+    cluster.wait_until_empty()
+
+
+def test_it_exports_only_its_entry_point(tree):
+    symbols = subprocess.check_output(
+        ["nm", "-Dj", "--defined-only", tree / "lib/libfabric/libxrcm-fi.so"], text=True)
+    assert symbols.split() == ["fi_prov_ini"]
+
+
+def test_it_steps_aside_and_says_why(start_cluster):
+    cluster = start_cluster(2, no_xrc="n1")
+
+    def listing(node, **env):
+        run = cluster.run(node, "env", *(f"{name}={value}" for name, value in env.items()),
+                          "fi_info", "-t", "FI_EP_RDM", env=WARNINGS)
+        reasons = re.findall("stepping aside: (.*)", run.stderr)
+        return set(re.findall("provider: (.*)", run.stdout)), reasons and reasons[0]
+
+    providers, reason = listing("n0")
+    assert "xrcm" in providers and not reason
+    others = providers - {"xrcm"}
+    assert others and not any("xrcm" in name for name in others)
+    for node, env, cause in [("n0", {"XRCM_SOCKET": cluster.scratch / "none.sock"}, "none.sock"),
+                             ("n0", {"FI_XRCM_RX_BUFFERS": 3}, "FI_XRCM_RX_BUFFERS is 3"),
+                             ("n1", {}, "XRC")]:
+        providers, reason = listing(node, **env)
+        assert providers == others
+        assert cause in reason
+
+
+@pytest.mark.parametrize("mode", ["msg", "tagged"])
+def test_fi_pingpong(cluster, mode):
+    # Its server listens on a fixed port of every address, hence the network namespace.
+    script = f"""
+        ip link set lo up
+        pingpong="fi_pingpong -p xrcm -e rdm -m {mode} -c -I 10"
+        xrcm-sim on n1 -- $pingpong >/dev/null &
+        until ss -Hltn | grep -q .; do kill -0 $! && sleep 0.02; done
+        $pingpong 127.0.0.1
+        wait $!"""
+    run = cluster.run("n0", "unshare", "--map-root-user", "--net", "sh", "-ec", script)
+    assert re.search(r"^1m +10 +=10 ", run.stdout, re.MULTILINE), run.stdout
+    assert all(node["delivered_bytes"] > 10 << 20 for node in cluster.status().values())
+    cluster.wait_until_empty()
+
+
+def test_inserting_makes_no_qp_and_a_nodes_ranks_share_one(start_cluster):
+    cluster = start_cluster(3)
+    sender = Peer(cluster, "n0")
+    near, far = [Peer(cluster, "n1"), Peer(cluster, "n1")], Peer(cluster, "n2")
+    sender.know(*near, far)
+    assert sender.ask("extra") == "no"
+    assert cluster.totals() == {"domains": 3, "srqs": 4, "send_qps": 0, "recv_qps": 0, "rc_qps": 0}
+    transfer(sender, near)
+    assert [(node["send_qps"], node["recv_qps"]) for node in cluster.objects().values()] == [
+        (1, 0), (0, 1), (0, 0)]
+
+
+def test_a_first_send_holds_up_no_other(start_cluster):
+    cluster = start_cluster(3)
+    sender, known, new = (Peer(cluster, node) for node in cluster.nodes)
+    cluster.signal_daemon("n2", signal.SIGSTOP)
+    try:
+        sender.post("send", [new])
+        transfer(sender, [known], RENDEZVOUS, 10)
+    finally:
+        cluster.signal_daemon("n2", signal.SIGCONT)
+    receive(sender, [new], 8, 1)
+
+
+def test_an_inject_leaves_while_its_sender_computes(cluster):
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1")
+    sender.post("inject", [receiver], 1024, 100)
+    receiver.post("recv", [sender], 1024, 100)
+    assert receiver.wait(sender) == tally(100)
+
+
+@pytest.mark.asan
+def test_a_rank_that_computes_stalls_nobody(cluster):
+    sender, neighbour = Peer(cluster, "n0"), Peer(cluster, "n1")
+    busy = Peer(cluster, "n1", FI_XRCM_RX_BUFFERS=16)
+    sender.post("send", [busy], EAGER, 500)
+    transfer(sender, [neighbour])
+    assert sender.wait(busy) == tally(500)
+    busy.post("recv", [sender], EAGER, 500)
+    assert busy.wait(sender) == tally(500)
+
+
+def test_receive_memory_does_not_grow_with_the_peers(cluster):
+    receiver = Peer(cluster, "n1")
+
+    def hear_from_another():
+        transfer(Peer(cluster, "n0"), [receiver], EAGER, 300)
+        with open(f"/proc/{receiver.process.pid}/status") as status:
+            private_kib = int(re.search(r"RssAnon:\s+(\d+)", status.read())[1])
+        objects = cluster.objects("n1", all=True)
+        return private_kib, [objects[kind] for kind in ("mrs", "srqs", "cqs", "send_qps")]
+
+    sizes, objects = zip(*(hear_from_another() for _ in range(8)))
+    assert all(each == objects[0] for each in objects)
+    assert sizes[-1] - sizes[1] < 4096  # One set of receive buffers, where six more peers came.
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("size", [EAGER, RENDEZVOUS])
+def test_a_dead_rank_fails_only_what_is_for_it(cluster, size):
+    sender = Peer(cluster, "n0")
+    before, victim, after = (Peer(cluster, "n1") for _ in range(3))
+    transfer(sender, [before, victim, after], size)
+    # With its daemon stopped, the sender can only learn by breaking the QP that all three share.
+    cluster.signal_daemon("n0", signal.SIGSTOP)
+    try:
+        victim.process.kill()
+        cluster.wait_for_objects("n1", srqs=2)
+        sender.post("send", [before, victim, after], size, 50)
+    finally:
+        cluster.signal_daemon("n0", signal.SIGCONT)
+    receive(sender, [before, after], size, 50)
+    assert sender.wait(victim) == tally(failed=50)
+    assert re.match(r"cannot reach xrcm://n1:\d+: .* has ended", sender.ask("error"))
+
+    successor = Peer(cluster, "n1")
+    sender.post("send", [victim], size)
+    assert sender.wait(victim) == tally(failed=1)
+    transfer(sender, [before, successor, after], size)
+
+
+def test_a_rendezvous_fails_when_either_end_dies(cluster):
+    survivor, sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1"), Peer(cluster, "n1")
+    survivor.post("send", [receiver], RENDEZVOUS)
+    sender.post("send", [survivor], RENDEZVOUS)
+    for holder in (survivor, receiver):
+        cluster.wait_until(lambda: holder.ask("extra") == "yes", "the announcement")
+    sender.process.kill()
+    receiver.process.kill()
+    survivor.post("recv", [sender], RENDEZVOUS)
+    assert survivor.wait(sender, receiver) == tally(failed=2)
+
+
+def test_a_lost_acknowledgement_repeats_no_message(cluster):
+    sender, receivers = Peer(cluster, "n0"), [Peer(cluster, "n1"), Peer(cluster, "n1")]
+    transfer(sender, receivers)
+    for size, node in [(8, "n1"), (RENDEZVOUS, "n0")]:
+        cluster.fault("lose-ack", node)
+        transfer(sender, receivers, size, 100)
+
+
+def test_messages_wait_for_a_port_that_is_down(cluster):
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1")
+    transfer(sender, [receiver])
+    cluster.fault("port-down", "n1")
+    sender.post("send", [receiver], EAGER, 100)
+    cluster.wait_for_objects(recv_qps=0)
+    cluster.fault("port-up", "n1")
+    receive(sender, [receiver], EAGER, 100)
