@@ -10,6 +10,7 @@
 //   error                        the sentence of the latest failure
 
 #include <iostream>
+#include <map>
 #include <sstream>
 #include <utility>
 #include <vector>
@@ -89,14 +90,15 @@ class Script {
       ++tally.failed;
     } else if (command != "inject") {
       ++tally.pending;
-      transfers_.push_back(std::move(transfer));
+      transfers_[transfer.get()].swap(transfer);
     }
   }
 
   void Record(const Outcome& outcome) {
     if (outcome.err != 0) last_error_ = outcome.message;
     if (outcome.op_context == &party_) return;  // An inject has only the endpoint's context.
-    const auto& transfer = *static_cast<Transfer*>(outcome.op_context);
+    const auto ended = transfers_.extract(outcome.op_context);
+    const Transfer& transfer = *ended.mapped();
     Tally& tally = peers_[transfer.peer];
     --tally.pending;
     if (outcome.err != 0) {
@@ -137,7 +139,7 @@ class Script {
     }
   }
 
-  std::vector<std::unique_ptr<Transfer>> transfers_;  // They outlive the endpoint.
+  std::map<void*, std::unique_ptr<Transfer>> transfers_;  // They outlive the endpoint.
   Party party_;
   std::vector<Tally> peers_;
   std::string last_error_;

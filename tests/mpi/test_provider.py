@@ -8,14 +8,15 @@ import subprocess
 import pytest
 
 EAGER, RENDEZVOUS = 8000, 100_000
-WARNINGS = {"FI_LOG_LEVEL": "warn"}
+WARNINGS = {"FI_LOG_LEVEL": "warn", "FI_LOG_PROV": "xrcm"}
 
 
 class Peer:
     """Drives tests/mpi/peer.cc. Other peers stand for their addresses."""
 
     def __init__(self, cluster, node, **env):
-        self.process = cluster.spawn(node, "provider_peer", env={**WARNINGS, **env})
+        self.process = cluster.spawn(node, "provider_peer",
+                                     env={**WARNINGS, "FI_PROVIDER": "xrcm", **env})
         self.address = self.process.readline()
         self.indices = {}
 
