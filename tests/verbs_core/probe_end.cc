@@ -7,16 +7,27 @@
 // GID and address that the peer states, to aim at a port that does not exist.
 #include <fcntl.h>
 
+#include <atomic>
 #include <cstring>
 #include <iostream>
 #include <map>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "verbs_core/fd.h"
 #include "verbs_core/port.h"
 #include "verbs_core/probe.h"
 #include "verbs_core/route.h"
 #include "verbs_core/try.h"
+
+// The linker routes verbs_core's calls through here, so that they can be counted.
+static std::atomic<int> route_queries;
+extern "C" int __real_rdma_resolve_route(struct rdma_cm_id* id, int timeout_ms);
+extern "C" int __wrap_rdma_resolve_route(struct rdma_cm_id* id, int timeout_ms) {
+  ++route_queries;
+  return __real_rdma_resolve_route(id, timeout_ms);
+}
 
 namespace xrcm::verbs {
 namespace {
@@ -70,6 +81,16 @@ Status Run(const std::string& role, Options options) {
   XRCM_ASSIGN_OR_RETURN(const Path path, cache.Get("peer", rail, port, peer.address));
   std::cout << "routed=" << path.routed << " global=" << +path.ah_attr.is_global
             << " mtu=" << MtuBytes(path.mtu) << " reads=" << +path.max_rd_atomic << "\n";
+
+  // Many callers who miss together, and then one more, cost one query.
+  cache.Forget("peer");
+  route_queries = 0;
+  const auto ask = [&] { cache.Get("peer", rail, port, peer.address).value(); };
+  std::vector<std::jthread> callers(8);
+  for (std::jthread& caller : callers) caller = std::jthread(ask);
+  callers.clear();
+  ask();
+  std::cout << "queries=" << route_queries << "\n";
 
   // The stored path must not outlive the address that it was made from.
   PortAddress changed = peer.address;

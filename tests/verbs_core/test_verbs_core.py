@@ -48,7 +48,7 @@ def test_data_crosses_a_path_with_the_smaller_mtu_and_read_depth(start_cluster, 
     for end in probe(cluster, f"routes={routes}"):
         assert end.items() >= {"probe": "ok", "routed": routes, "mtu": "1024", "reads": "4",
                                "global": str(int(link == "roce")),
-                               "mtu_after_change": "256"}.items()
+                               "queries": routes, "mtu_after_change": "256"}.items()
     assert cluster.status("n1")["delivered_bytes"] >= 8192
     cluster.wait_until_empty()
 
