@@ -27,7 +27,8 @@ class AllToAll:
         cluster.wait_until(lambda: "connected" in self._running().stderr, "the job to connect")
 
     def _running(self):
-        assert self.process.returncode is None, self.process.describe()
+        ended = self.process.returncode is not None or "xrcm-sim: rank" in self.process.stderr
+        assert not ended, self.process.describe()
         return self.process
 
     def wait_for_traffic(self):
