@@ -7,4 +7,5 @@ from .rank import Rank, Refused
 from .tree import Stubs, Tree
 from .wait import DEADLINE, wait_until
 
-__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Stubs", "Tree", "wait_until"]
+__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Stubs", "Tree",
+           "wait_until"]

@@ -1,0 +1,177 @@
+"""Partitions, restarts, reboots and ports, as an application sees them."""
+
+import errno
+import time
+
+import pytest
+from harness import Rank, wait_until
+from scenario import finish_traffic, start_traffic
+
+IMPATIENT = "[timers]\nreconnect_ms = 50\nmax_wait_ms = 1000\npoll_ms = 50\nrotation_ms = 50\n"
+
+
+@pytest.mark.parametrize("reset", [False, True], ids=["silent", "reset"])
+def test_a_partition_leaves_traffic_and_qps_alone(start_cluster, reset, full):
+    cluster = start_cluster(2, config=IMPATIENT)
+    sender, receiver = start_traffic(cluster)
+    cluster.fault("partition", "n1", reset=reset)
+    # Longer than each of the daemons' timers.
+    end = time.monotonic() + (120 if full else 1.5)
+    while time.monotonic() < end:
+        sender.wait_for_traffic("delivered")
+    cluster.fault("kill-daemon", "n1")
+    sender.wait_for_traffic("delivered")
+    cluster.fault("heal", "n1")
+    sender.reach(receiver)
+    sender.wait_for_traffic("delivered")
+    assert cluster.totals()["recv_qps"] == 2
+    finish_traffic(sender, receiver)
+    assert sender.events() == []
+
+
+@pytest.mark.asan
+def test_what_ended_during_a_partition_is_released_after_it(cluster):
+    kept, killed, target = Rank(cluster, "n0"), Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    destination = kept.reach(target)
+    killed.reach(target)
+    cluster.fault("partition", "n0", reset=True)
+    killed.kill()
+    cluster.wait_for_objects("n0", send_qps=1)
+    assert cluster.objects("n1")["recv_qps"] == 2
+    cluster.fault("heal", "n0")
+    cluster.wait_for_objects("n1", recv_qps=1)
+    kept.send(destination, "still connected")
+    assert kept.events() == []
+
+
+@pytest.mark.asan
+def test_a_connect_fails_during_a_partition_and_works_after_it(cluster):
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    destination = sender.reach(target, flags=0)
+    cluster.fault("partition", "n1")
+    refused = sender.refusal("connect", timeout_ms=300)
+    assert refused.errno == errno.ETIMEDOUT and "n1" in refused.message
+    cluster.fault("heal", "n1")
+    sender.connect()
+    sender.send(destination, "healed")
+    cluster.wait_for_objects(send_qps=1, recv_qps=1)
+
+
+@pytest.mark.asan
+def test_a_rebooted_senders_connections_are_released(cluster):
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    sender.reach(target)
+    cluster.fault("reboot", "n0")
+    cluster.wait_for_objects("n1", recv_qps=0, srqs=1)
+
+
+@pytest.mark.asan
+def test_a_rank_then_a_daemon_then_a_node_restarts(cluster):
+    sender, _anchor, target = Rank(cluster, "n0"), Rank(cluster, "n1"), Rank(cluster, "n1", 1)
+    destination, first_srqn = sender.reach(target), target.srqn
+
+    def succeed():
+        successor = Rank(cluster, "n1", 1)
+        assert sender.event("destination gone")["destination"] == destination
+        assert sender.refusal("post", destination=destination, requests=[{}]).errno == errno.EPIPE
+        fresh = sender.reach(successor)
+        sender.send(fresh, "welcome")
+        assert successor.texts() == ["welcome"]
+        return successor, fresh
+
+    target.kill()
+    target, destination = succeed()
+
+    for node in cluster.nodes:
+        cluster.fault("kill-daemon", node)
+    sender.send(destination, "as before")
+    assert target.texts() == ["as before"]
+
+    cluster.fault("reboot", "n1")
+    target, destination = succeed()
+    assert target.srqn == first_srqn
+    cluster.wait_for_objects(send_qps=1, recv_qps=1)
+
+
+def test_a_sender_that_missed_a_reboot_reaches_nobody(cluster):
+    sender, old = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    destination = sender.reach(old)
+    cluster.fault("partition", "n0")
+    cluster.fault("reboot", "n1")
+    new = Rank(cluster, "n1", 1)
+    new.reach(new)
+    assert new.srqn == old.srqn
+
+    assert sender.request(destination)["verdict"] == "unknown"
+    cluster.fault("heal", "n0")
+    assert sender.describe(until="failed")["error"] == errno.EPIPE
+    assert new.texts() == []
+
+
+@pytest.mark.asan
+def test_a_call_waits_for_a_daemon_that_is_down(cluster):
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    cluster.fault("stop-daemon", "n0", kill=True, close_sockets=True)
+    sender.begin("resolve", addresses=[target.address])
+    cluster.wait_for_objects("n0", send_qps=1)
+    cluster.fault("start-daemon", "n0")
+    sender.send(*sender.finish(), "hello")
+    target.kill()
+    assert sender.event("destination gone")["rank"] == 1
+
+
+@pytest.mark.asan
+def test_a_client_that_its_daemon_forgot_is_told_and_can_start_again(cluster):
+    rank, target = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
+    rank.reach(target)
+    cluster.fault("kill-daemon", "n0", empty_store=True)
+    assert rank.event("domain lost")["error"] == errno.ESTALE
+    for command in ("create_rcv_qp", "create_queue", "create_endpoint"):
+        assert rank.refusal(command).errno == errno.ESTALE
+    assert rank.refusal("post", requests=[{}]).errno == errno.ESTALE
+    rank.destroy_endpoint()
+    rank.destroy_queue()
+    rank.close()
+    cluster.wait_until_empty("n0")
+    rank.open(name="job")
+    rank.send(rank.reach(target), "a new life")
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("where", ["n0", "n1"])
+def test_a_port_that_goes_down_and_up_gives_events_and_a_repair(cluster, where):
+    sender, receiver = start_traffic(cluster)
+    local = sender if where == "n0" else receiver
+    cluster.fault("port-down", where)
+    assert local.event("port changed")["error"] == errno.ENETDOWN
+    assert sender.event("connection lost")["node"] == "n1"
+    assert not local.port()["active"]
+
+    cluster.fault("port-up", where)
+    assert local.event("port changed")["error"] == 0
+    sender.event("connection repaired")
+    sender.wait_for_traffic("delivered")
+    cluster.wait_for_objects(send_qps=1, recv_qps=1)
+    sender.stop_sending()
+    receiver.stop_receiving()
+    sent, got = sender.traffic(), receiver.traffic()
+    assert sent["unknown"] > 0 and got["repeated"] == got["misdelivered"] == 0
+    assert sent["delivered"] <= got["received"] <= sent["delivered"] + sent["unknown"]
+
+
+@pytest.mark.parametrize("link", ["ib", "roce"])
+@pytest.mark.parametrize("where", ["n0", "n1"])
+def test_a_ports_new_address_replaces_the_old(start_cluster, link, where):
+    cluster = start_cluster(2, link=link)
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    local = sender if where == "n0" else target
+    destination, before = sender.reach(target), local.port()
+    cluster.fault("change-address", where)
+    local.event("port changed")
+    wait_until(lambda: local.port() != before, "the new address")
+
+    assert sender.event("connection lost", polling=True)["error"] == errno.ENETRESET
+    sender.event("connection repaired", polling=True)
+    sender.send(destination, "moved")
+    assert target.texts() == ["moved"]
+    cluster.wait_for_objects(send_qps=1, recv_qps=1)
