@@ -28,3 +28,14 @@ cc_unity_library(
         "@systemd",
     ],
 )
+
+cc_test(
+    name = "system_test",
+    size = "small",
+    srcs = ["system_test.cc"],
+    tags = ["tsan"],
+    deps = [
+        ":system",
+        "@gtest",
+    ],
+)

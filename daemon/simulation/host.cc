@@ -1,0 +1,167 @@
+#include "daemon/simulation/host.h"
+
+#include <iostream>
+
+#include "daemon/simulation/network.h"
+
+namespace xrcm::daemon::simulation {
+
+void Host::Start() {
+  node_ = std::make_unique<Node>(settings_, agenda_.Random(), agenda_.now);
+  std::vector<Row> rows;
+  rows.reserve(rows_.size());
+  for (const auto& [key, body] : rows_) rows.push_back({key, body});
+  Require(Load(*node_, rows).ok(), "7: the daemon cannot read what it stored");
+  Trace("start");
+  down = false;
+  ++starts_;
+  Tell([&](Node& core) { Resume(core, device.Adopt(core)); });
+}
+
+void Host::Kill() {
+  if (down) return;
+  if (agenda_.Percent(50)) {
+    Batch batch = TakeBatch(*node_);
+    Commit(batch.rows);
+    const size_t carried_out = agenda_.Below(batch.effects.size() + 1);
+    for (size_t i = 0; i < carried_out; ++i) Apply(batch.effects[i]);
+  }
+  Trace("killed");
+  network_.HostDied(*this);
+  for (auto& [id, call] : std::exchange(calls_, {})) Break(call);
+  watched_.clear();
+  node_.reset();
+  down = true;
+}
+
+void Host::EmptyDescriptorStore() {
+  device.domains.clear();
+  device.qps.clear();
+}
+
+void Host::Tell(const std::function<void(Node&)>& event) {
+  if (down) return;
+  node_->now = agenda_.now;
+  event(*node_);
+  if (agenda_.Percent(80)) return Settle();
+  Later([this] { Settle(); });
+}
+
+void Host::FireTimers() {
+  if (!down && node_->NextTimer().value_or(Time::max()) <= agenda_.now) Tell([](Node&) {});
+}
+
+void Host::Settle() {
+  Batch batch = TakeBatch(*node_);
+  Commit(batch.rows);
+  for (Effect& effect : batch.effects) Apply(effect);
+}
+
+void Host::Commit(const std::vector<RowChange>& changes) {
+  for (const RowChange& change : changes) {
+    if (change.body) {
+      rows_[change.key] = *change.body;
+    } else if (change.key.kind == RowKind::kDomain) {
+      std::erase_if(rows_, [&](auto& row) { return row.first.domain == change.key.domain; });
+    } else {
+      rows_.erase(change.key);
+    }
+  }
+}
+
+void Host::Apply(Effect& effect) {
+  std::visit(
+      Overloaded{
+          [&](effect::Reply& reply) { Answer(reply); },
+          [&](effect::Attached& first) {
+            OpenCall& call = calls_.at(first.call);
+            call.streaming = true;
+            Trace("stream", Raw(first.call), &first.attached);
+            agenda_.Post(call.lane, [to = call.listener, first] { to->attached(first.attached); });
+          },
+          [&](effect::Notify& next) {
+            const OpenCall& call = calls_.at(next.call);
+            Trace("stream", Raw(next.call), &next.event);
+            agenda_.Post(call.lane, [to = call.listener, next] { to->notified(next.event); });
+          },
+          [&](effect::Dial& dial) { network_.Dial(*this, dial); },
+          [&](effect::SendRequest& send) { network_.Send(*this, std::move(send)); },
+          [&](effect::SendReply& send) { network_.Send(*this, std::move(send)); },
+          [&](effect::CloseStream& close) { network_.Close(*this, close.stream); },
+          [&](effect::WatchProcess& watch) {
+            watched_[watch.client] = watch.process.pid;
+            if (dead_pids_.contains(watch.process.pid)) ReportExit(watch.client);
+          },
+          [&](effect::UnwatchProcess& unwatch) { watched_.erase(unwatch.client); },
+          [&](effect::RunJob& job) { RunJob(std::move(job)); },
+          [&](effect::Log& line) { Trace(line.text.c_str()); },
+          [](effect::Count&) {},
+      },
+      effect);
+}
+
+void Host::Answer(effect::Reply& reply) {
+  const auto call = calls_.extract(reply.call);
+  Require(!call.empty(), "a call was answered twice");
+  std::shared_ptr<google::protobuf::MessageLite> message;
+  if (reply.outcome.ok()) message = *std::move(reply.outcome);
+  Trace(message ? "reply" : "failed", Raw(reply.call), message.get());
+  agenda_.Post(call.mapped().lane, [to = call.mapped().listener, error = reply.outcome.code(),
+                                    message] { to->ended(error, message.get()); });
+}
+
+void Host::Break(OpenCall& call) {
+  agenda_.LoseTail(*call.lane);
+  agenda_.Post(call.lane, [to = call.listener] { to->ended(EPIPE, nullptr); });
+  const Listener nobody{[](int, auto*) {}, [](const auto&) {}, [](const auto&) {}};
+  call = {std::make_shared<Listener>(nobody), agenda_.NewLane()};
+}
+
+void Host::BreakAnAttachStream() {
+  if (calls_.empty()) return;
+  auto& [id, call] = agenda_.OneOf(calls_);
+  if (!call.streaming) return;
+  Break(call);
+  Later([this, stream = id] { Tell([&](Node& core) { AttachStreamBroke(core, stream, true); }); });
+}
+
+void Host::RunJob(effect::RunJob job) {
+  Later([this, job = std::move(job)] {
+    Later([this, id = job.id, result = device.Run(job.domain, job.work)]() mutable {
+      // The real daemon hears of any later change to the port as an event.
+      if (result.ok() && std::holds_alternative<v1::Port>(*result)) *result = device.port();
+      Tell([&](Node& core) { core.JobFinished(id, std::move(result)); });
+    });
+  });
+}
+
+void Host::Later(std::function<void()> task) {
+  agenda_.Post([this, began = life(), task = std::move(task)] {
+    if (life() == began) task();
+  });
+}
+
+void Host::ProcessDied(uint32_t pid) {
+  Trace("death of process", pid);
+  dead_pids_.insert(pid);
+  for (const auto& [client, watched] : watched_) {
+    if (watched == pid) ReportExit(client);
+  }
+}
+
+void Host::Trace(const char* what, uint64_t id,
+                 const google::protobuf::MessageLite* message) const {
+  if (!agenda_.trace) return;
+  std::cout << agenda_.now.count() / 1000 << ' ' << name() << ' ' << what;
+  if (id != 0) std::cout << ' ' << id;
+  if (const auto* full = static_cast<const google::protobuf::Message*>(message)) {
+    std::cout << ' ' << full->GetDescriptor()->name() << ' ' << full->ShortDebugString();
+  }
+  std::cout << std::endl;
+}
+
+void Host::ReportExit(ClientId client) {
+  Later([this, client] { Tell([&](Node& core) { ProcessExited(core, client); }); });
+}
+
+}  // namespace xrcm::daemon::simulation

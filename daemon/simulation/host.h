@@ -1,0 +1,101 @@
+// One simulated node: a real daemon/core, with fakes for all that carries out its effects.
+#ifndef DAEMON_SIMULATION_HOST_H_
+#define DAEMON_SIMULATION_HOST_H_
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "daemon/core/events.h"
+#include "daemon/simulation/agenda.h"
+#include "daemon/simulation/device.h"
+
+namespace xrcm::daemon::simulation {
+
+class Network;
+
+// The caller's end of one RPC. Its callbacks run in order, some time after the daemon has spoken.
+struct Listener {
+  // The reply is null after an error. A failure of the transport is EPIPE.
+  std::function<void(int error, const google::protobuf::MessageLite* reply)> ended;
+  std::function<void(const v1::Attached&)> attached;
+  std::function<void(const v1::Event&)> notified;
+};
+
+class Host {
+ public:
+  Host(Agenda& agenda, Network& network, Settings settings)
+      : agenda_(agenda), network_(network), settings_(std::move(settings)) {}
+
+  void Start();
+  // The daemon dies before, or at some point after, the commit of what it was doing.
+  void Kill();
+  // These two need the daemon to be down.
+  void EmptyDescriptorStore();
+  void DamageDatabase() { rows_.clear(); }
+
+  // Does nothing while the daemon is down. The batch may gather more events before it is taken.
+  void Tell(const std::function<void(Node&)>& event);
+  void FireTimers();
+
+  // The request waits while the daemon is down.
+  template <typename Request>
+  void Send(const Caller& caller, Request request, Listener listener) {
+    agenda_.Post(agenda_.NewLane(&down), [=, this] { Deliver(caller, request, listener); });
+  }
+  template <typename Request>
+  void Deliver(const Caller& caller, const Request& request, Listener listener) {
+    const CallId id{++last_call_};
+    Trace("call", Raw(id), &request);
+    calls_[id] = {std::make_shared<Listener>(std::move(listener)), agenda_.NewLane()};
+    Tell([&](Node& core) { Handle(core, Call{id, caller}, request); });
+  }
+  void BreakAnAttachStream();
+  void ProcessDied(uint32_t pid);
+  void Trace(const char* what, uint64_t id = 0,
+             const google::protobuf::MessageLite* message = nullptr) const;
+
+  const std::string& name() const { return settings_.node; }
+  const Node* node() const { return node_.get(); }
+  // Tells one run of the daemon from another, and is 0 between them.
+  uint64_t life() const { return down ? 0 : starts_; }
+  size_t rows() const { return rows_.size(); }
+  size_t open_calls() const { return calls_.size(); }
+  size_t watched_processes() const { return watched_.size(); }
+
+  Device device;
+  bool down = true;
+  bool partitioned = false;
+
+ private:
+  struct OpenCall {
+    std::shared_ptr<Listener> listener;
+    LanePtr lane;
+    bool streaming = false;
+  };
+
+  void Settle();
+  void Commit(const std::vector<RowChange>& changes);
+  void Apply(Effect& effect);
+  void Answer(effect::Reply& reply);
+  void Break(OpenCall& call);
+  void RunJob(effect::RunJob job);
+  // Runs later, unless this run of the daemon is over by then.
+  void Later(std::function<void()> task);
+  void ReportExit(ClientId client);
+
+  Agenda& agenda_;
+  Network& network_;
+  const Settings settings_;
+  std::unique_ptr<Node> node_;
+  uint64_t starts_ = 0;
+  uint64_t last_call_ = 0;
+  std::map<RowKey, std::string> rows_;
+  std::map<CallId, OpenCall> calls_;
+  std::map<ClientId, uint32_t> watched_;
+  std::set<uint32_t> dead_pids_;
+};
+
+}  // namespace xrcm::daemon::simulation
+
+#endif  // DAEMON_SIMULATION_HOST_H_

@@ -1,0 +1,266 @@
+#include "daemon/simulation/rank.h"
+
+namespace xrcm::daemon::simulation {
+namespace {
+
+v1::ConnectionId IdTo(const Host& target, const Sending& connection) {
+  v1::ConnectionId id;
+  id.set_node(target.name());
+  id.set_generation(connection.generation);
+  return id;
+}
+
+bool Names(const v1::ConnectionId& id, const Host& target, const Sending& connection) {
+  return id.node() == target.name() && id.generation() == connection.generation;
+}
+
+}  // namespace
+
+Rank::Rank(Agenda& agenda, Truth& truth, Host& home, DomainKey domain_key, uint32_t pid)
+    : host(home),
+      key(std::move(domain_key)),
+      agenda_(agenda),
+      truth_(truth),
+      caller_{key.uid, {pid, 1}},
+      attach_request_id_(agenda.Random()) {
+  Attach();
+}
+
+template <typename Reply, typename Request>
+void Rank::Ask(Request request, std::function<void(int, const Reply&)> done, bool may_repeat) {
+  request.set_client_id(client_id_);
+  // A copy that the caller has given up on arrives at any time while this daemon runs.
+  if (may_repeat && agenda_.Percent(15)) {
+    agenda_.Post([this, request, life = host.life()] {
+      if (life != 0 && life == host.life()) host.Deliver(caller_, request, {[](int, auto*) {}});
+    });
+  }
+  host.Send(caller_, request, {[=, this](int error, const google::protobuf::MessageLite* reply) {
+              if (dead_) return;
+              if (error == EPIPE) return Ask(request, done, may_repeat);
+              if (ended) return;
+              if (error == ESTALE) return Dismissed();
+              done(error, reply ? static_cast<const Reply&>(*reply) : Reply::default_instance());
+            }});
+}
+
+void Rank::Attach() {
+  v1::AttachRequest request;
+  request.set_domain(key.name);
+  request.set_create(true);
+  request.set_request_id(attach_request_id_);
+  request.set_client_id(client_id_);
+  host.Send(caller_, request,
+            {[this](int error, auto*) {
+               if (ended) return;
+               if (error == ESTALE) return client_id_ == 0 ? Die() : Dismissed();
+               Require(error == EPIPE, "an attach failed for no reason");
+               Attach();
+             },
+             [this](const v1::Attached& attached) { Resumed(attached); },
+             [this](const v1::Event& event) { Notified(event); }});
+}
+
+void Rank::Resumed(const v1::Attached& attached) {
+  if (ended) return;
+  client_id_ = attached.client_id();
+  domain = DomainId{attached.domain_incarnation()};
+  for (auto at = connections.begin(); at != connections.end();) {
+    const auto& entry = *at++;
+    if (std::ranges::none_of(attached.connections(),
+                             [&](auto& id) { return Names(id, *entry.first, entry.second); })) {
+      Disconnect(*entry.first);
+    }
+  }
+}
+
+void Rank::Notified(const v1::Event& event) {
+  if (ended) return;
+  for (const auto& [target, connection] : connections) {
+    if (Names(event.renew_connection(), *target, connection)) return Connect(*target);
+    if (Names(event.connection_lost().id(), *target, connection)) {
+      connections.erase(static_cast<Host*>(target));
+      return;
+    }
+  }
+}
+
+void Rank::Dismissed() {
+  Require(truth_.doomed.contains(domain), "7: the daemon forgot a live client");
+  Die();
+}
+
+void Rank::Die() {
+  ended = true;
+  if (std::exchange(dead_, true)) return;
+  while (!srqs_.empty()) DestroySrq(*srqs_.begin());
+  host.ProcessDied(caller_.process.pid);
+}
+
+void Rank::Detach() {
+  ended = true;
+  Ask<v1::DetachReply>(v1::DetachRequest(), {});
+}
+
+void Rank::DetachAs(const Caller& stranger) {
+  v1::DetachRequest request;
+  request.set_client_id(client_id_);
+  host.Send(stranger, request, {[](int error, auto*) {
+              Require(error == ESTALE || error == EPIPE, "8: a stranger used a client's id");
+            }});
+}
+
+void Rank::AddQueue() { Reserve({}); }
+
+void Rank::Reserve(std::vector<uint32_t> refused) {
+  const uint32_t srqn = host.device.CreateSrq(domain);
+  srqs_.insert(srqn);
+  v1::ReserveQueueRequest request;
+  request.set_srqn(srqn);
+  request.set_request_id(agenda_.Random());
+  Ask<v1::ReserveQueueReply>(request, [=, this](int error, const auto& reply) mutable {
+    if (reply.incarnation() == 0) refused.push_back(srqn);
+    if (error == 0 && reply.incarnation() == 0) return Reserve(refused);
+    for (const uint32_t number : refused) DestroySrq(number);
+    if (error != 0) return;
+    host.device.srqs.at(srqn).incarnation = reply.incarnation();
+    Publish(reply.incarnation(), srqn);
+  });
+}
+
+void Rank::Publish(uint64_t incarnation, uint32_t srqn) {
+  truth_.owner_of_queue[incarnation] = this;
+  v1::PublishQueueRequest request;
+  request.set_incarnation(incarnation);
+  request.mutable_key()->set_rank(agenda_.Below(kRanksPerNode));
+  Ask<v1::PublishQueueReply>(request, [=, this](int error, const auto&) {
+    Require(error == 0 || error == EEXIST, "7: the daemon forgot a reserved queue");
+    if (error != 0) return Withdraw(incarnation, srqn);
+    queues[incarnation] = srqn;
+  });
+}
+
+void Rank::WithdrawQueue() {
+  if (queues.empty()) return;
+  const auto [incarnation, srqn] = agenda_.OneOf(queues);
+  queues.erase(incarnation);
+  Withdraw(incarnation, srqn);
+}
+
+void Rank::Withdraw(uint64_t incarnation, uint32_t srqn) {
+  v1::WithdrawQueueRequest request;
+  request.set_incarnation(incarnation);
+  Ask<v1::WithdrawQueueReply>(request, [=, this](int, const auto&) { DestroySrq(srqn); });
+}
+
+void Rank::DestroySrq(uint32_t srqn) {
+  srqs_.erase(srqn);
+  host.device.srqs.erase(srqn);
+}
+
+void Rank::Resolve(Host& target) {
+  v1::ResolveRequest request;
+  for (size_t rank = 0; rank < kRanksPerNode; ++rank) {
+    v1::Destination& destination = *request.add_destinations();
+    destination.set_node(target.name());
+    destination.mutable_key()->set_rank(rank);
+  }
+  request.mutable_patience()->set_timeout_ms(kTimeoutMs);
+  request.set_must_exist(agenda_.Percent(75));
+  const auto remember = [this, &target](int, const v1::ResolveReply& reply) {
+    for (const v1::Resolved& result : reply.results()) {
+      if (result.has_error()) continue;
+      const Rank& owner = *truth_.owner_of_queue.at(result.queue().incarnation());
+      Require(owner.key == key && &owner.host == &target, "8: resolved another domain's queue");
+      addresses.push_back({&target, result});
+    }
+  };
+  Ask<v1::ResolveReply>(request, remember, false);
+}
+
+void Rank::CheckQueue() {
+  if (addresses.empty()) return;
+  const Address& address = agenda_.OneOf(addresses);
+  const uint64_t incarnation = address.resolved.queue().incarnation();
+  v1::CheckQueueRequest request;
+  request.mutable_destination()->set_node(address.host->name());
+  *request.mutable_destination()->mutable_key() = address.resolved.queue().key();
+  request.set_incarnation(incarnation);
+  request.set_timeout_ms(kTimeoutMs);
+  Ask<v1::CheckQueueReply>(request, [this, incarnation](int, const auto& reply) {
+    const Rank& owner = *truth_.owner_of_queue.at(incarnation);
+    Require(!(reply.gone() && owner.entitled() && owner.queues.contains(incarnation)),
+            "4: a live queue was called gone");
+  });
+}
+
+void Rank::Connect(Host& target) {
+  const Sending& attempt = connections[&target] = {++last_generation_, ++truth_.last_send_qpn};
+  v1::ConnectRequest request;
+  *request.add_connections()->mutable_id() = IdTo(target, attempt);
+  request.mutable_connections(0)->set_send_qpn(attempt.send_qpn);
+  request.mutable_patience()->set_timeout_ms(kTimeoutMs);
+  Ask<v1::ConnectReply>(request,
+                        [this, &target, id = IdTo(target, attempt)](int error, const auto& reply) {
+                          Sending* connection = Find(connections, &target);
+                          // A restarted daemon has forgotten the Disconnect that overtook this
+                          // request.
+                          if (!connection || connection->generation != id.generation())
+                            return Release(id);
+                          if (error != 0 || reply.results(0).has_error()) return Disconnect(target);
+                          connection->established = reply.results(0);
+                        });
+}
+
+void Rank::Disconnect(Host& target) {
+  const auto connection = connections.extract(&target);
+  if (connection) Release(IdTo(target, connection.mapped()));
+}
+
+void Rank::Release(const v1::ConnectionId& id) {
+  v1::DisconnectRequest request;
+  *request.add_connections() = id;
+  Ask<v1::DisconnectReply>(request, [](int, const auto&) {});
+}
+
+void Rank::CreateQp() {
+  if (std::exchange(busy_with_qps_, true)) return;
+  v1::CreateReceiveQpRequest request;
+  request.set_request_id(agenda_.Random());
+  Ask<v1::CreateReceiveQpReply>(request, [this](int error, const auto& reply) {
+    busy_with_qps_ = false;
+    unsure_of_qps |= error != 0;
+    if (error == 0) Registered(reply.qpn());
+  });
+}
+
+void Rank::RegisterQp(uint32_t qpn) {
+  if (std::exchange(busy_with_qps_, true)) return;
+  v1::RegisterReceiveQpRequest request;
+  request.set_qpn(qpn);
+  const auto done = [this, qpn](int error, const auto&) {
+    busy_with_qps_ = false;
+    if (error == 0) Registered(qpn);
+  };
+  Ask<v1::RegisterReceiveQpReply>(request, done, false);
+}
+
+void Rank::Registered(uint32_t qpn) {
+  const DeviceQp* qp = Find(host.device.qps, qpn);
+  Require(!entitled() || (qp && qp->domain == domain), "2: registered with no QP of this domain");
+  registered.try_emplace(qpn, qp ? qp->serial : 0);
+}
+
+void Rank::UnregisterQp() {
+  if (registered.empty() || std::exchange(busy_with_qps_, true)) return;
+  v1::UnregisterReceiveQpRequest request;
+  request.set_qpn(agenda_.OneOf(registered).first);
+  request.set_request_id(agenda_.Random());
+  registered.erase(request.qpn());
+  Ask<v1::UnregisterReceiveQpReply>(request, [this](int error, const auto&) {
+    busy_with_qps_ = false;
+    Require(error == 0, "7: the daemon forgot a registration");
+  });
+}
+
+}  // namespace xrcm::daemon::simulation

@@ -1,0 +1,101 @@
+// A process that follows client.proto to the letter and no further: it repeats requests, and keeps
+// what it has resolved for ever. Its members are what it has been promised.
+#ifndef DAEMON_SIMULATION_RANK_H_
+#define DAEMON_SIMULATION_RANK_H_
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "daemon/simulation/host.h"
+
+namespace xrcm::daemon::simulation {
+
+class Rank;
+
+// What only the simulation knows.
+struct Truth {
+  std::map<uint64_t, const Rank*> owner_of_queue;
+  std::set<DomainId> doomed;  // By an operator, or with a daemon's state.
+  uint32_t last_send_qpn = 0;
+};
+
+struct Sending {
+  uint64_t generation = 0;
+  uint32_t send_qpn = 0;
+  std::optional<v1::Connected> established;
+  bool struck = false;  // By a fault that is allowed to end it.
+};
+
+// Addresses differ from run to run, so their order must decide nothing.
+struct ByName {
+  bool operator()(const Host* a, const Host* b) const { return a->name() < b->name(); }
+};
+
+struct Address {
+  Host* host = nullptr;
+  v1::Resolved resolved;
+};
+
+class Rank {
+ public:
+  Rank(Agenda& agenda, Truth& truth, Host& home, DomainKey domain_key, uint32_t pid);
+
+  // Whether it is attached, and can rely on what it was told.
+  bool entitled() const { return attached() && !truth_.doomed.contains(domain); }
+  bool attached() const { return !ended && client_id_ != 0; }
+
+  void Die();
+  void Detach();
+  void AddQueue();
+  void WithdrawQueue();
+  void Resolve(Host& target);
+  void CheckQueue();
+  void Connect(Host& target);
+  void Disconnect(Host& target);
+  void CreateQp();
+  void RegisterQp(uint32_t qpn);
+  void UnregisterQp();
+  void DetachAs(const Caller& stranger);
+
+  Host& host;
+  const DomainKey key;
+  DomainId domain{};
+  bool ended = false;
+  std::map<uint64_t, uint32_t> queues;  // SRQ numbers of published queues, by incarnation.
+  std::vector<Address> addresses;
+  std::map<Host*, Sending, ByName> connections;
+  std::map<uint32_t, uint64_t> registered;  // The device's serial numbers, by QP number.
+  bool unsure_of_qps = false;               // A copy of a failed create may have worked.
+
+ private:
+  static constexpr uint32_t kTimeoutMs = 2000;
+  static constexpr size_t kRanksPerNode = 3;
+
+  template <typename Reply, typename Request>
+  void Ask(Request request, std::function<void(int, const Reply&)> done, bool may_repeat = true);
+  void Attach();
+  void Resumed(const v1::Attached& attached);
+  void Notified(const v1::Event& event);
+  void Dismissed();
+  void Release(const v1::ConnectionId& id);
+  void Reserve(std::vector<uint32_t> refused);
+  void Publish(uint64_t incarnation, uint32_t srqn);
+  void Withdraw(uint64_t incarnation, uint32_t srqn);
+  void DestroySrq(uint32_t srqn);
+  void Registered(uint32_t qpn);
+
+  Agenda& agenda_;
+  Truth& truth_;
+  const Caller caller_;
+  const uint64_t attach_request_id_;
+  uint64_t client_id_ = 0;
+  uint64_t last_generation_ = 0;
+  bool dead_ = false;
+  bool busy_with_qps_ = false;
+  std::set<uint32_t> srqs_;
+};
+
+}  // namespace xrcm::daemon::simulation
+
+#endif  // DAEMON_SIMULATION_RANK_H_

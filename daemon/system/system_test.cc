@@ -1,0 +1,88 @@
+#include <gtest/gtest.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <future>
+#include <latch>
+#include <numeric>
+
+#include "daemon/system/loop.h"
+#include "daemon/system/process.h"
+#include "daemon/system/worker_pool.h"
+
+namespace xrcm::daemon {
+namespace {
+
+TEST(LoopTest, RunsEachWorkersResultsOnceAndInOrder) {
+  constexpr int kWorkers = 4, kResults = 2000;
+  Loop loop;
+  std::vector<std::vector<int>> seen(kWorkers);
+  int left = kWorkers * kResults;
+  WorkerPool pool(kWorkers);
+  for (int worker = 0; worker < kWorkers; ++worker) {
+    pool.Submit(worker, [&, worker] {
+      for (int i = 0; i < kResults; ++i) {
+        loop.Post([&, worker, i] {
+          seen[worker].push_back(i);
+          --left;
+        });
+      }
+    });
+  }
+  // A lost wake-up would hang here.
+  while (left > 0) {
+    loop.Wait(std::nullopt);
+    loop.Dispatch();
+  }
+  std::vector<int> expected(kResults);
+  std::iota(expected.begin(), expected.end(), 0);
+  for (const std::vector<int>& results : seen) EXPECT_EQ(results, expected);
+}
+
+TEST(LoopTest, SeesADeathBeforeARequestThatWasSentAfterIt) {
+  Loop loop;
+  std::string order;
+  const verbs::Fd died(eventfd(1, EFD_CLOEXEC));
+  std::optional<Loop::Watch> watch;
+  watch.emplace(loop, died.get(), [&] {
+    order += "death ";
+    watch.reset();
+  });
+  loop.Post([&] { order += "request"; });
+  loop.Dispatch();
+  loop.Dispatch();
+  EXPECT_EQ(order, "death request");
+}
+
+TEST(WorkerPoolTest, OneGroupsBacklogDoesNotHoldUpAnother) {
+  std::string order;
+  std::latch submitted(1);
+  {
+    WorkerPool pool(1);
+    pool.Submit(0, [&] { submitted.wait(); });
+    for (int i = 0; i < 4; ++i) pool.Submit(1, [&] { order += 'a'; });
+    pool.Submit(2, [&] { order += 'b'; });
+    submitted.count_down();
+  }
+  EXPECT_EQ(order, "abaaa");
+}
+
+TEST(WorkerPoolTest, ABlockedJobDoesNotHoldUpTheNext) {
+  std::promise<int> second;
+  int got = 0;
+  {
+    WorkerPool pool(2);
+    pool.Submit(1, [&, result = second.get_future().share()] { got = result.get(); });
+    pool.Submit(1, [&] { second.set_value(7); });
+  }
+  EXPECT_EQ(got, 7);
+}
+
+TEST(ProcessTest, ALaterProcessWithTheSamePidIsNotTheClient) {
+  const uint32_t pid = getpid();
+  EXPECT_TRUE(OpenProcess({pid, 0}).ok());
+  EXPECT_EQ(OpenProcess({pid, 1}).code(), ESRCH);
+}
+
+}  // namespace
+}  // namespace xrcm::daemon
