@@ -37,6 +37,13 @@ std::string WhyLost(const Node& node, int code) {
   }
 }
 
+// A restarted daemon may ask anew under the key of an attempt that it has forgotten. So until its
+// snapshot has a connection, it hears nothing of it: it would take that for the new one's news.
+bool OnThisStream(const Node& node, const Sender& sender) {
+  const Inbound& in = node.links.at(sender.node).in;
+  return in.reconciled || in.in_snapshot.contains(sender.endpoint);
+}
+
 void SendLost(Node& node, const std::string& peer, const v1::ConnectionKey& key, int code) {
   v1::PeerReply message;
   *message.mutable_lost()->mutable_key() = key;
@@ -78,7 +85,7 @@ void CreatedForSender(Node& node, QpRef ref, const JobResult& result) {
   if (!before) return;
   const std::optional<Sender> sender = before->sender;
   const Result<Qp*> qp = FinishCreating(node, ref, result);
-  if (!sender) return;
+  if (!sender || !OnThisStream(node, *sender)) return;
   const Domain& domain = node.domains.at(ref.domain);
   if (qp.ok()) return Accept(node, domain, **qp);
   Refuse(node, domain, sender->node, KeyOf(*sender), qp.error());
@@ -174,13 +181,15 @@ void DropSender(Node& node, QpRef ref) {
 }
 
 void AskToRenew(Node& node, Sender& sender) {
-  if (!std::exchange(sender.asked_to_renew, true)) SendRenew(node, sender);
+  if (!std::exchange(sender.asked_to_renew, true) && OnThisStream(node, sender)) {
+    SendRenew(node, sender);
+  }
 }
 
 void DeclareLost(Node& node, Sender& sender, int code) {
   if (sender.lost_because != 0) return;
   sender.lost_because = code;
-  SendLost(node, sender.node, KeyOf(sender), code);
+  if (OnThisStream(node, sender)) SendLost(node, sender.node, KeyOf(sender), code);
 }
 
 }  // namespace xrcm::daemon
