@@ -38,9 +38,29 @@ cc_binary(
     deps = [":verbs_tests"],
 )
 
+cc_unity_library(
+    name = "fabric_tests",
+    srcs = glob(["fabric/*"]),
+    copts = UNOPTIMISED,
+    deps = [
+        ":rig",
+        "//sim/softhca:control",
+        "@gtest",
+        "@rdma",
+    ],
+    alwayslink = True,
+)
+
+# What only softhca has. It starts its own fabrics, and needs libsofthca.so preloaded.
+cc_binary(
+    name = "softhca_test",
+    deps = [":fabric_tests"],
+)
+
 installed(
     name = "installed",
     files = {
+        ":softhca_test": "libexec/",
         ":verbs_conformance": "libexec/",
     },
     visibility = ["//tests:__subpackages__"],

@@ -56,16 +56,6 @@ TEST_P(Errors, SevenRnrRetriesAreForEverAndStallWhatFollows) {
   EXPECT_EQ(b_.Word(64), 1U);
 }
 
-TEST_P(Errors, AMessageLongerThanItsBuffer) {
-  b_.PostReceive(link_.srq, /*id=*/5, 0, /*length=*/64);
-  EXPECT_EQ(link_.Connect().Run({.length = 65}), IBV_WC_REM_INV_REQ_ERR);
-  const ibv_wc wc = Next(b_.cq);
-  EXPECT_EQ(wc.wr_id, 5U);
-  // rxe gives the receiver the sender's status.
-  EXPECT_TRUE(wc.status == IBV_WC_LOC_LEN_ERR || (!xrc() && wc.status == IBV_WC_REM_INV_REQ_ERR));
-  ExpectBothFailed(std::nullopt);
-}
-
 TEST_P(Errors, AWrongRkey) {
   link_.remote.rkey ^= 1;
   EXPECT_EQ(link_.Connect().Run({.opcode = IBV_WR_RDMA_READ}), IBV_WC_REM_ACCESS_ERR);
@@ -109,20 +99,6 @@ TEST_P(Errors, AnOpcodeThatTheResponderHasNotEnabled) {
   ExpectBothFailed(IBV_EVENT_QP_REQ_ERR);
 }
 
-TEST_P(Errors, AMisalignedAtomic) {
-  EXPECT_EQ(link_.Connect().Run({.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .to = 4}),
-            IBV_WC_REM_INV_REQ_ERR);
-  ExpectBothFailed(IBV_EVENT_QP_REQ_ERR);
-}
-
-TEST_P(Errors, AWrongLkey) {
-  b_.PostReceive(link_.srq);
-  ibv_sge sge = a_.Sge(0, 8);
-  sge.lkey ^= 1;
-  EXPECT_EQ(link_.Connect().Run({.sges = {sge}}), IBV_WC_LOC_PROT_ERR);
-  ExpectOnlyTheSenderFailed();
-}
-
 TEST_P(Errors, AResponderThatIsGoneIsSilentForTheWholeTimeout) {
   link_.Connect(Impatient);
   ASSERT_EQ(ibv_destroy_qp(link_.receiver), 0);
@@ -149,7 +125,7 @@ TEST_P(Errors, AResponderInErrOrInitIsSilent) {
 TEST_P(Errors, ARetryReachesAResponderThatWasLate) {
   b_.PostReceive(link_.srq);
   ibv_qp_attr attr = Attributes(b_.Address(), link_.receiver->qp_num);
-  attr.timeout = 19;  // Eight tries, 2 s apart.
+  attr.timeout = 18;  // Eight tries, 1 s apart.
   Raise(link_.sender, IBV_QPS_RTS, attr);
   link_.Post();
   Raise(link_.receiver, IBV_QPS_RTR, Attributes(a_.Address(), link_.sender->qp_num));
@@ -161,14 +137,6 @@ TEST_P(Errors, APsnAheadIsNeverAccepted) {
   link_.Connect(Impatient, [](ibv_qp_attr& attr) { attr.rq_psn -= 5; });
   EXPECT_EQ(link_.Run(), IBV_WC_RETRY_EXC_ERR);
   ExpectOnlyTheSenderFailed();
-}
-
-TEST_P(Errors, APsnBehindIsAcknowledgedAndNotDelivered) {
-  b_.PostReceive(link_.srq);
-  link_.Connect({}, [](ibv_qp_attr& attr) { attr.rq_psn += 1; });
-  EXPECT_EQ(link_.Run(), IBV_WC_SUCCESS);
-  EXPECT_TRUE(Empty(b_.cq));
-  EXPECT_EQ(StateOf(link_.receiver), IBV_QPS_RTR);
 }
 
 TEST_P(Errors, WhatFollowsAFailureIsFlushedInOrderSignalledOrNot) {
@@ -206,6 +174,42 @@ TEST_P(Errors, AFullSendQueueRefusesAPost) {
   const uint32_t depth = Query(link_.sender).cap.max_send_wr;
   for (uint32_t i = 0; i < depth; ++i) link_.Post();
   EXPECT_EQ(a_.Post(link_.sender, link_.remote), ENOMEM);
+}
+
+// The rows on which rxe goes its own way; docs/softhca.md has its answers.
+class MlxErrors : public Errors {};
+
+INSTANTIATE_TEST_SUITE_P(, MlxErrors, testing::Values(IBV_QPT_RC, IBV_QPT_XRC_SEND), QpTypeName);
+
+TEST_P(MlxErrors, AMessageLongerThanItsBuffer) {
+  b_.PostReceive(link_.srq, /*id=*/5, 0, /*length=*/64);
+  EXPECT_EQ(link_.Connect().Run({.length = 65}), IBV_WC_REM_INV_REQ_ERR);
+  const ibv_wc wc = Next(b_.cq);
+  EXPECT_EQ(wc.wr_id, 5U);
+  EXPECT_EQ(wc.status, IBV_WC_LOC_LEN_ERR);
+  ExpectBothFailed(std::nullopt);
+}
+
+TEST_P(MlxErrors, AMisalignedAtomic) {
+  EXPECT_EQ(link_.Connect().Run({.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .to = 4}),
+            IBV_WC_REM_INV_REQ_ERR);
+  ExpectBothFailed(IBV_EVENT_QP_REQ_ERR);
+}
+
+TEST_P(MlxErrors, AWrongLkey) {
+  b_.PostReceive(link_.srq);
+  ibv_sge sge = a_.Sge(0, 8);
+  sge.lkey ^= 1;
+  EXPECT_EQ(link_.Connect().Run({.sges = {sge}}), IBV_WC_LOC_PROT_ERR);
+  ExpectOnlyTheSenderFailed();
+}
+
+TEST_P(MlxErrors, APsnBehindIsAcknowledgedAndNotDelivered) {
+  b_.PostReceive(link_.srq);
+  link_.Connect({}, [](ibv_qp_attr& attr) { attr.rq_psn += 1; });
+  EXPECT_EQ(link_.Run(), IBV_WC_SUCCESS);
+  EXPECT_TRUE(Empty(b_.cq));
+  EXPECT_EQ(StateOf(link_.receiver), IBV_QPS_RTR);
 }
 
 using RcErrors = TwoEnds;

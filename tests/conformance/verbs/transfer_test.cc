@@ -1,16 +1,19 @@
 // Requests that succeed: each opcode, the flags, and what completions say.
 
 #include <algorithm>
-#include <random>
 
 #include "tests/conformance/verbs/fixtures.h"
 
 namespace conformance {
 namespace {
 
+constexpr uint64_t kScrambler = 0x9e37'79b9'7f4a'7c15;
+
 class Transfers : public ByQpType {
  protected:
-  Transfers() { std::ranges::generate(a_.buffer, std::minstd_rand(1)); }
+  Transfers() {
+    for (uint32_t at = 0; at < End::kBufferBytes / 2; at += 8) a_.Word(at) = ~at * kScrambler;
+  }
 
   // Whether just the first `length` bytes have crossed. It then clears them again.
   bool Crossed(uint32_t length) {
