@@ -19,7 +19,8 @@ LONG = 600
 @pytest.fixture(scope="module")
 def checks(tree):
     program = tree / "libexec/mpi_checks"
-    subprocess.run([MPI / "bin/mpicc", "-O1", "-pthread", HERE / "checks.c", "-o", program],
+    subprocess.run([MPI / "bin/mpicc", "-O1", "-pthread", f"-Wl,-rpath,{MPI}/lib",
+                    HERE / "checks.c", "-o", program],
                    env={**os.environ, "OMPI_CC": "gcc", "MPICH_CC": "gcc"}, check=True)
     return program
 
