@@ -27,32 +27,40 @@ std::string LauncherVersion() {
   return text;
 }
 
-std::vector<std::string> OpenMpi(bool version_4, const std::string& agent,
-                                 const std::string& hosts) {
+void SelectProviderInOpenMpi() {
   SetDefaults({{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
                {"OMPI_MCA_pml", "cm"},
                {"OMPI_MCA_mtl", "ofi"},
                {"OMPI_MCA_mtl_ofi_provider_include", "xrcm"},
-               {"OMPI_MCA_btl", "self"},
                // Open MPI takes each simulated node for a machine with cores of its own.
                {"OMPI_MCA_mpi_yield_when_idle", "1"}});
-  if (version_4) {
-    SetDefaults({{"OMPI_MCA_osc", "pt2pt"},
-                 {"OMPI_MCA_plm", "rsh"},
-                 {"OMPI_MCA_plm_rsh_agent", agent},
-                 {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
-                 {"OMPI_MCA_if_base_do_not_resolve", "1"},
-                 {"OMPI_MCA_oob_tcp_if_include", "lo"},
-                 // The nodes' launchers would share one mapping of the topology, and crash.
-                 {"OMPI_MCA_rtc", "^hwloc"}});
-  } else {
-    SetDefaults({{"PRTE_MCA_plm", "ssh"},
-                 {"PRTE_MCA_plm_ssh_agent", agent},
-                 {"PRTE_MCA_plm_ssh_no_tree_spawn", "1"},
-                 {"PRTE_MCA_prte_do_not_resolve", "1"}});
-  }
+}
+
+std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& hosts) {
+  SelectProviderInOpenMpi();
+  SetDefaults({{"OMPI_MCA_btl", "self"},
+               {"OMPI_MCA_osc", "sm,pt2pt"},
+               {"OMPI_MCA_plm", "rsh"},
+               {"OMPI_MCA_plm_rsh_agent", agent},
+               {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
+               {"OMPI_MCA_if_base_do_not_resolve", "1"},
+               {"OMPI_MCA_oob_tcp_if_include", "lo"},
+               // The nodes' launchers would share one mapping of the topology, and crash.
+               {"OMPI_MCA_rtc", "^hwloc"}});
   return {"mpirun", "--host", hosts, "--map-by", "slot", "--bind-to", "none"};
+}
+
+// Its launchers need a host name each and refuse the loopback interface, and changing either takes
+// privileges. So it sees one host, while the ranks still use their own nodes' devices and daemons.
+std::vector<std::string> OpenMpi5() {
+  SelectProviderInOpenMpi();
+  SetDefaults({{"OMPI_MCA_coll", "^sm,xhc"},
+               // Only its one-sided calls use these: it cannot build them from messages.
+               {"OMPI_MCA_btl", "self,tcp"},
+               {"OMPI_MCA_btl_tcp_if_include", "lo"},
+               {"OMPI_MCA_osc", "sm,rdma"}});
+  return {"mpirun", "--map-by", "slot:oversubscribe", "--bind-to", "none"};
 }
 
 std::vector<std::string> Mpich(const std::string& agent, const std::string& hosts) {
@@ -65,9 +73,8 @@ std::vector<std::string> Mpich(const std::string& agent, const std::string& host
 std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::string& hosts) {
   const std::string version = LauncherVersion();
   const std::string agent = job_dir + "/" + kMpiAgentName;
-  if (version.find("Open MPI") != std::string::npos) {
-    return OpenMpi(version.find("(Open MPI) 4.") != std::string::npos, agent, hosts);
-  }
+  if (version.find("(Open MPI) 4.") != std::string::npos) return OpenMpi4(agent, hosts);
+  if (version.find("Open MPI") != std::string::npos) return OpenMpi5();
   if (version.find("HYDRA") != std::string::npos) return Mpich(agent, hosts);
   throw std::runtime_error("PATH needs the mpirun of Open MPI or MPICH; `mpirun --version` says: " +
                            version.substr(0, version.find('\n')));

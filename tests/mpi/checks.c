@@ -237,6 +237,25 @@ static void OneSided(void) {
   free(in);
 }
 
+// The MPI's idea of which ranks share memory is that of the simulated nodes.
+static void Hosts(void) {
+  MPI_Comm host;
+  MPI_Win window;
+  MPI_Aint bytes;
+  int members, unit, *first;
+  const int node = atoi(getenv("XRCM_NODE") + 1);
+  MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+  MPI_Comm_size(host, &members);
+  REQUIRE(members < size && rank / members == node);
+  MPI_Win_allocate_shared(sizeof(int), sizeof(int), MPI_INFO_NULL, host, &first, &window);
+  *first = node;
+  MPI_Win_fence(0, window);
+  MPI_Win_shared_query(window, 0, &bytes, &unit, &first);
+  for (int i = 0; i < members; ++i) REQUIRE(first[i] == node);
+  MPI_Win_free(&window);
+  MPI_Comm_free(&host);
+}
+
 static void Exchange(int tag, int rounds) {
   int* in = Allocate(kLongest);
   for (int i = 0; i < rounds; ++i) {
@@ -290,7 +309,8 @@ int main(int argc, char** argv) {
     void (*run)(void);
   } kChecks[] = {{"ordering", Ordering},  {"wildcards", Wildcards}, {"flood", Flood},
                  {"probes", Probes},      {"modes", Modes},         {"collectives", Collectives},
-                 {"one-sided", OneSided}, {"threads", Threads},     {"token", Token}};
+                 {"one-sided", OneSided}, {"threads", Threads},     {"token", Token},
+                 {"hosts", Hosts}};
   int level = MPI_THREAD_SINGLE;
   for (int i = 1; i < argc; ++i) {
     if (strcmp(argv[i], "threads") == 0) level = MPI_THREAD_MULTIPLE;

@@ -48,7 +48,8 @@ def run_checks(cluster, checks, names, carried, **how):
 @pytest.mark.asan
 def test_any_mpi_passes_point_to_point_and_collectives(cluster, checks):
     run_checks(cluster, checks,
-               ["ordering", "wildcards", "flood", "probes", "modes", "collectives"], 10 << 20)
+               ["ordering", "wildcards", "flood", "probes", "modes", "collectives", "one-sided"],
+               10 << 20)
 
 
 def test_any_mpi_passes_with_threads_on_roce(start_cluster, checks):
@@ -57,9 +58,9 @@ def test_any_mpi_passes_with_threads_on_roce(start_cluster, checks):
 
 @pytest.mark.root
 def test_one_sided_calls_for_an_ordinary_user(cluster, checks):
-    job = cluster.spawn_job(checks, "one-sided", mpi=True, ranks_per_node=2, uid=65534,
+    job = cluster.spawn_job(checks, "one-sided", "hosts", mpi=True, ranks_per_node=2, uid=65534,
                             env={"HOME": cluster.scratch})
-    assert finish(cluster, job, 1 << 20) == "one-sided ok\n"
+    assert finish(cluster, job, 1 << 20) == "one-sided ok\nhosts ok\n"
 
 
 def test_a_ring_uses_one_qp_a_rank(start_cluster, checks):
