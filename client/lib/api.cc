@@ -250,7 +250,9 @@ int xrcm_endpoint_fd(xrcm_endpoint* endpoint) {
 
 int xrcm_resolve(xrcm_endpoint* endpoint, const xrcm_address* addresses, size_t count, int flags,
                  uint32_t timeout_ms, xrcm_destination** out) {
-  const auto body = [&] { return Of(endpoint).Resolve({addresses, count}, flags, timeout_ms, out); };
+  const auto body = [&] {
+    return Of(endpoint).Resolve({addresses, count}, flags, timeout_ms, out);
+  };
   return Enter(__func__, body, endpoint, OrEmpty(addresses, count), OrEmpty(out, count));
 }
 
@@ -319,7 +321,8 @@ void* xrcm_user_data(xrcm_destination* destination) {
 }
 
 ibv_qp* xrcm_destination_qp(xrcm_destination* destination) {
-  return Usable(destination) && Of(destination).open != nullptr ? Of(destination).open->qp : nullptr;
+  return Usable(destination) && Of(destination).open != nullptr ? Of(destination).open->qp
+                                                                : nullptr;
 }
 
 int xrcm_query_qp(xrcm_destination* destination, ibv_qp_attr* attr, int mask,

@@ -64,7 +64,9 @@ struct Channel::Try {
     if (handle != nullptr) grpc_call_unref(handle);
   }
 
-  grpc_op ReceiveMessage() { return {GRPC_OP_RECV_MESSAGE, 0, nullptr, {.recv_message = {&reply}}}; }
+  grpc_op ReceiveMessage() {
+    return {GRPC_OP_RECV_MESSAGE, 0, nullptr, {.recv_message = {&reply}}};
+  }
   grpc_op ReceiveStatus() {
     ending = true;
     return {GRPC_OP_RECV_STATUS_ON_CLIENT,
@@ -224,7 +226,8 @@ void Channel::End(Try& attempt) {
   };
   std::optional<Status> outcome;
   if (attempt.garbled || (attempt.status == GRPC_STATUS_OK && !attempt.answered)) {
-    outcome = failure(EPROTO, std::string("gave an answer to ") + rpc.method + " that is unreadable");
+    outcome =
+        failure(EPROTO, std::string("gave an answer to ") + rpc.method + " that is unreadable");
   } else if (attempt.status == GRPC_STATUS_OK) {
     outcome = Status();
   } else if (const int code = attempt.Refusal(); code > 0) {
@@ -251,7 +254,8 @@ void Channel::Retry(const std::shared_ptr<Call>& call, const std::string& cause)
   if (left <= call->pause) {
     return worker_.After(left, [call, cause] { call->rpc.on_end(Error{ETIMEDOUT, cause}); });
   }
-  const Milliseconds pause = std::exchange(call->pause, std::min(2 * call->pause, kLongestRetryPause));
+  const Milliseconds pause =
+      std::exchange(call->pause, std::min(2 * call->pause, kLongestRetryPause));
   worker_.After(pause, [this, call] { Begin(call); });
 }
 

@@ -135,7 +135,8 @@ void Endpoint::CreateQps(const Steps& steps, Deadline deadline) {
     }
     const xrcm_port port = domain_.port();
     for (Step& step : *steps) {
-      if (step.qp) step.outcome = step.qp.Modify(verbs::SendQpToInit(port.port_num, port.pkey_index));
+      if (step.qp)
+        step.outcome = step.qp.Modify(verbs::SendQpToInit(port.port_num, port.pkey_index));
     }
     mailbox_->Post([steps](Endpoint& self) {
       for (Step& step : *steps) self.OnQpCreated(step);
@@ -150,7 +151,8 @@ void Endpoint::RequestGrants(std::vector<Ticket> tickets, std::vector<Connection
   auto done = [&daemon, mailbox = mailbox_, tickets = std::move(tickets),
                requests](std::vector<Result<Grant>> answers) {
     if (mailbox->Post([tickets, requests, answers = std::move(answers)](Endpoint& self) {
-          for (size_t i = 0; i < tickets.size(); ++i) self.OnGrant(tickets[i], requests[i], answers[i]);
+          for (size_t i = 0; i < tickets.size(); ++i)
+            self.OnGrant(tickets[i], requests[i], answers[i]);
         })) {
       return;
     }
@@ -194,9 +196,9 @@ void Endpoint::OnQpReady(Step& step) {
   connection.send_qp = std::move(step.qp);
   if (!step.outcome) {
     const Error& error = step.outcome.error();
-    return OnAttemptFailed(connection, {error.code, error.message + ". The path is " +
-                                                        step.grant.path_description +
-                                                        "; try `xrcctl peer ping`"});
+    return OnAttemptFailed(
+        connection, {error.code, error.message + ". The path is " + step.grant.path_description +
+                                     "; try `xrcctl peer ping`"});
   }
   connection.ring.Reset(options_.depth + 1);
   by_qpn_.Insert(Value(connection.send_qp.qpn()), &connection);
@@ -223,7 +225,8 @@ void Endpoint::OnAttemptFailed(Connection& connection, const Error& error) {
     connection.state = Connection::State::kWanted;
     return After(pause, [&connection](Endpoint& self) { self.to_connect_.push_back(&connection); });
   }
-  connection.failure = Error{error.code, "connect to " + Quote(*connection.node) + ": " + error.message};
+  connection.failure =
+      Error{error.code, "connect to " + Quote(*connection.node) + ": " + error.message};
   connection.failure_reported = false;
   connection.retry_at = Clock::now() + kFailurePause;
 }

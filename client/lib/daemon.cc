@@ -44,7 +44,8 @@ template <typename T, typename Reply>
 std::vector<Result<T>> ItemsOf(const Status& status, const Reply& reply, size_t count) {
   if (!status) return std::vector<Result<T>>(count, status.error());
   if (reply.results_count != count) {
-    return std::vector<Result<T>>(count, Error{EPROTO, "xrcmd answered for other items than asked"});
+    return std::vector<Result<T>>(count,
+                                  Error{EPROTO, "xrcmd answered for other items than asked"});
   }
   std::vector<Result<T>> items;
   items.reserve(count);
@@ -204,7 +205,8 @@ Status Daemon::ModifyReceiveQp(uint32_t qpn, const ibv_qp_attr& attr, int mask, 
 
 Result<ibv_qp_attr> Daemon::QueryReceiveQp(uint32_t qpn, Deadline deadline) {
   return Await<xrcm_v1_QueryReceiveQpReply, ibv_qp_attr>(
-      XRCM_METHOD("QueryReceiveQp"), deadline, Fixed(xrcm_v1_QueryReceiveQpRequest{client_id_, qpn}),
+      XRCM_METHOD("QueryReceiveQp"), deadline,
+      Fixed(xrcm_v1_QueryReceiveQpRequest{client_id_, qpn}),
       [](const auto& reply) { return wire::To(reply.attributes); });
 }
 

@@ -194,22 +194,26 @@ bool Endpoint::Flush() {
   const ibv_wc* wc = entries;
   do {
     Connection* const connection = by_qpn_.Find(wc->qp_num);
-    if (connection == nullptr) {
-      *next++ = {*wc, nullptr, XRCM_VERDICT_NONE};
-    } else if (wc->status == IBV_WC_SUCCESS) [[likely]] {
+    // A receive can outlast its receive QP in the CQ, and a send QP may have that number by now.
+    if (connection != nullptr && wc->status == IBV_WC_SUCCESS && (wc->opcode & IBV_WC_RECV) == 0)
+        [[likely]] {
       Slot* const slot = reinterpret_cast<Slot*>(wc->wr_id);
       connection->ring.tail = slot + 1;
       if ((slot->flags & IBV_SEND_SIGNALED) == 0) continue;
       *next = {*wc, slot->destination, XRCM_VERDICT_DELIVERED};
       next++->wc.wr_id = slot->wr_id;
-    } else {
+    } else if (connection != nullptr && wc->status != IBV_WC_SUCCESS &&
+               connection->ring.IsSlot(wc->wr_id)) {
       OnFailedRequest(*connection, *wc);
+    } else {
+      *next++ = {*wc, nullptr, XRCM_VERDICT_NONE};
     }
   } while (++wc != end);
   const int taken = static_cast<int>(next - out);
   // A short count must mean that the CQ is empty, or a caller would sleep with entries in it.
   const bool more = taken < max && (count == max || count == kPollBatch);
-  if (more || !closing_.empty()) [[unlikely]] return HarvestMore(out, more ? max : taken, taken);
+  if (more || !closing_.empty()) [[unlikely]]
+    return HarvestMore(out, more ? max : taken, taken);
   return taken;
 }
 
@@ -233,7 +237,8 @@ bool Endpoint::Flush() {
 }
 
 [[gnu::always_inline]] inline int Endpoint::Poll(xrcm_completion* out, int max) {
-  if (mailbox_->raised().load(std::memory_order_relaxed)) [[unlikely]] return PollSlowly(out, max);
+  if (mailbox_->raised().load(std::memory_order_relaxed)) [[unlikely]]
+    return PollSlowly(out, max);
   return Harvest(out, max);
 }
 
@@ -256,7 +261,8 @@ int xrcm_post(xrcm_destination* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   Record(*slot, *destination, *wr);
   const int result = ibv_post_send(connection->qp, wr, bad_wr);
   wr->wr_id = slot->wr_id;
-  if (result != 0) [[unlikely]] return OnDeviceRefusal(slot, result);
+  if (result != 0) [[unlikely]]
+    return OnDeviceRefusal(slot, result);
   return 0;
 }
 

@@ -261,7 +261,8 @@ void Endpoint::Admit(Destination& destination) {
     // The daemon's table of that node lags behind the connection.
     destination.phase = Phase::kAsking;
     destination.pinned = true;
-    After(kRefreshPause, [&destination](Endpoint& self) { self.to_resolve_.push_back(&destination); });
+    After(kRefreshPause,
+          [&destination](Endpoint& self) { self.to_resolve_.push_back(&destination); });
   }
 }
 

@@ -239,9 +239,11 @@ void Domain::OnResumed(const Attached& attached) {
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [number, endpoint] : endpoints_) {
-      endpoint->mailbox().Post([generations = std::move(known[number]), asked_at = attached.asked_at](
-                                   Endpoint& self) { self.OnResumed(generations, asked_at); },
-                               Mailbox::Topic::kResumed);
+      endpoint->mailbox().Post(
+          [generations = std::move(known[number]), asked_at = attached.asked_at](Endpoint& self) {
+            self.OnResumed(generations, asked_at);
+          },
+          Mailbox::Topic::kResumed);
     }
   }
   Recheck(nullptr);

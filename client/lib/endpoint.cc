@@ -16,7 +16,11 @@ constexpr uint32_t kDefaultCqEntries = 4096;
 }  // namespace
 
 Endpoint::Endpoint(Domain& domain, const xrcm_endpoint_options& options, verbs::Pd pd, verbs::Cq cq)
-    : raw_cq_(cq.get()), domain_(domain), options_(options), pd_(std::move(pd)), cq_(std::move(cq)) {}
+    : raw_cq_(cq.get()),
+      domain_(domain),
+      options_(options),
+      pd_(std::move(pd)),
+      cq_(std::move(cq)) {}
 
 Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint_options options) {
   const verbs::Context& context = domain.context();

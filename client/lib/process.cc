@@ -45,7 +45,7 @@ void InChild() {
   g_forked = true;
   const verbs::Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   for (const auto& [fd, file] : Private().by_fd) {
-    struct stat now {};
+    struct stat now{};
     if (fstat(fd, &now) == 0 && file == std::pair(now.st_dev, now.st_ino)) {
       dup3(nothing.get(), fd, O_CLOEXEC);
     }
@@ -65,7 +65,7 @@ void WatchForks() {
 }
 
 void KeepFromChildren(int fd) {
-  struct stat file {};
+  struct stat file{};
   if (fstat(fd, &file) != 0) return;
   const std::lock_guard lock(Private().mutex);
   Private().by_fd[fd] = {file.st_dev, file.st_ino};

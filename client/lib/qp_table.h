@@ -1,5 +1,5 @@
-// Finds the connection of a completion by its QP number, in a few instructions. A receive on a
-// shared CQ carries the number of a receive QP, so it finds none. For the endpoint's thread.
+// Finds the connection of a completion by its QP number, in a few instructions. For the endpoint's
+// thread.
 #ifndef CLIENT_LIB_QP_TABLE_H_
 #define CLIENT_LIB_QP_TABLE_H_
 
@@ -17,7 +17,8 @@ class QpTable {
   Connection* Find(uint32_t qpn) const {
     for (uint32_t at = qpn;; ++at) {
       const Entry& entry = entries_[at & mask_];
-      if (entry.qpn == qpn || entry.connection == nullptr) [[likely]] return entry.connection;
+      if (entry.qpn == qpn || entry.connection == nullptr) [[likely]]
+        return entry.connection;
     }
   }
 

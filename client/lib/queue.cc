@@ -91,8 +91,8 @@ Status Queue::Publish(QueueKey key, std::string data) {
   if (key_) {
     return Error{EINVAL, "publish: the queue is already " + Describe(domain_.node(), *key_)};
   }
-  XRCM_ASSIGN_OR_RETURN(
-      key_, domain_.daemon().PublishQueue(incarnation_, key, std::move(data), domain_.DeadlineIn()));
+  XRCM_ASSIGN_OR_RETURN(key_, domain_.daemon().PublishQueue(incarnation_, key, std::move(data),
+                                                            domain_.DeadlineIn()));
   return {};
 }
 

@@ -136,9 +136,8 @@ void Endpoint::JudgeFirstFailure(Connection& connection, const Slot& slot, const
   StopPosts(connection, Connection::State::kBroken);
 
   const bool refused = wc.status == IBV_WC_REM_INV_REQ_ERR || wc.status == IBV_WC_REM_ACCESS_ERR;
-  connection.verdict_of_flushed = refused && StopsTheResponder(slot.opcode)
-                                      ? XRCM_VERDICT_NOT_DELIVERED
-                                      : XRCM_VERDICT_UNKNOWN;
+  connection.verdict_of_flushed =
+      refused && StopsTheResponder(slot.opcode) ? XRCM_VERDICT_NOT_DELIVERED : XRCM_VERDICT_UNKNOWN;
   // Silence may be a node that has rebooted, which no repair would bring back.
   if (!refused && was_open) domain_.Recheck(connection.node);
   const Destination* destination = slot.destination;

@@ -52,6 +52,9 @@ class Ring {
   }
   // Not while it is empty.
   const Slot& newest() const { return head == slots_.data() ? slots_.back() : head[-1]; }
+  bool IsSlot(uint64_t wr_id) const {
+    return wr_id - reinterpret_cast<uintptr_t>(slots_.data()) < slots_.size() * sizeof(Slot);
+  }
   bool Holds(const Destination* destination) {
     Slot* slot = tail;
     for (size_t left = size(); left > 0; --left, ++slot) {

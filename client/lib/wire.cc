@@ -25,9 +25,7 @@ namespace {
 // NOLINTEND(bugprone-macro-parentheses)
 
 template <typename In, typename Out>
-void CopyGrh(const In& in, Out& out) {
-  XRCM_GRH_FIELDS(XRCM_COPY)
-}
+void CopyGrh(const In& in, Out& out){XRCM_GRH_FIELDS(XRCM_COPY)}
 
 xrcm_v1_AddressVector FromAh(const ibv_ah_attr& in) {
   xrcm_v1_AddressVector out{};
@@ -61,8 +59,9 @@ xrcm_v1_Destination From(const QueueName& name) {
 xrcm_v1_Patience From(const Patience& patience) {
   const auto left = std::chrono::ceil<Milliseconds>(patience.deadline - Clock::now());
   // A timeout of 0 would mean the default.
-  return {static_cast<uint32_t>(std::clamp<int64_t>(left.count(), 1, UINT32_MAX)),
-          static_cast<uint32_t>(patience.answer_within < left ? patience.answer_within.count() : 0)};
+  return {
+      static_cast<uint32_t>(std::clamp<int64_t>(left.count(), 1, UINT32_MAX)),
+      static_cast<uint32_t>(patience.answer_within < left ? patience.answer_within.count() : 0)};
 }
 
 xrcm_v1_QpAttributes From(const ibv_qp_attr& in) {

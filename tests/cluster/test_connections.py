@@ -90,6 +90,24 @@ def test_receives_and_requests_can_share_one_cq(node):
     assert rank.texts(1) == ["to myself"]
 
 
+@pytest.mark.parametrize("length, status", [(8, 0), (257, v.WC_LOC_LEN_ERR)])
+def test_a_receive_is_not_taken_for_a_request_when_a_qp_number_is_reused(cluster, length, status):
+    sender, rank = Rank(cluster, "n0"), Rank(cluster, "n1")
+    cq = rank.create_cq()
+    rank.create_queue(cq=cq)
+    rank.create_endpoint(cq=cq)
+    address = rank.publish(rank=1)
+    destination = sender.reach(address)
+    qpn = sender.query_qp()["dest_qp_num"]
+    sender.post(destination=destination, requests=[{"length": length}])
+    sender.exit()
+    cluster.wait_for_objects("n1", recv_qps=0)
+
+    assert rank.describe(destination=rank.reach(address))["qpn"] == qpn
+    assert [message["status"] for message in rank.receive()] == [status]
+    assert rank.poll() == [] and rank.describe()["state"] == "ready"
+
+
 def test_a_request_that_the_device_refuses_leaves_the_connection_alone(node):
     rank = Rank(node, "n0", 0)
     destination = rank.reach(rank)
@@ -194,8 +212,6 @@ def test_a_silent_daemon_costs_only_the_deadline(node):
         refused = prompt_refusal(rank, "open", name="job", timeout_ms=200)
     assert refused.errno == errno.ETIMEDOUT and "xrcmd" in refused.message
     rank.open(name="job")
-    rank.close()
-    node.wait_until_empty()
 
 
 def test_an_unknown_node_is_named_at_once_and_spoils_nothing(cluster):
@@ -210,7 +226,8 @@ def test_an_unknown_node_is_named_at_once_and_spoils_nothing(cluster):
 
 
 def test_a_rank_that_never_publishes_is_named_at_the_deadline(cluster):
-    sender, _silent = Rank(cluster, "n0"), Rank(cluster, "n1")
+    sender = Rank(cluster, "n0")
+    Rank(cluster, "n1").create_queue()
     start = time.monotonic()
     refused = prompt_refusal(sender, "resolve", addresses=[["n1", 42]], timeout_ms=500)
     assert time.monotonic() - start > 0.45

@@ -50,7 +50,8 @@ def test_the_default_name_is_the_launchers(node):
 
 
 def test_close_is_refused_while_busy_and_drops_registrations(node):
-    rank, _other = Rank(node, "n0", 0), Rank(node, "n0")
+    rank = Rank(node, "n0", 0)
+    Rank(node, "n0")  # Keeps the domain.
     rank.create_rcv_qp()
     assert rank.refusal("close").errno == errno.EBUSY
     rank.create_endpoint()

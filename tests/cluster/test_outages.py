@@ -1,11 +1,12 @@
 """Partitions, restarts, reboots and ports, as an application sees them."""
 
 import errno
+import random
 import time
 
 import pytest
 from harness import Rank, wait_until
-from scenario import finish_traffic, start_traffic
+from scenario import assert_flawless, finish_traffic, start_traffic
 
 IMPATIENT = "[timers]\nreconnect_ms = 50\nmax_wait_ms = 1000\npoll_ms = 50\nrotation_ms = 50\n"
 
@@ -67,7 +68,8 @@ def test_a_rebooted_senders_connections_are_released(cluster):
 
 @pytest.mark.asan
 def test_a_rank_then_a_daemon_then_a_node_restarts(cluster):
-    sender, _anchor, target = Rank(cluster, "n0"), Rank(cluster, "n1"), Rank(cluster, "n1", 1)
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    Rank(cluster, "n1")  # Keeps the domain there.
     destination, first_srqn = sender.reach(target), target.srqn
 
     def succeed():
@@ -175,3 +177,39 @@ def test_a_ports_new_address_replaces_the_old(start_cluster, link, where):
     sender.send(destination, "moved")
     assert target.texts() == ["moved"]
     cluster.wait_for_objects(send_qps=1, recv_qps=1)
+
+
+@pytest.mark.asan
+def test_lasting_ranks_lose_nothing_in_a_random_run_of_faults(start_cluster, full):
+    cluster = start_cluster(2, config="[timers]\nreconnect_ms = 50\nrotation_ms = 50\n")
+    choose = random.Random(1).choice
+    lasting = [Rank(cluster, node, 0) for node in cluster.nodes]
+    for rank in lasting:
+        rank.start_receiving()
+
+    for number in range(1, 200 if full else 9):
+        # A guest talks to all, and they to it, on QPs that also carry the lasting ranks' traffic.
+        guest = Rank(cluster, choose(cluster.nodes), number)
+        guest.start_receiving()
+        for rank in (guest, *lasting):
+            rank.start_sending(addresses=[each.address for each in (guest, *lasting)])
+        for rank in lasting:
+            rank.wait_for_traffic(f"to {guest.node}:{number}", 1)
+        assert_flawless(guest)
+
+        fault, node = choose(["kill-daemon", "break-streams", "partition"]), choose(cluster.nodes)
+        steps = [guest.kill, lambda: cluster.fault(fault, node)]
+        for step in choose([steps, steps[::-1]]):
+            step()
+        if fault == "partition":
+            cluster.fault("heal", node)
+        for rank in lasting:
+            for other in lasting:
+                rank.wait_for_traffic(f"to {other.node}:0", 20)
+            rank.stop_sending()
+
+    for rank in lasting:
+        rank.stop_receiving()
+        assert rank.traffic()["unknown"] == 0
+    assert_flawless(*lasting)
+    cluster.wait_for_objects(send_qps=0, recv_qps=0, srqs=2)

@@ -50,13 +50,14 @@ def test_a_dead_rank_is_gone_and_what_was_behind_it_can_be_posted_again(cluster,
 
 def test_a_sender_that_was_warned_keeps_its_connection(ranks):
     sender, doomed, _ = ranks
-    qpn = sender.describe(destination=1)["qpn"]
+    psn = sender.query_qp()["sq_psn"]
     doomed.kill()
     assert sender.event("destination gone")["rank"] == 1
     refused = sender.refusal("post", destination=0, requests=[{}])
     assert refused.errno == errno.EPIPE and "rank 1" in refused.message
+    assert sender.query_qp()["sq_psn"] == psn
     sender.send(1, "undisturbed")
-    assert sender.describe(destination=1)["qpn"] == qpn
+    assert sender.events() == []
 
 
 @pytest.mark.parametrize("bad, status, behind", [
@@ -75,8 +76,8 @@ def test_what_a_live_rank_refuses_is_rejected(ranks, bad, status, behind):
 
 
 def test_a_rank_is_not_called_gone_unless_its_daemon_says_so(cluster):
-    doomed, _survivor = Rank(cluster, "n1", 1), Rank(cluster, "n1", 2)
-    sender = Rank(cluster, "n0", timeout_ms=3000)
+    sender, doomed = Rank(cluster, "n0", timeout_ms=3000), Rank(cluster, "n1", 1)
+    Rank(cluster, "n1", 2)  # Keeps the domain there.
     destination = sender.reach(doomed, timeout_ms=60_000)
     cluster.fault("partition", "n0")
     doomed.kill()
@@ -116,7 +117,7 @@ def test_survivors_lose_nothing_while_their_neighbours_die(cluster, full):
 
 
 def test_the_device_reuses_an_srq_number_at_once_and_so_does_a_domain_without_senders(node):
-    _anchor, first = Rank(node, "n0"), Rank(node, "n0", 1)
+    first = Rank(node, "n0", 1)
     first.destroy_queue()
     assert Rank(node, "n0", 1).srqn == first.srqn
 

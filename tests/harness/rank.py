@@ -112,6 +112,11 @@ class Rank:
             options["count"] = count
         return [message["text"] for message in self.receive(**options)]
 
+    def events(self, **options):
+        """Takes all the events that are there."""
+        kept, self._events = self._events, []
+        return kept + self.call("events", **options)
+
     def event(self, type, polling=False, **fields):
         """Waits for the next event of a type, such as "domain lost". The others are kept.
 
@@ -121,7 +126,7 @@ class Rank:
 
         def find():
             assert not polling or self.poll() == []
-            self._events += self.events()
+            self._events = self.events()
             return next((event for event in self._events if wanted.items() <= event.items()), None)
         event = wait_until(find, lambda: f"the event {wanted} among {self._events}")
         self._events.remove(event)
