@@ -76,6 +76,14 @@ void QpDestroyed(Node& node, QpRef ref, const JobResult& result) {
   RemoveQp(node, *domain, ref.qp);
 }
 
+Error WithCounts(const Node& node, const Domain& domain, Error error) {
+  size_t held = 0;
+  for (const auto& [id, each] : node.domains) held += each.live_qp_by_number.size();
+  absl::StrAppend(&error.message, ". xrcmd on ", node.settings.node, " holds ", held,
+                  " receive QPs, ", domain.live_qp_by_number.size(), " of them in this domain");
+  return error;
+}
+
 void AnswerCreate(Node& node, CallId call, uint32_t qpn) {
   v1::CreateReceiveQpReply reply;
   reply.set_qpn(qpn);
@@ -162,7 +170,7 @@ Result<Qp*> FinishCreating(Node& node, QpRef ref, const JobResult& result) {
     for (ClientId client : qp.clients) domain->clients.at(client).qps.erase(ref.qp);
     if (qp.sender) node.links.at(qp.sender->node).in.served.erase(qp.sender->endpoint);
     RemoveQp(node, *domain, ref.qp);
-    return result.error();
+    return result.code() == ENOMEM ? WithCounts(node, *domain, result.error()) : result.error();
   }
   qp.phase = Qp::kLive;
   qp.qpn = std::get<uint32_t>(*result);

@@ -141,8 +141,11 @@ void Executor::Start(const effect::RunJob& job, const job::CreateQp& work) {
   const auto create = [this, job = job.id, id = job.domain,
                        qp = work.qp](std::vector<verbs::QpChange> changes) {
     OnDomain(job, id, [qp, changes = std::move(changes)](DeviceDomain& device) -> JobResult {
-      XRCM_ASSIGN_OR_RETURN(const verbs::Qpn qpn, device.CreateQp(qp, changes));
-      return JobValue(Value(qpn));
+      const Result<verbs::Qpn> qpn = device.CreateQp(qp, changes);
+      if (qpn.ok()) return JobValue(Value(*qpn));
+      if (qpn.code() != ENOMEM) return qpn.error();
+      return Error{ENOMEM, StrCat(qpn.error().message, "; it states a limit of ",
+                                  device.port().max_qp, ", but may run out sooner")};
     });
   };
   if (!work.sender) return create({});
