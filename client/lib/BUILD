@@ -73,7 +73,10 @@ cc_unity_library(
         "*.cc",
         "*.h",
     ]),
-    copts = ["-fno-semantic-interposition"],
+    copts = [
+        "-fno-semantic-interposition",
+        "-fomit-frame-pointer",
+    ],
     deps = [
         ":messages",
         "//client:headers",

@@ -1,4 +1,4 @@
-// The C functions, but for the two in data_path.cc.
+// The C functions, but for the three in data_path.cc.
 #include <string>
 
 #include "client/lib/boundary.h"
@@ -172,20 +172,6 @@ int xrcm_destroy_queue(xrcm_queue* queue) {
   return Enter(__func__, body, queue);
 }
 
-int xrcm_post_receive(xrcm_queue* queue, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-  ibv_recv_wr* ignored = nullptr;
-  if (bad_wr == nullptr) bad_wr = &ignored;
-  if (!Usable(queue) || wr == nullptr) {
-    *bad_wr = wr;
-    return RefuseCall(__func__);
-  }
-  const int result = ibv_post_srq_recv(Of(queue).srq().get(), wr, bad_wr);
-  if (result == 0) return 0;
-  const int code = xrcm::verbs::ErrnoOf(result);
-  return Report(code, code == ENOMEM ? "post a receive: the queue is full"
-                                     : "post a receive: the device refuses it; check max_sge");
-}
-
 int xrcm_publish(xrcm_queue* queue, uint32_t rank, uint32_t index, const void* data,
                  size_t length) {
   const auto* bytes = static_cast<const char*>(OrEmpty(data, length));
@@ -321,16 +307,14 @@ void* xrcm_user_data(xrcm_destination* destination) {
 }
 
 ibv_qp* xrcm_destination_qp(xrcm_destination* destination) {
-  return Usable(destination) && Of(destination).open != nullptr ? Of(destination).open->qp
-                                                                : nullptr;
+  return Usable(destination) && Of(destination).open() ? Of(destination).connection->qp : nullptr;
 }
 
 int xrcm_query_qp(xrcm_destination* destination, ibv_qp_attr* attr, int mask,
                   ibv_qp_init_attr* init_attr) {
   const auto body = [&]() -> Status {
-    Connection* connection = Of(destination).open;
-    if (connection == nullptr) return Error{ENOTCONN, "query QP: the destination is not ready"};
-    XRCM_ASSIGN_OR_RETURN(const auto found, connection->send_qp.Query(mask));
+    if (!Of(destination).open()) return Error{ENOTCONN, "query QP: the destination is not ready"};
+    XRCM_ASSIGN_OR_RETURN(const auto found, Of(destination).connection->send_qp.Query(mask));
     *attr = found.attr;
     *init_attr = found.init;
     return {};

@@ -21,13 +21,28 @@ namespace xrcm::client {
 class Endpoint;
 struct Connection;
 
+// All that the fast path of a post reads of a connection.
+struct Lane {
+  Ring ring;
+  ibv_qp* qp = nullptr;
+  // The endpoint's Mailbox::raised.
+  const Attention* attention = nullptr;
+  ibv_send_wr* ignored_bad_wr = nullptr;
+};
+
+// It never has room, which spares a post the question whether its destination is open.
+[[gnu::visibility("hidden")]] inline constinit Lane g_closed_lane;
+
 struct Destination : xrcm_destination {
   enum class Phase : uint8_t { kLazy, kAsking, kResolved, kFailed };
 
   bool known() const { return incarnation != 0; }
+  // Whether posts may go to the device.
+  bool open() const { return lane != &g_closed_lane; }
+  void Close() { lane = &g_closed_lane; }
 
-  // Its connection while posts may go to the device, else null. The data path checks nothing else.
-  Connection* open = nullptr;
+  // Its connection while it is open.
+  Lane* lane = &g_closed_lane;
   uint32_t srqn = 0;
 
   uint32_t references = 1;
@@ -56,7 +71,7 @@ struct Destination : xrcm_destination {
 };
 
 // It lasts as long as its endpoint; its QP and its ring are those of one generation.
-struct Connection {
+struct Connection : Lane {
   enum class State : uint8_t {
     kIdle,
     kWanted,  // Queued, or pausing between attempts.
@@ -68,11 +83,6 @@ struct Connection {
 
   // Posts wait until the caller has taken every verdict, which keeps their order.
   bool has_verdicts() const { return !held.empty() || untaken != 0; }
-
-  // All that the data path reads.
-  Ring ring;
-  ibv_qp* qp = nullptr;
-  const std::atomic<bool>* attention = nullptr;
 
   Endpoint* endpoint = nullptr;
   const std::string* node = nullptr;

@@ -1,6 +1,6 @@
 // Post and poll.
 //
-// The fast path of a post checks one pointer for permission and one for room. All reckoning is left
+// The fast path of a post checks one pointer for room and one flag for news. All reckoning is left
 // to the slow path, which allows a run of slots at a time. It signals its own request, so a full
 // ring always holds one that will complete, whatever the caller signals.
 //
@@ -11,6 +11,7 @@
 
 #include "client/lib/boundary.h"
 #include "client/lib/endpoint.h"
+#include "client/lib/queue.h"
 #include "proto/names/escape.h"
 #include "verbs_core/error.h"
 
@@ -29,6 +30,25 @@ inline void Record(Slot& slot, Destination& destination, ibv_send_wr& wr) {
   wr.qp_type.xrc.remote_srqn = destination.srqn;
 }
 
+inline bool IsChainOrNews(const ibv_send_wr& wr, const Lane& lane) {
+  const uintptr_t news = lane.attention->load(std::memory_order_relaxed);
+  return (reinterpret_cast<uintptr_t>(wr.next) | news) != 0;
+}
+
+// A receive can outlast its receive QP in the CQ, and a send QP may have that number by now.
+inline bool IsSuccessfulRequest(const ibv_wc& wc) {
+  return wc.status == IBV_WC_SUCCESS && (wc.opcode & IBV_WC_RECV) == 0;
+}
+
+// Field by field, since GCC clears an aggregate before it fills it.
+inline void Fill(xrcm_completion& out, const ibv_wc& wc, Destination* destination,
+                 xrcm_verdict verdict) {
+  out.wc = wc;
+  out.destination = destination;
+  out.verdict = verdict;
+  out.reserved = 0;
+}
+
 // Takes back `first` and the slots after it.
 [[gnu::cold, gnu::noinline]] int OnDeviceRefusal(Slot* first, int result) noexcept try {
   const int code = verbs::ErrnoOf(result);
@@ -43,12 +63,25 @@ inline void Record(Slot& slot, Destination& destination, ibv_send_wr& wr) {
 
 [[gnu::noinline]] int EnterSlowPost(xrcm_destination* handle, ibv_send_wr* wr,
                                     ibv_send_wr** bad_wr) noexcept try {
+  ibv_send_wr* ignored = nullptr;
+  if (bad_wr == nullptr) bad_wr = &ignored;
   *bad_wr = wr;
   if (g_forked || handle == nullptr || wr == nullptr) return RefuseCall("xrcm_post");
   auto& destination = *static_cast<Destination*>(handle);
   return destination.connection->endpoint->PostSlowly(destination, wr, bad_wr);
 } catch (const std::exception&) {
   return ReportException();
+}
+
+[[gnu::cold, gnu::noinline]] int RefuseReceive(ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  if (bad_wr != nullptr) *bad_wr = wr;
+  return RefuseCall("xrcm_post_receive");
+}
+
+[[gnu::cold, gnu::noinline]] int OnReceiveRefusal(int result) {
+  const int code = verbs::ErrnoOf(result);
+  return Report(code, code == ENOMEM ? "post a receive: the queue is full"
+                                     : "post a receive: the device refuses it; check max_sge");
 }
 
 }  // namespace
@@ -58,8 +91,8 @@ int Endpoint::PostSlowly(Destination& destination, ibv_send_wr* wr, ibv_send_wr*
     RunTasks();
     UpdateMailbox();
   }
-  if (destination.open == nullptr) return Refuse(destination);
-  Connection& connection = *destination.open;
+  if (!destination.open()) return Refuse(destination);
+  Connection& connection = *destination.connection;
   Ring& ring = connection.ring;
 
   size_t length = 0;
@@ -163,7 +196,7 @@ void Endpoint::RequestCompletion(Connection& connection) {
   const Destination* target = ring.newest().destination;
   for (const auto& [key, other] : connection.destinations) {
     if (target->phase != Destination::Phase::kFailed) break;
-    if (other->open != nullptr) target = other;
+    if (other->open()) target = other;
   }
   Slot& slot = ring.Push();
   slot = {0, nullptr, IBV_WR_RDMA_WRITE, Slot::kForced};
@@ -193,22 +226,28 @@ bool Endpoint::Flush() {
   const ibv_wc* const end = entries + count;
   const ibv_wc* wc = entries;
   do {
-    Connection* const connection = by_qpn_.Find(wc->qp_num);
-    // A receive can outlast its receive QP in the CQ, and a send QP may have that number by now.
-    if (connection != nullptr && wc->status == IBV_WC_SUCCESS && (wc->opcode & IBV_WC_RECV) == 0)
-        [[likely]] {
-      Slot* const slot = reinterpret_cast<Slot*>(wc->wr_id);
-      connection->ring.tail = slot + 1;
-      if ((slot->flags & IBV_SEND_SIGNALED) == 0) continue;
-      *next = {*wc, slot->destination, XRCM_VERDICT_DELIVERED};
-      next++->wc.wr_id = slot->wr_id;
-    } else if (connection != nullptr && wc->status != IBV_WC_SUCCESS &&
-               connection->ring.IsSlot(wc->wr_id)) {
-      OnFailedRequest(*connection, *wc);
-    } else {
-      *next++ = {*wc, nullptr, XRCM_VERDICT_NONE};
+    const uint32_t qpn = wc->qp_num;
+    Connection* const connection = by_qpn_.Find(qpn);
+    if (connection == nullptr || !IsSuccessfulRequest(*wc)) {
+      if (connection != nullptr && wc->status != IBV_WC_SUCCESS &&
+          connection->ring.IsSlot(wc->wr_id)) {
+        OnFailedRequest(*connection, *wc);
+      } else {
+        Fill(*next++, *wc, nullptr, XRCM_VERDICT_NONE);
+      }
+      ++wc;
+      continue;
     }
-  } while (++wc != end);
+    Slot* slot = nullptr;
+    do {
+      slot = reinterpret_cast<Slot*>(wc->wr_id);
+      if ((slot->flags & IBV_SEND_SIGNALED) == 0) [[unlikely]]
+        continue;
+      Fill(*next, *wc, slot->destination, XRCM_VERDICT_DELIVERED);
+      next++->wc.wr_id = slot->wr_id;
+    } while (++wc != end && wc->qp_num == qpn && IsSuccessfulRequest(*wc));
+    connection->ring.tail = slot + 1;
+  } while (wc != end);
   const int taken = static_cast<int>(next - out);
   // A short count must mean that the CQ is empty, or a caller would sleep with entries in it.
   const bool more = taken < max && (count == max || count == kPollBatch);
@@ -246,24 +285,28 @@ bool Endpoint::Flush() {
 
 int xrcm_post(xrcm_destination* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   using namespace xrcm::client;
-  ibv_send_wr* ignored;
-  if (bad_wr == nullptr) bad_wr = &ignored;
-  auto* const destination = static_cast<Destination*>(handle);
-  if (handle == nullptr || wr == nullptr || g_forked) [[unlikely]] {
+  if (handle == nullptr) return EnterSlowPost(handle, wr, bad_wr);
+  Destination& destination = *static_cast<Destination*>(handle);
+  Lane& lane = *destination.lane;
+  Slot* const slot = lane.ring.head;
+  if (slot == lane.ring.limit || wr == nullptr || IsChainOrNews(*wr, lane)) [[unlikely]] {
     return EnterSlowPost(handle, wr, bad_wr);
   }
-  Connection* const connection = destination->open;
-  if (connection == nullptr || connection->ring.head == connection->ring.limit ||
-      wr->next != nullptr || connection->attention->load(std::memory_order_relaxed)) [[unlikely]] {
-    return EnterSlowPost(handle, wr, bad_wr);
-  }
-  Slot* const slot = connection->ring.head++;
-  Record(*slot, *destination, *wr);
-  const int result = ibv_post_send(connection->qp, wr, bad_wr);
+  lane.ring.head = slot + 1;
+  Record(*slot, destination, *wr);
+  const int result = ibv_post_send(lane.qp, wr, bad_wr != nullptr ? bad_wr : &lane.ignored_bad_wr);
   wr->wr_id = slot->wr_id;
-  if (result != 0) [[unlikely]]
-    return OnDeviceRefusal(slot, result);
-  return 0;
+  return result == 0 ? result : OnDeviceRefusal(slot, result);
+}
+
+int xrcm_post_receive(xrcm_queue* queue, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+  using namespace xrcm::client;
+  if (queue == nullptr || g_forked || wr == nullptr) [[unlikely]]
+    return RefuseReceive(wr, bad_wr);
+  ibv_recv_wr* ignored;
+  const int result = ibv_post_srq_recv(static_cast<Queue*>(queue)->srq().get(), wr,
+                                       bad_wr != nullptr ? bad_wr : &ignored);
+  return result == 0 ? 0 : OnReceiveRefusal(result);
 }
 
 int xrcm_poll(xrcm_endpoint* endpoint, xrcm_completion* completions, int max) try {

@@ -87,7 +87,7 @@ Status Endpoint::AwaitAll(std::span<xrcm_destination* const> destinations, Deadl
                           bool connect) {
   const auto reached = [connect](const Destination& destination) {
     if (destination.phase == Phase::kFailed) return false;
-    return connect ? destination.open != nullptr : destination.known();
+    return connect ? destination.open() : destination.known();
   };
   const auto settled = [&](const Destination& destination) {
     if (reached(destination) || destination.phase == Phase::kFailed) return true;
@@ -251,7 +251,7 @@ void Endpoint::Admit(Destination& destination) {
   if (MayPost(destination.epoch, epoch)) {
     destination.error.reset();
     destination.used = true;
-    if (!connection.has_verdicts()) destination.open = &connection;
+    if (!connection.has_verdicts()) destination.lane = &connection;
   } else if (destination.asked_under != connection.generation) {
     Ask(destination, domain_.DeadlineIn(destination.timeout_ms));
   } else if (destination.epoch.domain_incarnation != epoch.domain_incarnation) {
@@ -296,7 +296,7 @@ void Endpoint::Unlist(Destination& destination) {
   connection.destinations.erase(entry);
   if (destination.phase != Phase::kLazy) --connection.in_use;
   destination.phase = Phase::kFailed;
-  destination.open = nullptr;
+  destination.Close();
   // With nobody left to reach, an attempt would only wait for a domain that may never return.
   if (connection.in_use == 0 && (connection.state == Connection::State::kWanted ||
                                  connection.state == Connection::State::kConnecting)) {
@@ -338,7 +338,7 @@ const Error* Endpoint::ErrorOf(const Destination& destination) {
 }
 
 xrcm_state Endpoint::StateOf(const Destination& destination) {
-  if (destination.open != nullptr) return XRCM_STATE_READY;
+  if (destination.open()) return XRCM_STATE_READY;
   if (destination.phase == Phase::kFailed) return XRCM_STATE_FAILED;
   if (destination.phase == Phase::kLazy) return XRCM_STATE_UNRESOLVED;
   if (!destination.known()) return XRCM_STATE_RESOLVING;

@@ -21,11 +21,14 @@ class Mailbox {
   // An endpoint that is never polled keeps only the latest task of each topic but kNone.
   enum class Topic { kNone, kResumed, kPortUp };
 
+  Mailbox() { RaiseInChildren(&raised_); }
+  ~Mailbox() { ForgetForChildren(&raised_); }
+
   // Any thread. False once the endpoint is gone.
   bool Post(Task task, Topic topic = Topic::kNone);
 
   // The rest is for the endpoint's thread.
-  const std::atomic<bool>& raised() const { return raised_; }
+  const Attention& raised() const { return raised_; }
   // For work of the endpoint's own.
   void Raise();
   void LowerIfEmpty();
@@ -39,7 +42,7 @@ class Mailbox {
  private:
   void SetRaised(bool raised);
 
-  std::atomic<bool> raised_ = false;
+  Attention raised_ = 0;
   std::mutex mutex_;
   std::condition_variable posted_;
   std::vector<std::pair<Topic, Task>> tasks_;

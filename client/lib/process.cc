@@ -8,6 +8,7 @@
 #include <csignal>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "verbs_core/error.h"
 
@@ -29,20 +30,22 @@ extern "C" int __wrap_pthread_create(pthread_t* thread, const pthread_attr_t* at
 namespace xrcm::client {
 namespace {
 
-struct PrivateFiles {
+struct ForkState {
   std::mutex mutex;
   // The file tells a descriptor from a later one with its number.
   std::map<int, std::pair<dev_t, ino_t>> by_fd;
+  std::set<Attention*> flags;
 };
 
 // Never destroyed: the library's threads run on while the process exits.
-PrivateFiles& Private() {
-  static auto* files = new PrivateFiles;
-  return *files;
+ForkState& Private() {
+  static auto* state = new ForkState;
+  return *state;
 }
 
 void InChild() {
   g_forked = true;
+  for (Attention* flag : Private().flags) *flag = 1;
   const verbs::Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   for (const auto& [fd, file] : Private().by_fd) {
     struct stat now{};
@@ -74,6 +77,16 @@ void KeepFromChildren(int fd) {
 void ForgetForChildren(int fd) {
   const std::lock_guard lock(Private().mutex);
   Private().by_fd.erase(fd);
+}
+
+void RaiseInChildren(Attention* flag) {
+  const std::lock_guard lock(Private().mutex);
+  Private().flags.insert(flag);
+}
+
+void ForgetForChildren(Attention* flag) {
+  const std::lock_guard lock(Private().mutex);
+  Private().flags.erase(flag);
 }
 
 Status Thread::Start(const char* name, std::function<void()> body) {

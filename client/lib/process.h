@@ -4,7 +4,9 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 
 #include "verbs_core/fd.h"
@@ -18,13 +20,19 @@ using Milliseconds = std::chrono::milliseconds;
 
 // Set in the child of a fork that followed WatchForks. The child has none of the library's
 // threads, and shares the parent's device rings and gRPC's epoll set, so it must touch nothing.
-extern bool g_forked;
+[[gnu::visibility("hidden")]] extern bool g_forked;
 
 void WatchForks();
 // A child gets /dev/null in place of `fd`. Otherwise its copy would keep the parent's SRQs, QPs
 // and sockets alive after the parent's death. A socket need not be forgotten before it is closed.
 void KeepFromChildren(int fd);
 void ForgetForChildren(int fd);
+
+// A whole word, so that a post can test it together with a pointer.
+using Attention = std::atomic<uintptr_t>;
+// A child finds `flag` set, so code that reads it anyway need not read g_forked too.
+void RaiseInChildren(Attention* flag);
+void ForgetForChildren(Attention* flag);
 
 // A thread that takes none of the application's signals. The destructor joins it.
 class Thread {

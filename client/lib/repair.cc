@@ -36,7 +36,7 @@ bool StopsTheResponder(ibv_wr_opcode opcode) {
 
 void Endpoint::StopPosts(Connection& connection, Connection::State state) {
   if (connection.state == Connection::State::kOpen) {
-    for (const auto& [key, destination] : connection.destinations) destination->open = nullptr;
+    for (const auto& [key, destination] : connection.destinations) destination->Close();
     closing_.push_back(&connection);
   }
   connection.state = state;
