@@ -232,6 +232,7 @@ class Daemon {
     ApplyConfig();
     Reconfigure(node_, SettingsOf(config_));
     local_->Reconfigure();
+    InspectRails(node_, [](Node&) {});
     return {};
   }
 

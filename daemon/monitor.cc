@@ -22,14 +22,7 @@ void Monitor::Listen(const std::optional<Address>& address) {
 }
 
 void Monitor::WatchRails(std::function<void()> then) {
-  node_.Run("", {}, job::InspectRails{}, [this, then = std::move(then)](Node&, JobResult result) {
-    v1::ListDevicesReply& devices = std::get<v1::ListDevicesReply>(*result);
-    if (devices.SerializeAsString() != devices_.SerializeAsString()) {
-      for (const v1::DeviceInfo& device : devices.devices()) {
-        if (device.has_error()) Log(Severity::kWarning, "rail", device.error().message());
-      }
-    }
-    devices_ = std::move(devices);
+  InspectRails(node_, [this, then = std::move(then)](Node&) {
     UpdateGauges();
     node_.At(node_.now + kBetweenRailChecks, [this](Node&) { WatchRails(); });
     if (then) then();
@@ -78,7 +71,7 @@ void Monitor::UpdateGauges() {
                            (link.out.phase == Outbound::kDialling && link.out.failures > 0);
   }
   for (const auto& [id, domain] : node_.domains) snapshot.adopted_qps += domain.adopted_qps;
-  for (const v1::DeviceInfo& device : devices_.devices()) {
+  for (const v1::DeviceInfo& device : node_.devices->devices()) {
     MetricsSnapshot::Rail rail{device.port().rail(), !device.has_error(), 0, device.max_qp()};
     for (const auto& [id, domain] : node_.domains) {
       if (!domain.open || domain.key.rail != rail.name) continue;

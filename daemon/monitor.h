@@ -30,7 +30,6 @@ class Monitor {
 
   Node& node_;
   Metrics metrics_;
-  v1::ListDevicesReply devices_;
   bool update_due_ = false;
   // Stopping a server waits for its threads.
   WorkerPool listener_{1};

@@ -214,6 +214,7 @@ void ReadLimits(TableReader& table, Limits& limits) {
   ReadInteger(table, "events_per_client", 1, INT32_MAX, limits.events_per_client);
   ReadInteger(table, "quarantine_per_domain", 1, INT32_MAX, limits.quarantine_per_domain);
   ReadInteger(table, "sockets_per_user", 1, INT32_MAX, limits.sockets_per_user);
+  ReadInteger(table, "buffer_bytes_per_user", 1, INT32_MAX, limits.buffer_bytes_per_user);
 }
 
 void ReadMetrics(TableReader& table, Config& config) {

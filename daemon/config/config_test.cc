@@ -63,6 +63,7 @@ waits_per_user = 6
 events_per_client = 7
 quarantine_per_domain = 8
 sockets_per_user = 9
+buffer_bytes_per_user = 10
 [metrics]
 listen = ""
 [log]
@@ -83,7 +84,7 @@ void ExpectEveryKey(const Config& config) {
   EXPECT_EQ(config.rails, (std::vector<verbs::RailSpec>{
                               {"a", "mlx5_1", 2, "10.1.0.0/16", 3, 106, 0x8001, false}, {"b"}}));
   EXPECT_EQ(config.timers, (Timers{{18, 6, 5, 4}, 30s, 200ms, 300ms, 400ms}));
-  EXPECT_EQ(config.limits, (Limits{1, 2, 3, 4, 5, 6, 7, 8, 9}));
+  EXPECT_EQ(config.limits, (Limits{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}));
   EXPECT_FALSE(config.metrics.listen);
   EXPECT_EQ(config.log.level, LogLevel::kDebug);
 }

@@ -30,6 +30,7 @@ struct Limits {
   uint32_t events_per_client = 1024;
   uint32_t quarantine_per_domain = 1024;
   uint32_t sockets_per_user = 8192;
+  uint32_t buffer_bytes_per_user = 1 << 30;
 
   friend bool operator==(const Limits&, const Limits&) = default;
 };

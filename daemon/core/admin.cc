@@ -13,7 +13,30 @@ bool Permitted(Node& node, const Call& call, const char* action) {
   return call.caller.privileged;
 }
 
+void StartInspection(Node& node) {
+  if (node.next_inspection.empty() || std::exchange(node.inspecting, true)) return;
+  node.Run("", {}, job::InspectRails{},
+           [waiting = std::exchange(node.next_inspection, {})](Node& n, const JobResult& result) {
+             const auto& found = std::get<v1::ListDevicesReply>(*result);
+             if (found.SerializeAsString() != n.devices->SerializeAsString()) {
+               for (const v1::DeviceInfo& device : found.devices()) {
+                 if (device.has_error())
+                   n.Log(effect::Log::kWarning, "rail", device.error().message());
+               }
+             }
+             n.devices = std::make_shared<v1::ListDevicesReply>(found);
+             for (const auto& then : waiting) then(n);
+             n.inspecting = false;
+             StartInspection(n);
+           });
+}
+
 }  // namespace
+
+void InspectRails(Node& node, std::function<void(Node&)> then) {
+  node.next_inspection.push_back(std::move(then));
+  StartInspection(node);
+}
 
 v1::NodeStatus StatusOf(const Node& node, const Caller& caller) {
   v1::NodeStatus status;

@@ -38,6 +38,8 @@ void ListConnections(Node& node, const Call& call, const v1::ListRequest& reques
 void ListPeers(Node& node, const Call& call, const v1::ListRequest& request);
 void ExplainDomain(Node& node, const Call& call, const v1::ListRequest& request);
 v1::NodeStatus StatusOf(const Node& node, const Caller& caller);
+// Brings `node.devices` up to date. All who ask during one inspection share the next.
+void InspectRails(Node& node, std::function<void(Node&)> then);
 
 // The caller of an Attach went away, or read too slowly and so `missed_events`.
 void AttachStreamBroke(Node& node, CallId call, bool missed_events);

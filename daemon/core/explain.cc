@@ -6,6 +6,9 @@
 namespace xrcm::daemon {
 namespace {
 
+// A user's waits can hold millions of destinations, and the loop must not stall on them.
+constexpr size_t kMostWaitsExamined = 65536;
+
 // All the local processes that one cause holds up make one finding.
 class Findings {
  public:
@@ -34,13 +37,22 @@ class Findings {
 };
 
 void FindUnpublished(const Node& node, const Domain& domain, Findings& findings) {
+  size_t examined = 0;
   for (const auto& [call, lookup] : domain.lookups) {
     if (lookup.kind == Lookup::kCheck) continue;
     for (const auto& part : lookup.open) {
       const std::string& peer = part.first;
+      const Directory& directory = domain.directories.at(peer);
       for (QueueKey key : part.second.missing) {
-        if (domain.directories.at(peer).queues.contains(key)) continue;
-        findings.Add({"unpublished", peer, key}, &domain.clients.at(lookup.client), lookup.created,
+        if (++examined > kMostWaitsExamined) {
+          return findings.Add({"more-waits", node.settings.node}, nullptr, lookup.created, [] {
+            return StrCat("only the first ", kMostWaitsExamined,
+                          " awaited destinations were examined");
+          });
+        }
+        if (directory.queues.contains(key)) continue;
+        findings.Add({"unpublished", peer, key}, &domain.clients.at(lookup.client),
+                     directory.awaited_since,
                      [&] { return WhyUnresolved(node, domain, peer, key); });
       }
     }

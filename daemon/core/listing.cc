@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "daemon/core/rules.h"
+#include "proto/constants.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -131,22 +132,24 @@ bool Page::Takes(const Position& position) {
 
 void ListDevices(Node& node, const Call& call, const v1::ListRequest& request) {
   if (Status held = node.Hold(call); !held.ok()) return node.Fail(call.id, held.error());
+  std::optional<std::string> rail;
+  // No rail has a name this long, and a waiting call must not hold on to all of it.
+  if (request.filter().has_rail())
+    rail = request.filter().rail().substr(0, protocol::kMaxNameBytes + 1);
   // A node has few rails, so they are one page.
-  node.Run("", {}, job::InspectRails{},
-           [call, filter = request.filter()](Node& n, const JobResult& result) {
-             if (!result.ok()) return n.Fail(call.id, result.error());
-             v1::ListDevicesReply reply;
-             for (v1::DeviceInfo device : std::get<v1::ListDevicesReply>(*result).devices()) {
-               if (filter.has_rail() && filter.rail() != device.port().rail()) continue;
-               v1::Filter on_rail;
-               on_rail.set_rail(device.port().rail());
-               for (const Domain* domain : VisibleDomains(n, call.caller, on_rail)) {
-                 device.set_receive_qps(device.receive_qps() + domain->live_qp_by_number.size());
-               }
-               *reply.add_devices() = std::move(device);
-             }
-             n.Reply(call.id, std::move(reply));
-           });
+  InspectRails(node, [call, rail](Node& n) {
+    v1::ListDevicesReply reply;
+    for (v1::DeviceInfo device : n.devices->devices()) {
+      if (rail && *rail != device.port().rail()) continue;
+      v1::Filter on_rail;
+      on_rail.set_rail(device.port().rail());
+      for (const Domain* domain : VisibleDomains(n, call.caller, on_rail)) {
+        device.set_receive_qps(device.receive_qps() + domain->live_qp_by_number.size());
+      }
+      *reply.add_devices() = std::move(device);
+    }
+    n.Reply(call.id, std::move(reply));
+  });
 }
 
 void ListDomains(Node& node, const Call& call, const v1::ListRequest& request) {

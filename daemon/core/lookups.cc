@@ -9,6 +9,8 @@ namespace {
 
 // A dying process loses its SRQs a moment before its daemon sees it die.
 constexpr Time kGraceForDeath = std::chrono::milliseconds(500);
+// A client that asks again this soon has been waiting all along.
+constexpr Time kSameWait = std::chrono::seconds(1);
 
 bool Synced(const Node& node, const std::string& peer, const Lookup::Part& part) {
   return part.sync != 0 && node.links.at(peer).out.synced >= part.sync;
@@ -86,7 +88,11 @@ void Answer(Node& node, const Domain& domain, CallId call, const Lookup& lookup)
 Lookup Remove(Node& node, Domain& domain, CallId call) {
   Lookup lookup = std::move(domain.lookups.extract(call).mapped());
   node.Cancel(lookup.timeout);
-  for (const auto& [peer, part] : lookup.open) domain.directories.at(peer).lookups.erase(call);
+  for (const auto& [peer, part] : lookup.open) {
+    Directory& directory = domain.directories.at(peer);
+    directory.lookups.erase(call);
+    directory.given_up = node.now;
+  }
   return lookup;
 }
 
@@ -116,7 +122,11 @@ void Start(Node& node, const Session& session, const Call& call, Lookup lookup, 
     return node.Fail(call.id, held.error());
   }
   for (auto& [peer, part] : lookup.open) {
-    domain.directories.at(peer).lookups.insert(call.id);
+    Directory& directory = domain.directories.at(peer);
+    if (directory.lookups.empty() && node.now - directory.given_up > kSameWait) {
+      directory.awaited_since = node.now;
+    }
+    directory.lookups.insert(call.id);
     if (lookup.kind == Lookup::kMustExist) part.sync = Sync(node, peer);
   }
   lookup.timeout = node.At(answer_at, [domain_id = domain.id, id = call.id](Node& n) {

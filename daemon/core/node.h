@@ -107,6 +107,11 @@ class Node {
   std::map<uint64_t, Ping> pings;
   std::map<std::pair<std::string, uint64_t>, ServedProbe> served_probes;
 
+  // The rails at the last inspection, and who waits for the next.
+  std::shared_ptr<const v1::ListDevicesReply> devices = std::make_shared<v1::ListDevicesReply>();
+  std::vector<std::function<void(Node&)>> next_inspection;
+  bool inspecting = false;
+
   Batch batch;
 
  private:

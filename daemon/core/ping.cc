@@ -35,34 +35,54 @@ v1::PeerRequest ProbeMessage(uint64_t id, const Ping& ping) {
   return message;
 }
 
-void EndPing(Node& node, uint64_t id, bool ok, const std::string& detail) {
-  Ping ping = std::move(node.pings.extract(id).mapped());
-  node.Cancel(ping.timeout);
-  RecordStep(node, ping, ok, detail);
-  if (ping.step >= Ping::kRemoteQp) {
-    Send(node, ping.node, ProbeMessage(id, ping));
-    node.Run(ping.rail, {}, job::CloseProbe{id}, {});
-  }
-  node.Reply(ping.call.id, std::move(ping.reply));
+// WhySilent, without its advice to ping.
+std::string WhyNoAnswer(const Node& node, const std::string& peer) {
+  const Outbound& out = node.links.at(peer).out;
+  const std::string* address = Find(node.settings.peers, peer);
+  const bool failed = out.phase != Outbound::kUp && !out.last_error.empty();
+  return StrCat("xrcmd on ", peer, address ? StrCat(" (", *address, ")") : "",
+                failed ? StrCat(" cannot be reached: ", out.last_error) : " has not answered",
+                "; check that it runs, and what it logs");
 }
 
-void LocalEndOpened(Node& node, uint64_t id, const std::string& rail, const JobResult& result) {
-  Ping* ping = Find(node.pings, id);
-  if (!ping) return node.Run(rail, {}, job::CloseProbe{id}, {});
+bool Answered(const Ping& ping) { return ping.call.id == CallId{}; }
+
+void AnswerPing(Node& node, Ping& ping, bool ok, const std::string& detail) {
+  if (Answered(ping)) return;
+  node.Cancel(ping.timeout);
+  RecordStep(node, ping, ok, detail);
+  node.Reply(std::exchange(ping.call.id, {}), std::move(ping.reply));
+}
+
+void EndPing(Node& node, uint64_t id, bool ok, const std::string& detail) {
+  Ping ping = std::move(node.pings.extract(id).mapped());
+  AnswerPing(node, ping, ok, detail);
+  if (ping.step >= Ping::kRemoteQp) Send(node, ping.node, ProbeMessage(id, ping));
+  if (ping.step >= Ping::kLocalQp) node.Run(ping.rail, {}, job::CloseProbe{id}, {});
+}
+
+// While the device works for a ping, only the end of that job may end it. Otherwise pings that give
+// up quickly would pile jobs up past their user's limit.
+bool WaitsForPeer(const Ping& ping) {
+  return ping.step == Ping::kControl || ping.step == Ping::kRemoteQp;
+}
+
+void LocalEndOpened(Node& node, uint64_t id, const JobResult& result) {
+  Ping& ping = node.pings.at(id);
   if (!result.ok()) return EndPing(node, id, false, result.error().message);
+  if (Answered(ping)) return EndPing(node, id, false, "");
   const auto& end = std::get<v1::ProbeEnd>(*result);
-  NextStep(node, *ping, Ping::kRemoteQp, StrCat("QP ", end.qpn(), " on ", node.settings.node));
-  v1::PeerRequest message = ProbeMessage(id, *ping);
+  NextStep(node, ping, Ping::kRemoteQp, StrCat("QP ", end.qpn(), " on ", node.settings.node));
+  v1::PeerRequest message = ProbeMessage(id, ping);
   *message.mutable_probe()->mutable_end() = end;
-  Send(node, ping->node, std::move(message));
+  Send(node, ping.node, std::move(message));
 }
 
 void PingTimedOut(Node& node, uint64_t id) {
-  const Ping& ping = node.pings.at(id);
-  const bool waits_for_peer = ping.step == Ping::kControl || ping.step == Ping::kRemoteQp;
-  EndPing(node, id, false,
-          StrCat("timed out after ", Describe(node.now - ping.step_started),
-                 waits_for_peer ? StrCat(": ", WhySilent(node, ping.node)) : ""));
+  Ping& ping = node.pings.at(id);
+  const std::string late = StrCat("timed out after ", Describe(node.now - ping.step_started));
+  if (!WaitsForPeer(ping)) return AnswerPing(node, ping, false, late);
+  EndPing(node, id, false, StrCat(late, ": ", WhyNoAnswer(node, ping.node)));
 }
 
 using ProbeKey = std::pair<std::string, uint64_t>;
@@ -133,14 +153,12 @@ void ContinuePings(Node& node, const std::string& peer) {
     const uint64_t id = at->first;
     Ping& ping = at++->second;
     if (ping.node != peer) continue;
-    if (out.phase == Outbound::kDown && ping.step != Ping::kFabric) {
-      EndPing(node, id, false, WhySilent(node, peer));
+    if (out.phase == Outbound::kDown && WaitsForPeer(ping)) {
+      EndPing(node, id, false, WhyNoAnswer(node, peer));
     } else if (ping.step == Ping::kControl && out.synced >= ping.sync) {
       NextStep(node, ping, Ping::kLocalQp, StrCat("xrcmd on ", peer, " answers"));
       node.Run(ping.rail, {}, job::OpenProbe{id},
-               [id, rail = ping.rail](Node& n, const JobResult& result) {
-                 LocalEndOpened(n, id, rail, result);
-               });
+               [id](Node& n, const JobResult& result) { LocalEndOpened(n, id, result); });
     }
   }
 }
@@ -156,7 +174,6 @@ void ProbeAnswered(Node& node, const std::string& peer, const v1::ProbeReply& re
   const Time within = std::min(ping->deadline - node.now - kTimeToReport, kProbeLifetime);
   node.Run(ping->rail, {}, job::ConnectProbe{id, reply.end(), within},
            [id](Node& n, const JobResult& result) {
-             if (!n.pings.contains(id)) return;
              EndPing(n, id, result.ok(),
                      result.ok() ? std::get<std::string>(*result) : result.error().message);
            });

@@ -115,6 +115,9 @@ struct Directory {
   std::optional<std::map<QueueKey, v1::Queue>> arriving;  // A whole new table, so far.
   std::set<ClientId> readers;
   std::set<CallId> lookups;
+  // For operators: since when it has been waited for, and when a wait last ended unfinished.
+  Time awaited_since{};
+  Time given_up{};
 };
 
 // A Resolve or CheckQueue call that waits.

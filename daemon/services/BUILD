@@ -19,6 +19,8 @@ cc_unity_library(
         "peer_streams.cc",
         "peer_tls.cc",
         "peer_tls.h",
+        "shares.cc",
+        "shares.h",
         "sockets.cc",
         "status.h",
     ],

@@ -26,6 +26,7 @@ void AttachStream::Flush() {
   }
   if (!broken_ && (message_.has_attached() || message_.events_size() > 0)) {
     writing_ = true;
+    unread_ = buffers_.Add(call_.caller.uid, message_.ByteSizeLong());
     return StartWrite(&message_);
   }
   if (!outcome_) return;
@@ -48,7 +49,7 @@ void AttachStream::Break(bool overflowed) {
   overflowed_ = overflowed;
   const bool missed_events = overflowed || !queued_.empty() || message_.events_size() > 0;
   queued_.clear();
-  AttachStreamBroke(node_, call_, missed_events);
+  AttachStreamBroke(node_, call_.id, missed_events);
 }
 
 void AttachStream::OnWriteDone(bool ok) {
@@ -56,6 +57,7 @@ void AttachStream::OnWriteDone(bool ok) {
     if (!ok) Break(false);
     writing_ = false;
     message_ = {};
+    unread_.reset();
     Flush();
   });
 }

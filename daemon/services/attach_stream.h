@@ -10,14 +10,18 @@
 #include <optional>
 
 #include "daemon/core/node.h"
+#include "daemon/services/shares.h"
 #include "daemon/system/loop.h"
 
 namespace xrcm::daemon {
 
 class AttachStream final : public grpc::ServerWriteReactor<v1::AttachReply> {
  public:
-  AttachStream(Loop& loop, Node& node, grpc::CallbackServerContext& context, CallId call)
-      : loop_(loop), node_(node), context_(context), call_(call) {}
+  AttachStream(Loop& loop, Node& node, Buffers& buffers, grpc::CallbackServerContext& context,
+               const Call& call)
+      : loop_(loop), node_(node), buffers_(buffers), context_(context), call_(call) {}
+
+  bool broken() const { return broken_; }
 
   void Begin(v1::Attached attached);
   void Queue(v1::Event event);
@@ -33,10 +37,12 @@ class AttachStream final : public grpc::ServerWriteReactor<v1::AttachReply> {
 
   Loop& loop_;
   Node& node_;
+  Buffers& buffers_;
   grpc::CallbackServerContext& context_;
-  const CallId call_;
+  const Call call_;
   std::deque<v1::Event> queued_;
   v1::AttachReply message_;
+  Buffers::Charge unread_;
   bool writing_ = false;
   bool broken_ = false;
   bool overflowed_ = false;

@@ -1,7 +1,9 @@
 #include "daemon/services/callers.h"
 
+#include <fcntl.h>
 #include <grpcpp/server_posix.h>
 #include <poll.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <thread>
@@ -17,10 +19,18 @@ namespace {
 
 // A user at the limit must not make the daemon do nothing but count.
 constexpr Time kBetweenRecounts = std::chrono::milliseconds(100);
+// Only a call can carry a refusal, so a user's latest few sockets past the limit stay open.
+constexpr size_t kRefusedSocketsKept = 16;
 
 ino_t InodeOf(int fd) {
   struct stat facts{};
   return fstat(fd, &facts) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino : 0;
+}
+
+// gRPC may close `fd` at any moment, and the number is then another file's. A copy stays put.
+void HangUp(int fd, ino_t inode) {
+  const verbs::Fd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  if (InodeOf(copy.get()) == inode) shutdown(copy.get(), SHUT_RDWR);
 }
 
 }  // namespace
@@ -33,40 +43,51 @@ void Callers::Serve(verbs::Fd listener, grpc::Server& server) {
       verbs::Fd socket = AcceptCaller(listener.get());
       if (!socket) continue;
       const Result<Caller> caller = CallerOf(socket.get());
-      if (caller.ok() && Admit(socket.get(), *caller)) {
-        grpc::AddInsecureChannelFromFd(&server, socket.Release());
-      }
+      if (!caller.ok()) continue;
+      Admit(socket.get(), *caller);
+      grpc::AddInsecureChannelFromFd(&server, socket.Release());
     }
   }).detach();
 }
 
-bool Callers::Admit(int fd, const Caller& caller) {
+void Callers::Admit(int fd, const Caller& caller) {
   const std::lock_guard lock(mutex_);
-  if (const auto closed = sockets_.extract(fd)) --usage_[closed.mapped().caller.uid].sockets;
+  if (const auto closed = sockets_.extract(fd); closed && !closed.mapped().refused) {
+    --usage_[closed.mapped().caller.uid].sockets;
+  }
   Usage& usage = usage_[caller.uid];
   const uint32_t limit = sockets_per_user_;
   if (usage.sockets >= limit && SinceBoot() - usage.counted >= kBetweenRecounts) {
     usage.sockets -= std::erase_if(sockets_, [&](const auto& at) {
-      return at.second.caller.uid == caller.uid && InodeOf(at.first) != at.second.inode;
+      return at.second.caller.uid == caller.uid && !at.second.refused &&
+             InodeOf(at.first) != at.second.inode;
     });
     if (usage.sockets >= limit) usage.counted = SinceBoot();
   }
-  if (usage.sockets >= limit) {
-    Log(Severity::kWarning, "socket",
-        OverLimit(User(caller.uid), "sockets", "sockets_per_user", limit, "this node").message);
-    return false;
+  const Socket& socket = sockets_[fd] = {caller, InodeOf(fd), usage.sockets >= limit};
+  if (!socket.refused) {
+    ++usage.sockets;
+    return;
   }
-  ++usage.sockets;
-  sockets_[fd] = {caller, InodeOf(fd)};
-  return true;
+  Log(Severity::kWarning, "socket", TooManySockets(caller.uid).message);
+  usage.refused.emplace_back(fd, socket.inode);
+  if (usage.refused.size() > kRefusedSocketsKept) {
+    std::apply(HangUp, usage.refused.front());
+    usage.refused.pop_front();
+  }
 }
 
-std::optional<Caller> Callers::Of(const std::string& peer) {
+Error Callers::TooManySockets(uint32_t uid) const {
+  return OverLimit(User(uid), "sockets", "sockets_per_user", sockets_per_user_, "this node");
+}
+
+Result<Caller> Callers::Of(const std::string& peer) {
   int fd = -1;
-  if (!peer.starts_with("fd:") || !absl::SimpleAtoi(peer.substr(3), &fd)) return std::nullopt;
+  const bool numbered = peer.starts_with("fd:") && absl::SimpleAtoi(peer.substr(3), &fd);
   const std::lock_guard lock(mutex_);
-  const auto found = sockets_.find(fd);
-  if (found == sockets_.end()) return std::nullopt;
+  const auto found = sockets_.find(numbered ? fd : -1);
+  if (found == sockets_.end()) return Error{EPERM, "xrcmd cannot tell who is calling"};
+  if (found->second.refused) return TooManySockets(found->second.caller.uid);
   return found->second.caller;
 }
 

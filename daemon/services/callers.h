@@ -8,13 +8,14 @@
 #include <sys/types.h>
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <string>
 
 #include "daemon/core/types.h"
 #include "verbs_core/fd.h"
+#include "xrcm/result.h"
 
 namespace xrcm::daemon {
 
@@ -23,20 +24,23 @@ class Callers {
   void Serve(verbs::Fd listener, grpc::Server& server);
   void SetSocketsPerUser(uint32_t limit) { sockets_per_user_ = limit; }
 
-  // `peer` is that of a live call's context.
-  std::optional<Caller> Of(const std::string& peer);
+  // `peer` is that of a live call's context. Fails for a socket that came past its user's limit.
+  Result<Caller> Of(const std::string& peer);
 
  private:
   struct Socket {
     Caller caller;
     ino_t inode = 0;
+    bool refused = false;
   };
   struct Usage {
     size_t sockets = 0;
     Time counted{};
+    std::deque<std::pair<int, ino_t>> refused;  // Oldest first.
   };
 
-  bool Admit(int fd, const Caller& caller);
+  void Admit(int fd, const Caller& caller);
+  Error TooManySockets(uint32_t uid) const;
 
   std::atomic<uint32_t> sockets_per_user_ = 0;
   std::mutex mutex_;

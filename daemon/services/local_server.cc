@@ -11,9 +11,11 @@
 #include "daemon/services/callers.h"
 #include "daemon/services/health.h"
 #include "daemon/services/servers.h"
+#include "daemon/services/shares.h"
 #include "daemon/services/status.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
+#include "verbs_core/try.h"
 #include "xrcm/v1/admin.grpc.pb.h"
 #include "xrcm/v1/client.grpc.pb.h"
 
@@ -26,6 +28,29 @@ using Message = google::protobuf::Message;
 constexpr int kCallsPerSocket = 1024;
 // For requests that are still arriving. Past it gRPC resets the streams that hold the most.
 constexpr size_t kReceiveBufferBytes = size_t{1} << 30;
+// About what gRPC keeps for any call.
+constexpr size_t kBytesPerCall = 16 << 10;
+// The reply to a batch this small takes less than that.
+constexpr int kShortBatch = 16;
+
+bool MayGetLongReply(const Message&) { return false; }
+bool MayGetLongReply(const v1::ListRequest&) { return true; }
+bool MayGetLongReply(const v1::ResolveRequest& request) {
+  return request.destinations_size() > kShortBatch;
+}
+bool MayGetLongReply(const v1::ConnectRequest& request) {
+  return request.connections_size() > kShortBatch;
+}
+
+// Keeps a reply charged to its user until it is read. gRPC's default reactor cannot tell when that
+// is, but saves a thread switch, so short replies use that one.
+class LongReply final : public grpc::ServerUnaryReactor {
+ public:
+  Buffers::Charge unread;
+
+ private:
+  void OnDone() override { delete this; }
+};
 
 // A little before the caller gives up, so that it hears why and not only that time ran out.
 Time AnswerBy(const grpc::CallbackServerContext& context) {
@@ -41,21 +66,22 @@ class Dispatcher {
   using Handler = std::function<void(Node&, const Call&, const Message&)>;
 
   Dispatcher(Loop& loop, Node& node, Metrics& metrics)
-      : loop_(loop), node_(node), metrics_(metrics) {}
+      : loop_(loop), node_(node), metrics_(metrics), turns_(loop) {}
 
   // These two are for gRPC's threads.
 
   grpc::ServerUnaryReactor* Unary(grpc::CallbackServerContext* context, const Message* request,
-                                  Message* reply, std::optional<Operation> operation,
-                                  Handler handler) {
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+                                  Message* reply, bool long_reply,
+                                  std::optional<Operation> operation, Handler handler) {
+    LongReply* charged = long_reply ? new LongReply : nullptr;
+    grpc::ServerUnaryReactor* reactor = charged ? charged : context->DefaultReactor();
     const Result<Call> call = NewCall(*context);
     if (!call.ok()) {
       reactor->Finish(Refusal(*context, call.error()));
       return reactor;
     }
-    loop_.Post([=, this, call = *call, handler = std::move(handler)] {
-      unary_[call.id] = {context, reactor, reply, operation};
+    Queue(*call, request, [=, this, call = *call, handler = std::move(handler)] {
+      unary_[call.id] = {context, reactor, charged, reply, call.caller.uid, operation};
       handler(node_, call, *Take(request));
     });
     return reactor;
@@ -63,11 +89,17 @@ class Dispatcher {
 
   AttachStream* Attach(grpc::CallbackServerContext* context, const v1::AttachRequest* request) {
     const Result<Call> call = NewCall(*context);
-    auto* stream = new AttachStream(loop_, node_, *context, call.ok() ? call->id : CallId{});
-    loop_.Post([=, this] {
-      if (!call.ok()) return stream->End(call.error());
-      streams_[call->id] = stream;
-      Handle(node_, *call, static_cast<const v1::AttachRequest&>(*Take(request)));
+    auto* stream = new AttachStream(loop_, node_, buffers, *context, call.ok() ? *call : Call());
+    if (!call.ok()) {
+      loop_.Post([stream, call] { stream->End(call.error()); });
+      return stream;
+    }
+    Queue(*call, request, [=, this, call = *call] {
+      // The core was told of the break before it knew the call, so it would never end it.
+      if (stream->broken()) return stream->End({});
+      if (Status room = buffers.CheckRoom(call.caller.uid); !room.ok()) return stream->End(room);
+      streams_[call.id] = stream;
+      Handle(node_, call, static_cast<const v1::AttachRequest&>(*Take(request)));
     });
     return stream;
   }
@@ -82,6 +114,14 @@ class Dispatcher {
       return stream.mapped()->End(code == 0 ? Status() : reply.outcome.error());
     }
     const Pending call = unary_.extract(reply.call).mapped();
+    if (call.charged && reply.outcome.ok()) {
+      // Such calls can all be repeated, so nothing is lost with the reply.
+      if (Status room = buffers.CheckRoom(call.uid); room.ok()) {
+        call.charged->unread = buffers.Add(call.uid, (*reply.outcome)->ByteSizeLong());
+      } else {
+        reply.outcome = room.error();
+      }
+    }
     if (!reply.outcome.ok()) {
       if (call.operation) metrics_.CountFailure(*call.operation, reply.outcome.code());
       return call.reactor->Finish(Refusal(*call.context, reply.outcome.error()));
@@ -102,12 +142,15 @@ class Dispatcher {
   }
 
   Callers callers;
+  Buffers buffers;
 
  private:
   struct Pending {
     grpc::CallbackServerContext* context;
     grpc::ServerUnaryReactor* reactor;
+    LongReply* charged;  // The reactor, if it is one.
     Message* reply;
+    uint32_t uid;
     std::optional<Operation> operation;  // Under which a refusal is counted.
   };
 
@@ -119,14 +162,25 @@ class Dispatcher {
   }
 
   Result<Call> NewCall(const grpc::CallbackServerContext& context) {
-    const std::optional<Caller> caller = callers.Of(context.peer());
-    if (!caller) return Error{EPERM, "xrcmd cannot tell who is calling"};
-    return Call{CallId{++last_call_}, *caller, AnswerBy(context)};
+    XRCM_ASSIGN_OR_RETURN(const Caller caller, callers.Of(context.peer()));
+    XRCM_RETURN_IF_ERROR(buffers.CheckRoom(caller.uid));
+    return Call{CallId{++last_call_}, caller, AnswerBy(context)};
+  }
+
+  void Queue(const Call& call, const Message* request, Loop::Task task) {
+    // They would travel along with each part of the request that the core keeps.
+    const_cast<Message*>(request)->DiscardUnknownFields();
+    Buffers::Charge queued = buffers.Add(call.caller.uid, kBytesPerCall + request->SpaceUsedLong());
+    turns_.Post(call.caller.uid, [queued = std::move(queued), task = std::move(task)]() mutable {
+      queued.reset();
+      task();
+    });
   }
 
   Loop& loop_;
   Node& node_;
   Metrics& metrics_;
+  Turns turns_;
   std::atomic<uint64_t> last_call_ = 0;
   std::unordered_map<CallId, Pending> unary_;
   std::unordered_map<CallId, AttachStream*> streams_;
@@ -137,7 +191,7 @@ class Dispatcher {
 #define XRCM_UNARY(Method, Request, Reply, handle, operation)                               \
   grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                    \
                                    const v1::Request* request, v1::Reply* reply) override { \
-    return calls_.Unary(context, request, reply, operation,                                 \
+    return calls_.Unary(context, request, reply, MayGetLongReply(*request), operation,      \
                         [](Node& node, const Call& call, const Message& message) {          \
                           handle(node, call, static_cast<const v1::Request&>(message));     \
                         });                                                                 \
@@ -184,7 +238,7 @@ class AdminService final : public v1::Admin::CallbackService {
                                       const v1::CheckNodeRequest* request,
                                       v1::CheckNodeReply* reply) override {
     return calls_.Unary(
-        context, request, reply, std::nullopt,
+        context, request, reply, /*long_reply=*/false, std::nullopt,
         [this](Node& node, const Call& call, const Message&) { Check(node, call); });
   }
   XRCM_UNARY(GetStatus, GetStatusRequest, NodeStatus, Handle, std::nullopt)
@@ -205,14 +259,19 @@ class AdminService final : public v1::Admin::CallbackService {
  private:
   void Check(Node& node, const Call& call) {
     if (Status held = node.Hold(call); !held.ok()) return node.Fail(call.id, held.error());
-    node.Run("", {}, job::InspectRails{}, [this, id = call.id](Node& n, const JobResult& devices) {
-      n.Reply(id,
-              CheckHealth(n.settings.node, std::get<v1::ListDevicesReply>(*devices), certificate_));
+    InspectRails(node, [this, id = call.id](Node& n) {
+      // Verifying the certificate takes milliseconds, so one inspection's callers share that too.
+      if (std::exchange(checked_, n.devices) != n.devices) {
+        health_ = CheckHealth(n.settings.node, *n.devices, certificate_);
+      }
+      n.Reply(id, health_);
     });
   }
 
   Dispatcher& calls_;
   const std::optional<Certificate>& certificate_;
+  std::shared_ptr<const v1::ListDevicesReply> checked_;
+  v1::CheckNodeReply health_;
 };
 
 #undef XRCM_UNARY
@@ -252,6 +311,7 @@ class GrpcLocalServer final : public LocalServer {
   void Flush() override { calls_.Flush(); }
   void Reconfigure() override {
     calls_.callers.SetSocketsPerUser(node_.settings.limits.sockets_per_user);
+    calls_.buffers.SetBytesPerUser(node_.settings.limits.buffer_bytes_per_user);
   }
 
  private:

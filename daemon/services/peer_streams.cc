@@ -1,11 +1,13 @@
 // Dials other daemons and answers them, and lets the core hear only from nodes that have proved
 // their names.
 #include <grpcpp/create_channel.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/server_builder.h>
 
 #include <atomic>
 
+#include "absl/strings/str_split.h"
 #include "daemon/core/words.h"
 #include "daemon/services/peer_stream.h"
 #include "daemon/services/peer_tls.h"
@@ -24,6 +26,15 @@ constexpr int kKeepaliveMs = 30'000;
 constexpr int kKeepaliveTimeoutMs = 20'000;
 constexpr int kHandshakeTimeoutMs = 10'000;
 constexpr int kStreamsPerConnection = 4;
+
+// gRPC wraps a failed dial as "failed to connect ...; last error: CODE: ADDRESS: CAUSE".
+std::string CauseOf(const grpc::Status& status) {
+  const std::string message = Printable(status.error_message().substr(0, 512));
+  const std::vector<std::string> parts = absl::StrSplit(message, absl::MaxSplits(": ", 3));
+  if (parts.size() < 4 || !parts[0].ends_with("last error")) return message;
+  if (!parts[3].starts_with("Ssl handshake failed")) return parts[3];
+  return parts[3] + " (compare the two nodes' certificates, clocks, tls.ca and peers.plaintext)";
+}
 
 class DialledStream;
 class AnsweredStream;
@@ -70,7 +81,7 @@ class DialledStream final
   }
 
   void OnDone(const grpc::Status& status) override {
-    loop_.Post([this, reason = Printable(status.error_message().substr(0, 512))] {
+    loop_.Post([this, reason = CauseOf(status)] {
       StreamEnded(node_, id_, !why_.empty() ? why_ : (reason.empty() ? "it hung up" : reason));
       board_.dialled.erase(id_);
       delete this;
@@ -231,7 +242,14 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                                kKeepaliveMs / 3);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    // Reflection takes a thread for each of its streams.
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(16));
     server_ = builder.BuildAndStart();
+    if (server_ && !certificate) {
+      Log(Severity::kWarning, nullptr,
+          StrCat("peers.plaintext is set: whoever can reach ", address.ToString(),
+                 " can act as any node and any user"));
+    }
     if (server_) return {};
     return Error{EADDRNOTAVAIL, StrCat("cannot listen for peers on ", address.ToString(),
                                        "; check peers.listen, and that the port is free")};
