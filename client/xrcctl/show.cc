@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <iostream>
+#include <set>
 
 #include "client/xrcctl/daemon.h"
 #include "client/xrcctl/output.h"
@@ -106,14 +107,51 @@ Row ToRow(const v1::PeerInfo& peer) {
           peer.last_error()};
 }
 
-Row ToRow(const v1::Finding& finding) {
-  constexpr int kPidsShown = 4;
-  const auto& pids = finding.pids();
-  std::string held =
-      absl::StrJoin(pids.begin(), pids.begin() + std::min(pids.size(), kPidsShown), ",");
-  if (pids.size() > kPidsShown) absl::StrAppend(&held, ",+", pids.size() - kPidsShown);
-  return InDomain(finding.domain(), {finding.kind(), finding.node(), FormatAge(finding.age_ms()),
-                                     held, finding.detail()});
+// The first few, and a count of the rest.
+template <typename Items>
+std::string Abridge(const Items& items) {
+  constexpr size_t kShown = 4;
+  const size_t shown = std::min(items.size(), kShown);
+  const std::string text = absl::StrJoin(items.begin(), std::next(items.begin(), shown), ",");
+  return shown < items.size() ? StrCat(text, ",+", items.size() - shown) : text;
+}
+
+// "4-7" for each run of a rising set.
+std::vector<std::string> Runs(const std::set<uint32_t>& numbers) {
+  std::vector<std::string> runs;
+  for (auto at = numbers.begin(); at != numbers.end();) {
+    const uint32_t first = *at;
+    uint32_t last = first;
+    while (++at != numbers.end() && *at == last + 1) ++last;
+    runs.push_back(first == last ? StrCat(first) : StrCat(first, "-", last));
+  }
+  return runs;
+}
+
+// A node that is missing from a job makes a finding for each of its ranks. They share a row.
+void PrintFindings(const RepeatedPtrField<v1::Finding>& findings) {
+  const auto subject = [](const v1::Finding& finding) {
+    return InDomain(finding.domain(), {finding.kind(), finding.node()});
+  };
+  std::vector<Row> rows = {Split("DOMAIN UID RAIL FINDING NODE RANKS AGE PIDS DETAIL")};
+  for (auto at = findings.begin(); at != findings.end();) {
+    const v1::Finding& first = *at;
+    Row row = subject(first);
+    std::set<uint32_t> ranks, pids;
+    uint64_t age_ms = 0, count = 0;
+    bool alike = true;
+    for (; at != findings.end() && subject(*at) == row; ++at, ++count) {
+      if (at->has_key()) ranks.insert(at->key().rank());
+      pids.insert(at->pids().begin(), at->pids().end());
+      age_ms = std::max(age_ms, at->age_ms());
+      alike &= at->detail() == first.detail();
+    }
+    row.insert(row.end(),
+               {Abridge(Runs(ranks)), FormatAge(age_ms), Abridge(pids),
+                alike ? first.detail() : StrCat(first.detail(), "; and ", count - 1, " more")});
+    rows.push_back(std::move(row));
+  }
+  PrintTable(rows);
 }
 
 template <typename Item>
@@ -215,7 +253,7 @@ Status DomainWhy(const Invocation& invocation) {
   if (invocation.json) {
     PrintJson(reply);
   } else if (!reply.findings().empty()) {
-    PrintItems("DOMAIN UID RAIL FINDING NODE AGE PIDS DETAIL", reply.findings());
+    PrintFindings(reply.findings());
   } else if (!nothing) {
     std::cout << "Nothing waits and nothing is broken in " << Count(reply.domains(), "domain")
               << " on this node.\n";
