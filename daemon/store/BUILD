@@ -10,3 +10,16 @@ cc_library(
         "@sqlite",
     ],
 )
+
+cc_test(
+    name = "database_test",
+    size = "small",
+    srcs = ["database_test.cc"],
+    data = ["schema_1.sql"],
+    deps = [
+        ":store",
+        "//daemon/core",
+        "@gtest",
+        "@sqlite",
+    ],
+)
