@@ -81,7 +81,7 @@ def test_every_point_belongs_to_a_family(points):
 
 
 @pytest.mark.parametrize("family", [
-    pytest.param(name, marks=[pytest.mark.asan] if "adoption" in name else []) for name in FAMILIES])
+    pytest.param(name, marks=[pytest.mark.asan] * ("adoption" in name)) for name in FAMILIES])
 def test_two_deaths_at_each_point_lose_nothing(start_cluster, points, family):
     cluster = start_cluster(2, plaintext=True, config="[timers]\nrotation_ms=5\nreconnect_ms=50")
     bystander = Bystander(cluster)

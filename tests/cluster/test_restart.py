@@ -52,14 +52,15 @@ def test_jobs_start_and_end_while_their_daemons_keep_dying(start_cluster, full):
     for _ in range(50 if full else 3):
         job = cluster.spawn_job("xrcm-bench", "alltoall", "--seconds", 0.1, ranks_per_node=3)
         for _ in range(6):
-            cluster.fault(dice.choice(["kill-daemon", "restart-daemon"]), dice.choice(cluster.nodes))
+            kind = dice.choice(["kill-daemon", "restart-daemon"])
+            cluster.fault(kind, dice.choice(cluster.nodes))
         job.wait(check=True)
     cluster.wait_until_empty()
 
 
 def test_clients_that_died_while_the_daemon_was_down_are_released(cluster):
-    survivor, victim, remote = Rank(cluster, "n0", 0), Rank(cluster, "n0", 1), Rank(cluster, "n1", 2)
-    loner = Rank(cluster, "n0", 0, domain="other")
+    survivor, victim = Rank(cluster, "n0", 0), Rank(cluster, "n0", 1)
+    remote, loner = Rank(cluster, "n1", 2), Rank(cluster, "n0", 0, domain="other")
     shared = victim.create_rcv_qp()
     survivor.reg_rcv_qp(qpn=shared)
     victim.create_rcv_qp()
