@@ -1,13 +1,25 @@
 load("//tools/bazel:install.bzl", "installed")
 load("//tools/bazel:unity.bzl", "cc_unity_library")
 
+config_setting(
+    name = "optimised",
+    values = {"compilation_mode": "opt"},
+)
+
+# A small message passes through a dozen short functions, which -O3 merges.
 cc_unity_library(
     name = "provider",
     srcs = glob([
         "*.cc",
         "*.h",
     ]),
-    copts = ["-fvisibility=hidden"],
+    copts = [
+        "-fno-plt",
+        "-fvisibility=hidden",
+    ] + select({
+        ":optimised": ["-O3"],
+        "//conditions:default": [],
+    }),
     deps = [
         "//client:xrcm",
         "@fabric",

@@ -78,7 +78,6 @@ void CompletionQueue::Push(const fi_cq_tagged_entry& fields, fi_addr_t source,
 }
 
 ssize_t CompletionQueue::Take(char* buffer, size_t count, fi_addr_t* sources) {
-  if (taken_ == entries_.size()) return -FI_EAGAIN;
   if (entries_[taken_].failed) return -FI_EAVAIL;
   size_t copied = 0;
   for (; copied < count && taken_ < entries_.size() && !entries_[taken_].failed; ++copied) {
@@ -100,7 +99,8 @@ ssize_t CompletionQueue::Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t*
   auto& self = *static_cast<CompletionQueue*>(cq);
   std::unique_lock lock(*self.domain_);
   const int failure = self.domain_->Progress();
-  const ssize_t result = self.Take(static_cast<char*>(buffer), count, sources);
+  const ssize_t result =
+      self.entries_.empty() ? -FI_EAGAIN : self.Take(static_cast<char*>(buffer), count, sources);
   lock.unlock();
   if (result != -FI_EAGAIN) return result;
   self.domain_->GiveWay();

@@ -44,6 +44,7 @@ class CompletionQueue : public fid_cq, public Parent {
   static ssize_t ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t flags);
   static int Signal(fid_cq* cq);
 
+  // There must be entries. DropTaken leaves none unless one is unread.
   ssize_t Take(char* buffer, size_t count, fi_addr_t* sources);
   void DropTaken();
 

@@ -8,6 +8,7 @@
 #include "client/ofi/endpoint.h"
 #include "client/ofi/info.h"
 #include "client/ofi/provider.h"
+#include "client/ofi/wait.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -100,6 +101,12 @@ int Domain::Progress() {
     if (const int result = endpoint->Progress(); result != 0) failure = result;
   }
   return failure;
+}
+
+void Domain::WaitForLock() {
+  ++waiting_;
+  WaitUntil(-1, [this] { return !held_.exchange(true, std::memory_order_acquire); });
+  --waiting_;
 }
 
 void Domain::GiveWay() const {

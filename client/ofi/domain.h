@@ -24,29 +24,29 @@ class Domain : public fid_domain, public Parent {
 
   uint32_t api_version() const { return fabric_->api_version; }
 
+  // Waiters poll, so that a call pays for one atomic instruction where a mutex takes two.
   void lock() {
-    if (mutex_.try_lock()) return;
-    ++waiting_;
-    mutex_.lock();
-    --waiting_;
+    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+      WaitForLock();
   }
-  void unlock() { mutex_.unlock(); }
+  void unlock() { held_.store(false, std::memory_order_release); }
 
   // With the lock. Progress advances every endpoint that was added; it returns 0 or the failure.
   void Add(Messenger* endpoint) { endpoints_.push_back(endpoint); }
   void Remove(Messenger* endpoint) { std::erase(endpoints_, endpoint); }
   int Progress();
 
-  // Without the lock, after a poll that found nothing. The mutex is not fair, so a thread that
+  // Without the lock, after a poll that found nothing. The lock is not fair, so a thread that
   // polls in a loop would otherwise starve one that wants to send.
   void GiveWay() const;
 
  private:
   Domain(Fabric* fabric, void* context);
+  void WaitForLock();
 
   const Use<Fabric> fabric_;
   const bool always_yield_;
-  std::mutex mutex_;
+  std::atomic<bool> held_ = false;
   std::atomic<int> waiting_ = 0;
   std::vector<Messenger*> endpoints_;
 };

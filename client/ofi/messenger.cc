@@ -23,7 +23,8 @@ Messenger::~Messenger() {
   closing_ = true;
   const bool flushed = WaitUntil(static_cast<int>(settings().timeout_ms), [this] {
     const std::lock_guard lock(setup_.domain);
-    return !transport_.has_unfinished() || Progress() != 0;
+    return !transport_.has_unfinished() || Attend() == Attendant::Next::kNever ||
+           transport_.broken();
   });
   if (!flushed) FI_WARN(&provider, FI_LOG_EP_CTRL, "closing with sends that have not arrived\n");
   session_->StopTraffic();
@@ -100,6 +101,7 @@ int Messenger::Progress() {
 Attendant::Next Messenger::Attend() {
   bool busy = false;
   const int result = Run([&] {
+    transport_.TakeEvents();
     busy = Advance();
     return 0;
   });

@@ -42,7 +42,10 @@ class Session {
     recycled_.push_back(id);
     if (recycled_.size() >= refill_batch_) Refill();
   }
-  void Refill();
+  // While nothing arrives, so that a batch seldom fills up with a message waiting behind it.
+  void RefillAtLeisure() {
+    if (recycled_.size() * 2 >= refill_batch_) Refill();
+  }
   // Asks for one XRCM_EVENT_QUEUE_LOW.
   void Arm();
 
@@ -78,6 +81,7 @@ class Session {
   Failure Attach();
   Failure CreateObjects();
   Failure Publish();
+  void Refill();
   bool AddSendBuffers();
 
   Address address_;

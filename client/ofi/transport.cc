@@ -164,7 +164,6 @@ bool Transport::Cancel(const void* context) {
 // Completions and events.
 
 bool Transport::Progress() {
-  const bool had_events = TakeEvents();
   xrcm_completion completions[kPollBatch];
   const int count = xrcm_poll(session_.endpoint(), completions, kPollBatch);
   if (count < 0) Break({-count, xrcm_last_error()});
@@ -180,13 +179,13 @@ bool Transport::Progress() {
     }
   }
   if (count <= 0) {
-    session_.Refill();
+    session_.RefillAtLeisure();
     // A queue that ran dry just before it was armed gives no event, hence one more look.
     must_look_again_ = std::exchange(queue_is_low_, false);
     if (must_look_again_) session_.Arm();
   }
   if (!waiting_peers_.empty()) AttendToWaitingPeers(count <= 0);
-  return had_events || count > 0 || must_look_again_;
+  return count > 0 || must_look_again_;
 }
 
 void Transport::OnReceived(const ibv_wc& wc) {
@@ -242,13 +241,9 @@ void Transport::End(Transmission* transmission, const Failure& failure) {
   transmission->OnEnded(failure);
 }
 
-bool Transport::TakeEvents() {
-  bool any = false;
-  for (xrcm_event event = {.size = sizeof(event)}; xrcm_next_event(session_.domain(), &event) == 0;
-       any = true) {
-    OnEvent(event);
-  }
-  return any;
+void Transport::TakeEvents() {
+  xrcm_event event = {.size = sizeof(event)};
+  while (xrcm_next_event(session_.domain(), &event) == 0) OnEvent(event);
 }
 
 void Transport::OnEvent(const xrcm_event& event) {

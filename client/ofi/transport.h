@@ -14,7 +14,7 @@ namespace xrcm::ofi {
 
 class Transport {
  public:
-  // Called from Progress only. They may submit.
+  // Called from Progress and TakeEvents only. They may submit.
   class Listener {
    public:
     // `rest` follows the header, and lasts for the call.
@@ -40,6 +40,8 @@ class Transport {
 
   // False if nothing had happened.
   bool Progress();
+  // Before a Progress. The application's polls leave the library's events to the attendant.
+  void TakeEvents();
 
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return broken_; }
@@ -51,7 +53,6 @@ class Transport {
  private:
   Peer& PeerWithId(uint64_t id);
 
-  bool TakeEvents();
   void OnEvent(const xrcm_event& event);
   void OnReceived(const ibv_wc& wc);
   void OnCompleted(const xrcm_completion& completion);

@@ -226,3 +226,30 @@ def test_messages_wait_for_a_port_that_is_down(cluster):
     cluster.wait_for_objects(recv_qps=0)
     cluster.fault("port-up", "n1")
     receive(sender, [receiver], EAGER, 100)
+
+
+def test_sends_to_a_node_that_never_answers_fail_and_later_ones_try_again(start_cluster):
+    cluster = start_cluster(2)
+    sender, receiver = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=3000), Peer(cluster, "n1")
+    cluster.fault("partition", "n1")
+    sender.post("send", [receiver], RENDEZVOUS, 3)
+    assert sender.wait(receiver) == tally(failed=3)
+    assert sender.ask("error").startswith("cannot reach xrcm://n1:")
+    cluster.fault("heal", "n1")
+
+    def delivered():
+        sender.post("send", [receiver])
+        return sender.wait(receiver) == tally(1)
+    cluster.wait_until(delivered, "a send to succeed")
+    assert receiver.ask("extra") == "yes"
+
+
+def test_a_lost_domain_fails_receives_and_sends(cluster):
+    peer, other = Peer(cluster, "n0"), Peer(cluster, "n1")
+    transfer(other, [peer])
+    peer.post("recv", [other])
+    peer.post("send", [other], RENDEZVOUS)
+    cluster.run("n0", "xrcctl", "domain", "destroy", "libfabric")
+    assert peer.wait(other) == tally(failed=2)
+    other.post("send", [peer])
+    assert other.wait(peer) == tally(failed=1)
