@@ -105,7 +105,9 @@ def start_hpcc(cluster, order):
 
 def finish_hpcc(cluster, job):
     finish(cluster, job, 100 << 20)
-    report = (cluster.scratch / "hpccoutf.txt").read_text()
+    output = cluster.scratch / "hpccoutf.txt"
+    report = output.read_text()
+    output.unlink()  # The next run would append to it.
     assert "\nSuccess=1\n" in report and "\nMPIRandomAccess_Errors=0\n" in report
 
 
@@ -114,15 +116,15 @@ def test_hpcc(cluster, full):
 
 
 def test_hpcc_while_the_daemons_are_killed_every_two_seconds(cluster, full):
-    job = start_hpcc(cluster, 2000 if full else 600)
-    cluster.wait_for_objects(domains=2)
     kills = 0
-    while job.returncode is None:
-        due = time.monotonic() + 2
-        for node in cluster.nodes:
-            cluster.fault("kill-daemon", node)
-        kills += 1
-        time.sleep(max(0, due - time.monotonic()))
-        assert kills < LONG / 2, job.describe()
-    finish_hpcc(cluster, job)
-    assert kills >= 2
+    while kills < (20 if full else 3):  # A fast machine needs more than one run for that many.
+        job = start_hpcc(cluster, 1000 if full else 500)
+        cluster.wait_until(lambda: cluster.totals()["domains"] or job.returncode is not None)
+        while job.returncode is None:
+            due = time.monotonic() + 2
+            for node in cluster.nodes:
+                cluster.fault("kill-daemon", node)
+            kills += 1
+            time.sleep(max(0, due - time.monotonic()))
+            assert kills < LONG / 2, job.describe()
+        finish_hpcc(cluster, job)
