@@ -12,6 +12,8 @@
 namespace xrcm::client {
 namespace {
 
+constexpr Milliseconds kRecheckPause{1000};
+
 std::string OptionOrVariable(const char* option, const char* variable) {
   return option != nullptr && *option != '\0' ? option : Environment(variable);
 }
@@ -162,9 +164,23 @@ void Domain::Recheck(const std::string* node) {
       for (size_t i = 0; i < ids.size(); ++i) {
         const bool replaced = answers[i].ok() && answers[i]->incarnation != ids[i].incarnation;
         if (replaced || answers[i].code() == ENOENT) watchlist_.ReportGone(ids[i]);
+        if (answers[i].code() == ETIMEDOUT) RecheckLater(ids[i].node);
       }
     });
   }
+}
+
+// A daemon that has restarted cannot announce the end of a queue that it has not seen since.
+void Domain::RecheckLater(const std::string* node) {
+  const std::lock_guard lock(mutex_);
+  if (!recheck_due_.insert(node).second) return;
+  worker_.After(kRecheckPause, [this, node] {
+    {
+      const std::lock_guard job_lock(mutex_);
+      recheck_due_.erase(node);
+    }
+    Recheck(node);
+  });
 }
 
 void Domain::AddQueue(const ibv_srq* srq, xrcm_queue* queue) {

@@ -66,6 +66,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
  private:
   Domain(std::string name, std::string socket, uint32_t timeout_ms);
   Status OpenDevice(const Attached& attached, const xrcm_options& options, Deadline deadline);
+  void RecheckLater(const std::string* node);
   bool ReadDeviceEvents();
   void ChangePort(const LocalPort& port, bool only_if_different);
 
@@ -90,6 +91,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   std::optional<xrcm_port> port_;
   std::optional<Error> lost_;
   std::set<std::string> nodes_;
+  std::set<const std::string*> recheck_due_;
   std::map<const ibv_srq*, xrcm_queue*> queues_;
   std::map<uint32_t, Endpoint*> endpoints_;
   uint32_t last_endpoint_ = 0;

@@ -123,6 +123,21 @@ def test_a_call_waits_for_a_daemon_that_is_down(cluster):
 
 
 @pytest.mark.asan
+def test_a_death_behind_a_long_partition_is_reported_though_the_daemon_restarted(start_cluster):
+    cluster = start_cluster(2, config=IMPATIENT)
+    watcher, doomed = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    watcher.reach(doomed, flags=0)
+    cluster.fault("partition", "n0")
+    cluster.fault("kill-daemon", "n0")
+    doomed.kill()
+    # This outlasts max_wait_ms, and with it the library's first question about its destinations.
+    assert watcher.refusal("resolve", addresses=[["n1", 2]], flags=0,
+                           timeout_ms=1500).errno == errno.ETIMEDOUT
+    cluster.fault("heal", "n0")
+    assert watcher.event("destination gone")["rank"] == 1
+
+
+@pytest.mark.asan
 def test_a_client_that_its_daemon_forgot_is_told_and_can_start_again(cluster):
     rank, target = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
     rank.reach(target)

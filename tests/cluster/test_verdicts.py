@@ -4,7 +4,8 @@ import errno
 
 import by_hand as v
 import pytest
-from harness import Rank, Refused, wait_until
+from harness import Rank, wait_until
+from relay import without_events
 from scenario import finish_traffic, stopped, verdicts
 
 pytestmark = pytest.mark.asan
@@ -142,19 +143,19 @@ def test_a_stale_sender_that_is_cut_off_reaches_nobody(cluster, ranks, restart):
 
 def test_a_stale_destination_is_not_used_over_a_new_connection(cluster):
     """With no receive QP there is no quarantine, so only the epochs protect the heir."""
-    sender, doomed, survivor = Rank(cluster, "n0"), Rank(cluster, "n1", 1), Rank(cluster, "n1", 2)
-    stale, live = sender.resolve(addresses=[doomed.address, survivor.address], flags=0)
-    with stopped(sender.pid):
-        cluster.fault("kill-daemon", "n0")
+    sender, doomed = Rank(cluster, "n0", domain=None), Rank(cluster, "n1", 1)
+    with without_events(cluster, "n0") as socket:
+        sender.open(name="job", socket=socket)
+        stale = sender.reach(doomed, flags=0)
         doomed.destroy_queue()
         heir = Rank(cluster, "n1", 3)
         assert heir.srqn == doomed.srqn
-        sender.begin("post", destination=stale, requests=[{"text": "for the dead"}])
-    with pytest.raises(Refused) as refused:
-        sender.finish()
-    assert refused.value.errno == errno.EPIPE
-    sender.send(live, "for the living")
-    assert heir.texts() == []
+
+        sender.send(sender.reach(heir), "for the heir")
+        assert sender.refusal("post", destination=stale, requests=[{}]).errno == errno.EPIPE
+        assert heir.texts() == ["for the heir"]
+        sender.destroy_endpoint()
+        sender.close()
 
 
 def test_a_recreated_queue_is_a_new_destination(ranks):
