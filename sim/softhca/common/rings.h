@@ -16,6 +16,16 @@
 
 namespace softhca {
 
+// Takes a cache line from the other core in one step, where a read and then a write would need two.
+inline void PrefetchForWrite(const void* address) {
+#ifdef __x86_64__
+  // The builtin gives this instruction only with -mprfchw.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 struct alignas(8) Claim {
   enum State : uint8_t { kFree, kPosted, kClaimed, kFilled, kAbandoned };
 
@@ -29,6 +39,11 @@ struct alignas(8) Claim {
 // One receive request, and then its completion.
 struct alignas(128) Slot {
   enum Flags : uint8_t { kImmediate = 1, kWrite = 2, kPayloadInRing = 4 };
+
+  void Prefetch() const {
+    PrefetchForWrite(this);
+    PrefetchForWrite(&payload[sizeof(payload) - 1]);
+  }
 
   std::atomic<Claim> claim;
   uint32_t capacity;
@@ -128,9 +143,7 @@ class SharedQueue {
   void PrefetchNext() const {
     const uint64_t position = header_->claimed.load(std::memory_order_relaxed);
     const uint64_t entry = order()[position & (shape_.slots - 1)].load(std::memory_order_relaxed);
-    if (entry >> 16 != position + 1) return;
-    __builtin_prefetch(&slot(entry & 0xffff), 1);
-    __builtin_prefetch(&slot(entry & 0xffff).payload[32], 1);
+    if (entry >> 16 == position + 1) slot(entry & 0xffff).Prefetch();
   }
 
   bool BelowLimit() const {
@@ -193,6 +206,9 @@ struct alignas(128) CompletionRing {
     }
     return std::nullopt;
   }
+
+  // Fetches the next word from the core that polls it, while the sender fills its slot.
+  void PrefetchTail() { PrefetchForWrite(&Word(tail.load(std::memory_order_relaxed), order)); }
 
   // For the owner: the word at `position`, once it has been published.
   std::optional<Completion> Read(uint64_t position) {

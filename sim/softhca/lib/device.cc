@@ -28,13 +28,15 @@ int QueryDevice(ibv_context* verbs, const ibv_query_device_ex_input* /*input*/,
   const NodeRecord& node = context.node();
   const unsigned flags = IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
                          IBV_DEVICE_RC_RNR_NAK_GEN | (node.xrc ? IBV_DEVICE_XRC : 0);
-  // No vendor's id, so that no program takes a vendor's private path.
+  // An id that is no vendor's, so that no program takes a vendor's private path.
+  constexpr uint32_t kNoVendor = 0xffffff;
   const ibv_device_attr_ex attr = {
       .orig_attr = {.fw_ver = "1.0.0",
                     .node_guid = Guid(context.device()),
                     .sys_image_guid = Guid(node.devices[0]),
                     .max_mr_size = UINT64_MAX,
                     .page_size_cap = ~uint64_t{kPageBytes - 1},
+                    .vendor_id = kNoVendor,
                     .max_qp = kMaxQps,
                     .max_qp_wr = kMaxWrs,
                     .device_cap_flags = flags,

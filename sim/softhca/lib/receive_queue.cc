@@ -66,8 +66,7 @@ bool ReceiveQueue::Consume(Completion word, ibv_wc* wc) {
   const uint32_t index = word.slot;
   if (index >= depth_) return false;
   Slot& slot = shared_.slot(index);
-  __builtin_prefetch(&slot, 1);
-  __builtin_prefetch(&slot.payload[32], 1);
+  slot.Prefetch();
   const std::lock_guard lock(lock_);
   const Claim claim = slot.claim.load(std::memory_order_acquire);
   if ((claim.position & 0xff) != word.tag) return false;

@@ -232,6 +232,7 @@ bool Transport::Accept() {
 
 std::optional<SharedQueue::Claimed> Transport::AcceptWithReceive(const Target& target,
                                                                  ibv_wc_status* answer) {
+  arena_.At<CompletionRing>(target.sink.cq)->PrefetchTail();
   own_.delivering = target.sink;
   const std::optional<SharedQueue::Claimed> taken = target.queue.Take(context_.serial());
   if (!taken) {
