@@ -119,7 +119,7 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
   return {};
 }
 
-Status DeviceDomain::Rotate() {
+Result<size_t> DeviceDomain::Rotate() {
   const std::lock_guard one_at_a_time(rotating_);
   XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
   std::vector<std::pair<QpId, verbs::Qpn>> survivors;
@@ -150,9 +150,9 @@ Status DeviceDomain::Rotate() {
       if (auto held = shard.qps.find(id); held != shard.qps.end()) held->second = std::move(handle);
     }
   }
-  const Status discarded = DiscardHolder(std::exchange(adopting_, std::move(next)));
+  XRCM_RETURN_IF_ERROR(DiscardHolder(std::exchange(adopting_, std::move(next))));
   FaultPoint("rotate.unparked");
-  return discarded;
+  return survivors.size();
 }
 
 Status DeviceDomain::Close() {

@@ -55,8 +55,9 @@ class DeviceDomain {
   Result<ibv_qp_attr> QueryQp(QpId id);
   // The QP receives nothing afterwards. An adopted one stays on the device until Rotate.
   Status ReleaseQp(QpId id);
-  // Frees the adopted QPs that were released, by moving the others to a new context.
-  Status Rotate();
+  // Frees the adopted QPs that were released, by moving the others to a new context. Gives how
+  // many it moved.
+  Result<size_t> Rotate();
 
   // Makes the calls that have not begun fail with ECANCELED.
   void Cancel() { cancelled_ = true; }

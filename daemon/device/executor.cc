@@ -1,6 +1,7 @@
 #include "daemon/device/executor.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -13,6 +14,9 @@
 
 namespace xrcm::daemon {
 namespace {
+
+// libibverbs keeps about 0.7 KB for each handle that a rotation replaces.
+constexpr size_t kMostLeakedHandles = 500'000;
 
 JobResult WithoutValue(const Status& status) {
   return status.ok() ? JobResult(JobValue()) : status.error();
@@ -187,7 +191,19 @@ void Executor::Start(const effect::RunJob& job, const job::FindFailedQps& work) 
 }
 
 void Executor::Start(const effect::RunJob& job, const job::Rotate&) {
-  OnDomain(job.id, job.domain, [](DeviceDomain& device) { return WithoutValue(device.Rotate()); });
+  OnDomain(job.id, job.domain, [this](DeviceDomain& device) -> JobResult {
+    XRCM_ASSIGN_OR_RETURN(const size_t moved, device.Rotate());
+    loop_.Post([this, moved] { CountLeakedHandles(moved); });
+    return JobValue();
+  });
+}
+
+// A restart is the only way to free them, and loses nothing.
+void Executor::CountLeakedHandles(size_t count) {
+  if ((leaked_handles_ += count) < kMostLeakedHandles) return;
+  Log(Severity::kInfo, nullptr,
+      StrCat("restarting, to free libibverbs' records of ", leaked_handles_, " old QP handles"));
+  _exit(0);
 }
 
 void Executor::Start(const effect::RunJob& job, const job::ResolvePath& work) {

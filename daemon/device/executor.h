@@ -84,6 +84,7 @@ class Executor {
                  RouteUser user);
   Result<verbs::RailSpec> SpecOf(const std::string& rail) const;
   void Add(DomainId id, std::shared_ptr<DeviceDomain> device);
+  void CountLeakedHandles(size_t count);
   void ReadEvents(DomainId id);
   void RefreshPort(DomainId id);
 
@@ -93,6 +94,7 @@ class Executor {
   std::map<std::string, Rail> rails_;
   std::map<DomainId, OpenDomain> domains_;
   size_t domains_in_store_ = 0;  // With those that are being opened or closed.
+  size_t leaked_handles_ = 0;
   Probes probes_;
   std::map<std::string, bool> can_adopt_;  // By device. The inspector's thread only.
   WorkerPool inspector_{1};

@@ -10,6 +10,7 @@ import pytest
 
 from by_hand import ERR, RESET, STATE, WC_RETRY_EXC_ERR, connect_by_hand, send_by_hand
 from harness import AllToAll, Rank
+from harness.caller import Caller, connection
 from scenario import finish_traffic, start_traffic
 
 EVENT_QP_FATAL = 1
@@ -104,6 +105,25 @@ def test_one_rotation_frees_many_qps_and_disturbs_no_other(cluster):
     assert rotations(cluster, "n1") < 10
     sender.wait_for_traffic("delivered")
     finish_traffic(sender, receiver)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("stubs")
+def test_the_daemon_restarts_itself_to_free_what_rotations_leak(start_cluster):
+    cluster = start_cluster(2, config="[timers]\nrotation_ms = 1")
+    sender, receiver = start_traffic(cluster)
+    crowd = Caller(cluster.socket("n0")).attach("job")
+    for first in range(0, 20_000, 4000):
+        crowd.call("Connect", connections=[connection("n1", first + i) for i in range(4000)])
+    cluster.fault("kill-daemon", "n1")
+    for endpoint in range(26):
+        crowd.call("Disconnect", connections=[connection("n1", endpoint)["id"]])
+        cluster.wait_for_objects("n1", recv_qps=20_000 - endpoint)
+    cluster.wait_for_daemon("n1", starts=3)
+    assert "restarting, to free" in cluster.log("n1")
+    assert cluster.objects("n1")["recv_qps"] == 20_001 - 26
+    finish_traffic(sender, receiver)
+    crowd.detach()
 
 
 def test_an_adopted_qp_refuses_reset_and_its_failure_is_found_by_polling(start_cluster):
