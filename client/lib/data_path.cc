@@ -8,6 +8,8 @@
 // unsignalled request at the end of an idle ring keeps its entry indefinitely. Runs therefore come
 // out of the first half only, and the other half always drains.
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "client/lib/boundary.h"
 #include "client/lib/endpoint.h"
@@ -37,7 +39,11 @@ inline bool IsChainOrNews(const ibv_send_wr& wr, const Lane& lane) {
 
 // A receive can outlast its receive QP in the CQ, and a send QP may have that number by now.
 inline bool IsSuccessfulRequest(const ibv_wc& wc) {
-  return wc.status == IBV_WC_SUCCESS && (wc.opcode & IBV_WC_RECV) == 0;
+  static_assert(IBV_WC_SUCCESS == 0 && offsetof(ibv_wc, opcode) == offsetof(ibv_wc, status) + 4);
+  constexpr auto kFailedOrReceived = std::bit_cast<uint64_t>(std::array<int, 2>{~0, IBV_WC_RECV});
+  uint64_t both;
+  std::memcpy(&both, reinterpret_cast<const char*>(&wc) + offsetof(ibv_wc, status), sizeof both);
+  return (both & kFailedOrReceived) == 0;
 }
 
 // Field by field, since GCC clears an aggregate before it fills it.
@@ -295,8 +301,10 @@ int xrcm_post(xrcm_destination* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   lane.ring.head = slot + 1;
   Record(*slot, destination, *wr);
   const int result = ibv_post_send(lane.qp, wr, bad_wr != nullptr ? bad_wr : &lane.ignored_bad_wr);
-  wr->wr_id = slot->wr_id;
-  return result == 0 ? result : OnDeviceRefusal(slot, result);
+  // Finding the slot again is cheaper than saving a second register across the call.
+  Slot* const posted = reinterpret_cast<Slot*>(wr->wr_id);
+  wr->wr_id = posted->wr_id;
+  return result == 0 ? result : OnDeviceRefusal(posted, result);
 }
 
 int xrcm_post_receive(xrcm_queue* queue, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
