@@ -53,7 +53,8 @@ struct Channel::Call {
   Milliseconds pause = kFirstRetryPause;
 };
 
-// One try of a call. It has one batch of operations in progress at a time.
+// One try of a call, or of each call of a series in turn. It has one batch of operations in
+// progress at a time.
 struct Channel::Try {
   ~Try() {
     grpc_byte_buffer_destroy(request);
@@ -105,6 +106,8 @@ struct Channel::Try {
   grpc_metadata_array trailers{};
   grpc_status_code status = GRPC_STATUS_UNKNOWN;
   grpc_slice details = grpc_empty_slice();
+  bool started = false;
+  bool overdue = false;
   bool ending = false;
   bool answered = false;
   bool garbled = false;
@@ -141,6 +144,7 @@ void Channel::Stop() {
     if (std::exchange(stopped_, true)) return;
     for (const auto& [attempt, owner] : tries_) grpc_call_cancel(attempt->handle, nullptr);
     idle_.wait(lock, [this] { return tries_.empty(); });
+    resting_.clear();
     link_.reset();
   }
   if (completions_ == nullptr) return;
@@ -178,29 +182,81 @@ void Channel::Begin(const std::shared_ptr<Call>& call) {
     return Retry(call, link.error().message);
   }
   call->sent = true;
-  auto attempt = std::make_shared<Try>();
+  const Rpc::Shape shape = call->rpc.shape;
+  const std::shared_ptr<Try> attempt = TakeStream(call->rpc);
+  if (shape == Rpc::Shape::kOneOfASeries) SetAlarm(call->rpc.deadline);
   tries_.emplace(attempt.get(), attempt);
   attempt->call = call;
-  attempt->link = link_;
-  attempt->handle = grpc_channel_create_call(
-      link_.get(), nullptr, GRPC_PROPAGATE_DEFAULTS, completions_,
-      grpc_slice_from_static_string(call->rpc.method), nullptr, ToGpr(call->rpc.deadline), nullptr);
   grpc_slice bytes = grpc_slice_from_copied_buffer(request.data(), request.size());
   attempt->request = grpc_raw_byte_buffer_create(&bytes, 1);
   grpc_slice_unref(bytes);
 
-  grpc_op ops[6] = {
-      {GRPC_OP_SEND_INITIAL_METADATA, 0, nullptr, {.send_initial_metadata = {}}},
-      {GRPC_OP_SEND_MESSAGE, 0, nullptr, {.send_message = {attempt->request}}},
-      {GRPC_OP_SEND_CLOSE_FROM_CLIENT},
-      {GRPC_OP_RECV_INITIAL_METADATA, 0, nullptr, {.recv_initial_metadata = {&attempt->headers}}},
-      attempt->ReceiveMessage(),
-  };
-  size_t count = 5;
-  if (!call->rpc.streams) ops[count++] = attempt->ReceiveStatus();
+  grpc_op ops[6] = {{GRPC_OP_SEND_MESSAGE, 0, nullptr, {.send_message = {attempt->request}}},
+                    attempt->ReceiveMessage()};
+  size_t count = 2;
+  if (!std::exchange(attempt->started, true)) {
+    ops[count++] = {GRPC_OP_SEND_INITIAL_METADATA, 0, nullptr, {.send_initial_metadata = {}}};
+    ops[count++] = {
+        GRPC_OP_RECV_INITIAL_METADATA, 0, nullptr, {.recv_initial_metadata = {&attempt->headers}}};
+  }
+  if (shape != Rpc::Shape::kOneOfASeries) ops[count++] = {GRPC_OP_SEND_CLOSE_FROM_CLIENT};
+  if (shape == Rpc::Shape::kUnary) ops[count++] = attempt->ReceiveStatus();
   // Not under the lock, which the channel's thread needs as soon as the answer is there.
   lock.unlock();
   grpc_call_start_batch(attempt->handle, ops, count, attempt.get(), nullptr);
+}
+
+std::shared_ptr<Channel::Try> Channel::TakeStream(const Rpc& rpc) {
+  if (auto resting = resting_.extract(rpc.method)) return std::move(resting.mapped());
+  const Deadline deadline = rpc.shape == Rpc::Shape::kOneOfASeries ? Deadline::max() : rpc.deadline;
+  auto attempt = std::make_shared<Try>();
+  attempt->link = link_;
+  attempt->handle = grpc_channel_create_call(
+      link_.get(), nullptr, GRPC_PROPAGATE_DEFAULTS, completions_,
+      grpc_slice_from_static_string(rpc.method), nullptr, ToGpr(deadline), nullptr);
+  return attempt;
+}
+
+// Deadlines mostly grow, so a run of calls wakes the worker once and not once each.
+void Channel::SetAlarm(Deadline deadline) {
+  if (deadline >= alarm_) return;
+  worker_.After(std::chrono::ceil<Milliseconds>(deadline - Clock::now()),
+                [this] { CancelOverdue(); });
+  alarm_ = deadline;
+}
+
+void Channel::CancelOverdue() {
+  const std::lock_guard lock(mutex_);
+  const Deadline now = Clock::now();
+  if (now < alarm_) return;
+  alarm_ = Deadline::max();
+  Deadline next = Deadline::max();
+  for (const auto& [attempt, owner] : tries_) {
+    const Rpc& rpc = attempt->call->rpc;
+    if (rpc.shape != Rpc::Shape::kOneOfASeries) continue;
+    if (now < rpc.deadline) {
+      next = std::min(next, rpc.deadline);
+    } else if (!std::exchange(attempt->overdue, true)) {
+      grpc_call_cancel_with_status(attempt->handle, GRPC_STATUS_DEADLINE_EXCEEDED, "", nullptr);
+    }
+  }
+  SetAlarm(next);
+}
+
+void Channel::KeepForNextCall(Try& attempt) {
+  grpc_byte_buffer_destroy(std::exchange(attempt.request, nullptr));
+  attempt.answered = false;
+  std::shared_ptr<Call> call;
+  std::shared_ptr<Try> last_owner;
+  {
+    const std::lock_guard lock(mutex_);
+    last_owner = std::move(tries_.extract(&attempt).mapped());
+    call = std::move(attempt.call);
+    if (stopped_) return idle_.notify_all();
+    // A stream that is not kept is cancelled as it goes.
+    if (!attempt.overdue && attempt.link == link_) resting_.emplace(call->rpc.method, last_owner);
+  }
+  call->rpc.on_end({});
 }
 
 void Channel::Advance(Try& attempt, bool ok) {
@@ -210,6 +266,9 @@ void Channel::Advance(Try& attempt, bool ok) {
     attempt.call->pause = kFirstRetryPause;
     attempt.garbled = !attempt.Deliver();
     grpc_byte_buffer_destroy(std::exchange(attempt.reply, nullptr));
+    if (attempt.call->rpc.shape == Rpc::Shape::kOneOfASeries && !attempt.garbled) {
+      return KeepForNextCall(attempt);
+    }
   }
   if (attempt.ending) return End(attempt);
   if (attempt.garbled) grpc_call_cancel(attempt.handle, nullptr);
@@ -241,7 +300,10 @@ void Channel::End(Try& attempt) {
   std::shared_ptr<Try> last_owner;
   {
     const std::lock_guard lock(mutex_);
-    if (!outcome && link_ == attempt.link) link_.reset();
+    if (!outcome && link_ == attempt.link) {
+      resting_.clear();
+      link_.reset();
+    }
     last_owner = std::move(tries_.extract(&attempt).mapped());
     if (stopped_) return idle_.notify_all();
   }

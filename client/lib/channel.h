@@ -21,8 +21,16 @@ struct grpc_completion_queue;
 namespace xrcm::client {
 
 struct Rpc {
+  enum class Shape : uint8_t {
+    kUnary,
+    kStreamOfReplies,
+    // One request and one reply, on a stream that stays open for the method's next call. That saves
+    // about half of gRPC's work at both ends.
+    kOneOfASeries,
+  };
+
   const char* method = nullptr;
-  bool streams = false;
+  Shape shape = Shape::kUnary;
   Deadline deadline = Deadline::max();
   // Called for each try. `repeated` says that an earlier one may have reached the daemon.
   std::function<std::string(bool repeated)> request;
@@ -51,7 +59,12 @@ class Channel {
 
   Status EnsureLink();
   void Begin(const std::shared_ptr<Call>& call);
+  // A stream that the call can go out on. These two need the lock.
+  std::shared_ptr<Try> TakeStream(const Rpc& rpc);
+  void SetAlarm(Deadline deadline);
   void Advance(Try& attempt, bool ok);
+  void KeepForNextCall(Try& attempt);
+  void CancelOverdue();
   void End(Try& attempt);
   void Retry(const std::shared_ptr<Call>& call, const std::string& cause);
 
@@ -65,6 +78,10 @@ class Channel {
   // seconds, and keeps timers running.
   std::shared_ptr<grpc_channel> link_;
   std::map<Try*, std::shared_ptr<Try>> tries_;
+  // For each method, a stream of `link_` that is between two calls of its series.
+  std::map<std::string_view, std::shared_ptr<Try>> resting_;
+  // When the worker next looks for overdue calls of a series, whose streams have no deadline.
+  Deadline alarm_ = Deadline::max();
   bool stopped_ = false;
 
   Thread thread_;

@@ -63,10 +63,12 @@ struct Daemon::Subscription {
 };
 
 template <typename Reply, typename Request, typename Done>
-void Daemon::Call(const char* method, Deadline deadline, Request request, Done done) {
+void Daemon::Call(const char* method, Deadline deadline, Request request, Done done,
+                  Rpc::Shape shape) {
   auto reply = std::make_shared<wire::Decoded<Reply>>();
   channel_.Send({
       .method = method,
+      .shape = shape,
       .deadline = deadline,
       .request = std::move(request),
       .on_message = [reply](std::string_view bytes) { return reply->Parse(bytes); },
@@ -110,7 +112,7 @@ Result<Attached> Daemon::Attach(const std::string& domain, const std::string& ra
 void Daemon::Subscribe(const std::shared_ptr<Subscription>& subscription) {
   channel_.Send({
       .method = XRCM_METHOD("Attach"),
-      .streams = true,
+      .shape = Rpc::Shape::kStreamOfReplies,
       .request =
           [this, subscription](bool) {
             subscription->asked_at = Clock::now();
@@ -268,10 +270,11 @@ void Daemon::Resolve(std::vector<QueueName> names, bool must_exist, Patience pat
                                .must_exist = must_exist});
   };
   Call<xrcm_v1_ResolveReply>(
-      XRCM_METHOD("Resolve"), patience.deadline + kGrace, std::move(encode),
+      XRCM_METHOD("ResolveEach"), patience.deadline + kGrace, std::move(encode),
       [count, done = std::move(done)](const Status& status, const auto& reply) {
         done(ItemsOf<ResolvedQueue>(status, reply, count));
-      });
+      },
+      Rpc::Shape::kOneOfASeries);
 }
 
 void Daemon::Connect(std::vector<ConnectionRequest> requests, Patience patience,
@@ -291,10 +294,11 @@ void Daemon::Connect(std::vector<ConnectionRequest> requests, Patience patience,
                                .patience = wire::From(patience)});
   };
   Call<xrcm_v1_ConnectReply>(
-      XRCM_METHOD("Connect"), patience.deadline + kGrace, std::move(encode),
+      XRCM_METHOD("ConnectEach"), patience.deadline + kGrace, std::move(encode),
       [count, done = std::move(done)](const Status& status, const auto& reply) {
         done(ItemsOf<Grant>(status, reply, count));
-      });
+      },
+      Rpc::Shape::kOneOfASeries);
 }
 
 void Daemon::Disconnect(std::span<const ConnectionId> ids) {

@@ -79,7 +79,8 @@ class Daemon {
   void OnStreamEnd(const std::shared_ptr<Subscription>& subscription, const Status& status);
   // `done` gets the status, and the reply if that is ok.
   template <typename Reply, typename Request, typename Done>
-  void Call(const char* method, Deadline deadline, Request request, Done done);
+  void Call(const char* method, Deadline deadline, Request request, Done done,
+            Rpc::Shape shape = Rpc::Shape::kUnary);
   // Gives `read(reply)`.
   template <typename Reply, typename T, typename Request, typename Read>
   Result<T> Await(const char* method, Deadline deadline, Request request, Read read);

@@ -68,22 +68,39 @@ class Dispatcher {
   Dispatcher(Loop& loop, Node& node, Metrics& metrics)
       : loop_(loop), node_(node), metrics_(metrics), turns_(loop) {}
 
-  // These two are for gRPC's threads.
+  // A request that is to get one reply.
+  struct Pending {
+    grpc::CallbackServerContext* context;
+    Message* reply;
+    Buffers::Charge* unread;             // Where a long reply's charge goes; else null.
+    std::optional<Operation> operation;  // Under which a refusal is counted.
+    std::function<void(const grpc::Status&)> finish;
+    uint32_t uid = 0;
+  };
+
+  // These three are for gRPC's threads.
+
+  void Start(const Message* request, Pending pending, Handler handler) {
+    const Result<Call> call = NewCall(*pending.context);
+    if (!call.ok()) return pending.finish(Refusal(*pending.context, call.error()));
+    pending.uid = call->caller.uid;
+    Queue(
+        *call, request,
+        [this, request, call = *call, pending = std::move(pending), handler = std::move(handler)] {
+          pending_[call.id] = pending;
+          handler(node_, call, *Take(request));
+        });
+  }
 
   grpc::ServerUnaryReactor* Unary(grpc::CallbackServerContext* context, const Message* request,
                                   Message* reply, bool long_reply,
                                   std::optional<Operation> operation, Handler handler) {
     LongReply* charged = long_reply ? new LongReply : nullptr;
     grpc::ServerUnaryReactor* reactor = charged ? charged : context->DefaultReactor();
-    const Result<Call> call = NewCall(*context);
-    if (!call.ok()) {
-      reactor->Finish(Refusal(*context, call.error()));
-      return reactor;
-    }
-    Queue(*call, request, [=, this, call = *call, handler = std::move(handler)] {
-      unary_[call.id] = {context, reactor, charged, reply, call.caller.uid, operation};
-      handler(node_, call, *Take(request));
-    });
+    Start(request,
+          {context, reply, charged ? &charged->unread : nullptr, operation,
+           [reactor](const grpc::Status& status) { reactor->Finish(status); }},
+          std::move(handler));
     return reactor;
   }
 
@@ -113,21 +130,21 @@ class Dispatcher {
       }
       return stream.mapped()->End(code == 0 ? Status() : reply.outcome.error());
     }
-    const Pending call = unary_.extract(reply.call).mapped();
-    if (call.charged && reply.outcome.ok()) {
+    const Pending call = pending_.extract(reply.call).mapped();
+    if (call.unread && reply.outcome.ok()) {
       // Such calls can all be repeated, so nothing is lost with the reply.
       if (Status room = buffers.CheckRoom(call.uid); room.ok()) {
-        call.charged->unread = buffers.Add(call.uid, (*reply.outcome)->ByteSizeLong());
+        *call.unread = buffers.Add(call.uid, (*reply.outcome)->ByteSizeLong());
       } else {
         reply.outcome = room.error();
       }
     }
     if (!reply.outcome.ok()) {
       if (call.operation) metrics_.CountFailure(*call.operation, reply.outcome.code());
-      return call.reactor->Finish(Refusal(*call.context, reply.outcome.error()));
+      return call.finish(Refusal(*call.context, reply.outcome.error()));
     }
     call.reply->GetReflection()->Swap(call.reply, static_cast<Message*>(reply.outcome->get()));
-    call.reactor->Finish(grpc::Status::OK);
+    call.finish(grpc::Status::OK);
   }
 
   AttachStream& StreamToFlush(CallId call) {
@@ -145,15 +162,6 @@ class Dispatcher {
   Buffers buffers;
 
  private:
-  struct Pending {
-    grpc::CallbackServerContext* context;
-    grpc::ServerUnaryReactor* reactor;
-    LongReply* charged;  // The reactor, if it is one.
-    Message* reply;
-    uint32_t uid;
-    std::optional<Operation> operation;  // Under which a refusal is counted.
-  };
-
   // gRPC keeps a request until its call ends, and one that waits must not hold on to megabytes.
   static std::unique_ptr<Message> Take(const Message* request) {
     std::unique_ptr<Message> taken(request->New());
@@ -182,9 +190,50 @@ class Dispatcher {
   Metrics& metrics_;
   Turns turns_;
   std::atomic<uint64_t> last_call_ = 0;
-  std::unordered_map<CallId, Pending> unary_;
+  std::unordered_map<CallId, Pending> pending_;
   std::unordered_map<CallId, AttachStream*> streams_;
   std::set<CallId> unflushed_;
+};
+
+// Calls of one method, one after another on a stream. It reads, waits for the core and writes in
+// turn, so only one thread has it at a time, and a caller who does not read is no longer heard.
+template <typename Request, typename Reply>
+class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
+ public:
+  CallSeries(Dispatcher& calls, grpc::CallbackServerContext* context, Operation operation)
+      : calls_(calls), context_(context), operation_(operation) {
+    this->StartRead(&request_);
+  }
+
+ private:
+  void OnReadDone(bool ok) override {
+    if (!ok) return this->Finish(grpc::Status::OK);
+    const auto finish = [this](const grpc::Status& status) {
+      status.ok() ? this->StartWrite(&reply_) : this->Finish(status);
+    };
+    calls_.Start(
+        &request_,
+        {context_, &reply_, MayGetLongReply(request_) ? &unread_ : nullptr, operation_, finish},
+        [](Node& node, const Call& call, const Message& request) {
+          Handle(node, call, static_cast<const Request&>(request));
+        });
+  }
+
+  void OnWriteDone(bool ok) override {
+    // Clear() would keep the memory.
+    Reply().Swap(&reply_);
+    unread_.reset();
+    ok ? this->StartRead(&request_) : this->Finish(grpc::Status::OK);
+  }
+
+  void OnDone() override { delete this; }
+
+  Dispatcher& calls_;
+  grpc::CallbackServerContext* const context_;
+  const Operation operation_;
+  Request request_;
+  Reply reply_;
+  Buffers::Charge unread_;
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.
@@ -224,6 +273,16 @@ class ClientService final : public v1::Client::CallbackService {
   XRCM_UNARY(CheckQueue, CheckQueueRequest, CheckQueueReply, Handle, std::nullopt)
   XRCM_UNARY(Connect, ConnectRequest, ConnectReply, Handle, Operation::kConnect)
   XRCM_UNARY(Disconnect, DisconnectRequest, DisconnectReply, Handle, std::nullopt)
+  grpc::ServerBidiReactor<v1::ResolveRequest, v1::ResolveReply>* ResolveEach(
+      grpc::CallbackServerContext* context) override {
+    return new CallSeries<v1::ResolveRequest, v1::ResolveReply>(calls_, context,
+                                                                Operation::kResolve);
+  }
+  grpc::ServerBidiReactor<v1::ConnectRequest, v1::ConnectReply>* ConnectEach(
+      grpc::CallbackServerContext* context) override {
+    return new CallSeries<v1::ConnectRequest, v1::ConnectReply>(calls_, context,
+                                                                Operation::kConnect);
+  }
 
  private:
   Dispatcher& calls_;
