@@ -1,10 +1,11 @@
 // What the two ends of a Link stream share: reading, and writing in batches. gRPC's reactions only
-// post to the loop, so all state is the loop thread's.
+// post to the loop, so all state is the loop thread's, but for that of the write in progress.
 #ifndef DAEMON_SERVICES_PEER_STREAM_H_
 #define DAEMON_SERVICES_PEER_STREAM_H_
 
 #include <grpcpp/support/status.h>
 
+#include <atomic>
 #include <deque>
 
 #include "daemon/core/events.h"
@@ -35,10 +36,11 @@ class PeerStream : public Reactor {
   }
 
   void Flush() {
-    if (closed_ || writing_ || queued_.empty()) return;
+    if (closed_ || queued_.empty()) return;
+    if (write_.exchange(Write::kAwaited) != Write::kNone) return;
     outgoing_ = std::move(queued_.front());
     queued_.pop_front();
-    writing_ = true;
+    if (queued_.empty()) write_ = Write::kRunning;
     this->StartWrite(&outgoing_);
   }
 
@@ -56,13 +58,16 @@ class PeerStream : public Reactor {
   virtual void Stop(const grpc::Status& why) = 0;
 
   void ReadNext() { this->StartRead(&incoming_); }
-  bool writing() const { return writing_; }
+  bool writing() const { return write_ != Write::kNone; }
 
   Loop& loop_;
   Node& node_;
   const StreamId id_;
 
  private:
+  // The end of a write wakes the loop only if that has more to send.
+  enum class Write : uint8_t { kNone, kRunning, kAwaited };
+
   static constexpr size_t kBatchBytes = 1 << 20;
   static constexpr size_t kMaxQueuedBatches = 64;
 
@@ -78,9 +83,11 @@ class PeerStream : public Reactor {
   }
 
   void OnWriteDone(bool ok) override {
+    outgoing_ = {};
+    Write running = Write::kRunning;
+    if (ok && write_.compare_exchange_strong(running, Write::kNone)) return;
     loop_.Post([this, ok] {
-      writing_ = false;
-      outgoing_ = {};
+      write_ = Write::kNone;
       if (!ok) return Close(grpc::Status::OK);
       Flush();
     });
@@ -90,7 +97,7 @@ class PeerStream : public Reactor {
   Out outgoing_;
   std::deque<Out> queued_;
   size_t last_batch_bytes_ = 0;
-  bool writing_ = false;
+  std::atomic<Write> write_ = Write::kNone;
   bool closed_ = false;
 };
 
