@@ -71,7 +71,10 @@ cc_unity_library(
 
 cc_binary(
     name = "xrcm-compare",
-    linkopts = ["-Wl,-rpath,$$ORIGIN/../../lib"],
+    linkopts = [
+        "-Wl,-rpath,$$ORIGIN/../../lib",
+        "-Wl,--export-dynamic-symbol=XrcmCountedPass",
+    ],
     deps = [":comparisons"],
 )
 

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <array>
 #include <fstream>
 
 #include "client/bench/compare/simulation.h"
@@ -107,8 +108,11 @@ Json SimulateScale(int peers, int ranks_per_node) {
   const int port = ntohs(address.sin_port);
 
   const TemporaryFile config;
-  std::ofstream(config.path()) << "[peers]\nnodes = 'n[0-" << peers << "]'\nhost = '127.0.0.1'\n"
-                               << "port = " << port << "\n";
+  std::ofstream file(config.path());
+  file << "[peers]\nnodes = 'n[0-" << peers << "]'\n[peers.addresses]\n";
+  for (int peer = 1; peer <= peers; ++peer)
+    file << 'n' << peer << " = '127.0.0.1:" << port << "'\n";
+  file.close();
   return Simulate({.flags = {"--config", config.path()},
                    .task = {{"role", "scale"},
                             {"peers", peers},
@@ -116,18 +120,21 @@ Json SimulateScale(int peers, int ranks_per_node) {
                             {"port", port}}});
 }
 
-double InstructionsIn(const std::string& function, int messages) {
+// For a message, in each of the passes of InstructionsRole.
+std::array<double, 5> SimulateInstructions() {
+  constexpr int kMessages = 1 << 14;
   const TemporaryFile counts;
   Simulate({.wrapper = {"valgrind", "--quiet", "--tool=callgrind", "--collect-atstart=no",
-                        "--toggle-collect=*::" + function + "(*",
+                        "--toggle-collect=XrcmCountedPass", "--dump-after=XrcmCountedPass",
                         "--callgrind-out-file=" + counts.path()},
-            .task = {{"role", "message_rate"}, {"rounds", 1}, {"messages", messages}}});
-  const double instructions = ReadField(counts.path(), "totals");
-  if (instructions == 0) {
-    throw std::runtime_error("callgrind did not find " + function +
-                             "; xrcm-compare needs its symbols");
+            .task = {{"role", "instructions"}, {"messages", kMessages}}});
+  std::array<double, 5> passes;
+  for (size_t pass = 0; pass < passes.size(); ++pass) {
+    const std::string dump = counts.path() + "." + std::to_string(pass + 1);
+    passes[pass] = ReadField(dump, "totals") / kMessages;
+    std::filesystem::remove(dump);
   }
-  return instructions / messages;
+  return passes;
 }
 
 }  // namespace
@@ -210,12 +217,12 @@ void Scale(const Json& request) {
 }
 
 void CountInstructions(const Json& request) {
-  constexpr int kMessages = 1 << 15;
-  const double ours = InstructionsIn("PumpOurs", kMessages);
-  const double raw = InstructionsIn("PumpRaw", kMessages);
-  PrintFigures(
-      {{"xrcm", Rounded(ours)}, {"raw_verbs", Rounded(raw)}, {"extra", Rounded(ours - raw)}},
-      request["json"]);
+  const auto [raw, sends, both, raw_sparse, sends_sparse] = SimulateInstructions();
+  PrintFigures({{"raw_verbs", Rounded(raw)},
+                {"extra_for_post_and_poll", Rounded(sends - raw)},
+                {"extra_with_1_in_16_signalled", Rounded(sends_sparse - raw_sparse)},
+                {"extra_for_post_receive", Rounded(both - sends)}},
+               request["json"]);
 }
 
 }  // namespace xrcm::bench

@@ -1,6 +1,7 @@
 // A resolve and a connect, each beside the least that gRPC and the device take for such work.
 #include <csignal>
 
+#include "absl/synchronization/mutex.h"
 #include "client/bench/compare/echo.h"
 #include "client/bench/compare/raw.h"
 #include "client/bench/compare/roles.h"
@@ -47,8 +48,8 @@ double TimeCachedResolve(Endpoint& endpoint, const Address& address) {
 double TimeConnects(Member& member) {
   std::vector<Endpoint> endpoints;
   return MedianOf(kConnectsPerRound, [&] {
-    Endpoint& endpoint = endpoints.emplace_back(
-        member.domain.CreateEndpoint({.depth = kSendDepth, .max_inline = kInlineBytes}).value());
+    Endpoint& endpoint =
+        endpoints.emplace_back(member.domain.CreateEndpoint({.cq_entries = kSendDepth}).value());
     const Destination peer = endpoint.Resolve(member.AddressOf(1), kWithoutConnecting).value();
     return SecondsFor([&] { endpoint.Connect({&peer, 1}).value(); });
   });
@@ -77,6 +78,8 @@ Json ControlRole(Group& group, const Json& task) {
   const Address self = member.queue.Publish(group.rank()).value();
   const std::string socket = ClusterPath("echo.sock");
   if (group.rank() == 1) {
+    // As the daemon does. Neither side's client can, since the library is a guest in its process.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
     const EchoServer server(socket, self.node);
     group.Gather(server.tls_port());
     group.Barrier();

@@ -24,6 +24,7 @@ void RunCommand(const Json& request) {
 void RunRank(uint16_t hub_port, const Json& task) {
   const std::map<std::string, Json (*)(Group&, const Json&)> roles = {
       {"message_rate", MessageRateRole},
+      {"instructions", InstructionsRole},
       {"control", ControlRole},
       {"wireup", WireUpRole},
       {"scale", ScaleRole}};

@@ -36,9 +36,22 @@ verbs::ReceiveQp RawRank::NewReceiveQp() const {
   return qp;
 }
 
-verbs::RcQp RawRank::NewRcQp() const {
-  // The smallest queues that will do, since a mesh has thousands of them.
-  auto qp = verbs::RcQp::Create(context, pd, send_cq, /*depth=*/1).value();
+PlainSrq RawRank::NewPlainSrq(uint32_t depth) const {
+  ibv_srq_init_attr sizes = {.attr = {.max_wr = depth, .max_sge = 1}};
+  PlainSrq receives(ibv_create_srq(pd.get(), &sizes));
+  if (!receives) CheckSystem(-1, "create an SRQ");
+  return receives;
+}
+
+RcQp RawRank::NewRcQp(const PlainSrq& receives) const {
+  // The smallest queue that will do, since a mesh has thousands of them.
+  ibv_qp_init_attr attributes = {.send_cq = send_cq.get(),
+                                 .recv_cq = receive_cq.get(),
+                                 .srq = receives.get(),
+                                 .cap = {.max_send_wr = 1, .max_send_sge = 1},
+                                 .qp_type = IBV_QPT_RC};
+  RcQp qp(ibv_create_qp(pd.get(), &attributes));
+  if (!qp) CheckSystem(-1, "create an RC QP");
   qp.Modify(verbs::ReceiveQpToInit(port)).value();
   return qp;
 }
@@ -47,11 +60,11 @@ verbs::Path RawRank::PathTo(const verbs::PortAddress& remote) const {
   return verbs::DirectPath({}, port, remote).value();
 }
 
-void RawRank::PostReceives(Buffer& inbox) const {
+void PostReceives(ibv_srq* srq, Buffer& inbox) {
   for (size_t slot = 0; slot < inbox.slots(); ++slot) {
     ibv_sge element = inbox.Element(slot);
     ibv_recv_wr request = {.wr_id = slot, .sg_list = &element, .num_sge = 1}, *bad;
-    CheckCode(ibv_post_srq_recv(srq.get(), &request, &bad), "post a receive");
+    CheckCode(ibv_post_srq_recv(srq, &request, &bad), "post a receive");
   }
 }
 

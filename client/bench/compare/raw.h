@@ -13,9 +13,18 @@
 
 namespace xrcm::bench {
 
-// Both sides of every comparison use these sizes.
-inline constexpr uint32_t kSendDepth = 128;
+// The library's defaults, which the other side of each comparison uses.
+inline constexpr uint32_t kSendDepth = 256;
+inline constexpr uint32_t kSendEntries = 4096;
 inline constexpr uint32_t kInlineBytes = 64;
+
+// An RC mesh shares one receive queue, as MPI's do. verbs_core has no use for either type.
+struct PlainSrq : verbs::Handle<ibv_srq> {
+  explicit PlainSrq(ibv_srq* srq) : Handle(srq) {}
+};
+struct RcQp : verbs::Qp {
+  explicit RcQp(ibv_qp* qp = nullptr) : Qp(qp) {}
+};
 
 struct RawRank {
   // Ranks of a node that name the same file share an XRC domain.
@@ -24,11 +33,10 @@ struct RawRank {
   // Each of these is in INIT.
   verbs::SendQp NewSendQp() const;
   verbs::ReceiveQp NewReceiveQp() const;
-  verbs::RcQp NewRcQp() const;
+  RcQp NewRcQp(const PlainSrq& receives) const;
 
   verbs::Path PathTo(const verbs::PortAddress& remote) const;
-  // Every slot, to the SRQ, with its number as `wr_id`.
-  void PostReceives(Buffer& inbox) const;
+  PlainSrq NewPlainSrq(uint32_t depth) const;
 
   const verbs::Port port;
   const verbs::Context context;
@@ -50,6 +58,9 @@ inline std::span<ibv_wc> PollRaw(ibv_cq* cq, std::span<ibv_wc> slots) {
   }
   return slots.first(count);
 }
+
+// Every slot, with its number as `wr_id`.
+void PostReceives(ibv_srq* srq, Buffer& inbox);
 
 // To RTR.
 void Accept(verbs::Qp& receiver, const verbs::Path& path, verbs::RemoteQp sender);

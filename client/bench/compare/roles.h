@@ -12,6 +12,11 @@ namespace xrcm::bench {
 // One rank. Takes "rounds" and "messages"; gives the time for a message as "ours" and "raw".
 Json MessageRateRole(Group& group, const Json& task);
 
+// One rank, under callgrind. Takes "messages", and sends so many within each of five calls of
+// XrcmCountedPass: with raw verbs, with the library's post and poll, with its receives too, and the
+// first two again with one request in 16 signalled.
+Json InstructionsRole(Group& group, const Json& task);
+
 // Two nodes of one rank. Takes "rounds"; gives "resolve", "empty_call", "cached_resolve",
 // "connect" and "floor".
 Json ControlRole(Group& group, const Json& task);

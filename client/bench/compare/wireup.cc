@@ -111,9 +111,7 @@ Lap WireUpOurs(Group& group, const std::string& name) {
   Member member(group.layout(), {.domain = {.name = name},
                                  .receives = group.size(),
                                  .message_bytes = sizeof(uint64_t),
-                                 .endpoint = {.depth = kSendDepth,
-                                              .max_inline = kInlineBytes,
-                                              .cq_entries = group.size() + kSendDepth}});
+                                 .endpoint = {.cq_entries = group.size() + kSendDepth}});
   member.queue.Publish(group.rank()).value();
   Greeting greeting(member.domain.pd(), group.rank());
 
@@ -140,11 +138,13 @@ Lap WireUpOurs(Group& group, const std::string& name) {
 }
 
 Lap WireUpRc(Group& group, const std::string& name) {
-  const RawRank raw(ClusterPath(name), 1, 2 * group.size());
+  const RawRank raw(ClusterPath(name), group.size(), group.size());
   Buffer inbox(raw.pd.get(), group.size(), sizeof(uint64_t));
+  const PlainSrq receives = raw.NewPlainSrq(group.size());
+  PostReceives(receives.get(), inbox);
   Greeting greeting(raw.pd.get(), group.rank());
   Tally tally(inbox);
-  std::vector<verbs::RcQp> qps(group.size());
+  std::vector<RcQp> qps(group.size());
   std::vector<uint32_t> others;
   for (uint32_t rank = 0; rank < group.size(); ++rank) {
     if (rank != group.rank()) others.push_back(rank);
@@ -154,11 +154,8 @@ Lap WireUpRc(Group& group, const std::string& name) {
     const verbs::Psn psn = verbs::RandomPsn();
     std::vector<Card> cards(group.size(), {raw.port.address, psn});
     for (uint32_t rank : others) {
-      qps[rank] = raw.NewRcQp();
+      qps[rank] = raw.NewRcQp(receives);
       cards[rank].send_qpn = qps[rank].qpn();
-      ibv_sge element = inbox.Element(rank);
-      ibv_recv_wr request = {.wr_id = rank, .sg_list = &element, .num_sge = 1}, *bad;
-      CheckCode(ibv_post_recv(qps[rank].get(), &request, &bad), "post a receive");
     }
     cards = group.Exchange(std::move(cards));
     for (uint32_t rank : others) {
@@ -171,11 +168,12 @@ Lap WireUpRc(Group& group, const std::string& name) {
     }
     group.AwaitOthers();
     ibv_send_wr* bad;
-    for (uint32_t rank : others)
+    for (uint32_t rank : others) {
       CheckCode(ibv_post_send(qps[rank].get(), greeting.To(), &bad), "post");
+    }
     while (tally.sent() < others.size()) tally.Poll(raw.send_cq.get());
   });
-  tally.Verify(group, raw.send_cq.get());
+  tally.Verify(group, raw.receive_cq.get());
   return lap;
 }
 
@@ -184,7 +182,7 @@ Lap WireUpRc(Group& group, const std::string& name) {
 Lap WireUpDaemonless(Group& group, const std::string& name) {
   const RawRank raw(ClusterPath(name), group.size(), group.size());
   Buffer inbox(raw.pd.get(), group.size(), sizeof(uint64_t));
-  raw.PostReceives(inbox);
+  PostReceives(raw.srq.get(), inbox);
   Greeting greeting(raw.pd.get(), group.rank());
   Tally tally(inbox);
   const size_t nodes = group.layout().nodes.size(), per_node = group.size() / nodes;
