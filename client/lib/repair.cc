@@ -131,7 +131,12 @@ void Endpoint::JudgeFirstFailure(Connection& connection, const Slot& slot, const
   const bool was_open = connection.state == Connection::State::kOpen;
   if (was_open) {
     connection.reconnect = true;
-    ReportLost(connection, {EIO, std::string("a request failed: ") + ibv_wc_status_str(wc.status)});
+    std::string cause = std::string("a request failed: ") + ibv_wc_status_str(wc.status);
+    // Where no route is resolved, this is the first sign of a fabric that does not join the nodes.
+    if (wc.status == IBV_WC_RETRY_EXC_ERR) {
+      cause += ". The path is " + connection.grant->path_description + "; try `xrcctl peer ping`";
+    }
+    ReportLost(connection, {EIO, cause});
   }
   StopPosts(connection, Connection::State::kBroken);
 

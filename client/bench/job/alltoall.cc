@@ -284,6 +284,9 @@ class AllToAll {
       if (event->type == XRCM_EVENT_DOMAIN_LOST || event->type == XRCM_EVENT_DEVICE_ERROR) {
         throw std::runtime_error(event->message);
       }
+      if (event->type == XRCM_EVENT_CONNECTION_LOST && event->error == EIO && !others_may_exit_) {
+        Say(layout_.Describe(layout_.rank) + ": " + event->message);
+      }
       if (event->type != XRCM_EVENT_DESTINATION_GONE) continue;
       // Rank 0 may have said that it was done since the last look.
       while (TakeReceived() > 0) {
