@@ -71,9 +71,10 @@ def stubs(tree):
 
 @pytest.fixture
 def start_cluster(tree, request):
-    """Starts clusters that end with the test. It takes the arguments of Cluster after the tree."""
-    def start(*args, **options):
-        cluster = Cluster(tree, *args, **options)
+    """Starts clusters that end with the test. It takes the arguments of Cluster after the tree,
+    and a subclass as `kind`."""
+    def start(*args, kind=Cluster, **options):
+        cluster = kind(tree, *args, **options)
         request.addfinalizer(cluster.close)
         request.node.stash.setdefault(CLUSTERS, []).append(cluster)
         return cluster
