@@ -9,6 +9,7 @@ import os
 import pathlib
 import shutil
 import subprocess
+import time
 
 from harness import Process, wait_until
 
@@ -30,16 +31,14 @@ ETC = {
     "agent": """stty -echo
                 echo agent-ready
                 while read -r n; do
-                  bash -euo pipefail /share/$n.sh </dev/null >/tmp/$n.out 2>&1
-                  status=$?
-                  cp /tmp/$n.out /share/
-                  echo "agent-done $n $status"
+                  (set -euo pipefail; source /share/$n.sh) </dev/null >/share/$n.out 2>&1
+                  echo "agent-done $n $?"
                 done""",
     "systemd/system/agent.service": """[Unit]
         Wants=systemd-journald.service
         After=systemd-journald.service
         [Service]
-        ExecStart=/bin/sh /etc/agent
+        ExecStart=/bin/bash /etc/agent
         Environment=PATH=/usr/sbin:/usr/bin:/share/tree/libexec PAGER=cat
         StandardInput=tty-force
         LimitMEMLOCK=infinity""",
@@ -86,11 +85,15 @@ class Guest:
         self._qemu = Process([
             # So that the guest cannot outlive a test run that is killed.
             "setpriv", "--pdeathsig", "KILL",
-            "qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "1024", "-nic", "none",
+            "qemu-system-x86_64", "-accel", "tcg", "-m", "1024", "-nic", "none",
+            # Newer processors' features, AVX and fast string moves, are slow to emulate.
+            "-cpu", "Westmere",
             "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
             "-kernel", images[0], "-initrd", initramfs,
             # Under load, the kernel's check of the emulated timer can fail and stop the boot.
-            "-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off no_timer_check",
+            # With random addresses, QEMU would translate each library again for each process.
+            "-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off no_timer_check "
+                       "norandmaps",
             "-virtfs", "local,path=/usr,mount_tag=usr,security_model=none,readonly=on,"
                        "multidevs=remap",
             "-virtfs", f"local,path={self.share},mount_tag=share,security_model=none"])
@@ -112,7 +115,13 @@ class Guest:
         return output
 
     def wait_until(self, condition, what):
-        return wait_until(condition, what, DEADLINE)
+        """Asking takes the guest's one processor, so it rests for twice as long in between."""
+        def restfully():
+            start = time.monotonic()
+            if not (value := condition()):
+                time.sleep(2 * (time.monotonic() - start))
+            return value
+        return wait_until(restfully, what, DEADLINE)
 
     def close(self):
         self._qemu.kill()

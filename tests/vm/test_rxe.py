@@ -35,7 +35,8 @@ def test_handles(rxe):
 @pytest.mark.parametrize("routes", [1, 0])
 def test_data_crosses_an_rc_pair_built_from_the_path(rxe, routes):
     words = probe(rxe, f"routes={routes} tclass=104").split()
-    assert {"probe=ok", f"routed={routes}", "global=1", "mtu=1024"} <= set(words), words
+    expected = {"probe=ok", f"routed={routes}", f"queries={routes}", "global=1", "mtu=1024"}
+    assert expected <= set(words), words
 
 
 @pytest.mark.parametrize("routes, step", [(1, "resolving the address"), (0, "INIT->RTR")])
@@ -46,3 +47,16 @@ def test_an_address_that_nobody_has_names_both_gids_and_the_step(rxe, routes, st
 
 def test_a_device_without_xrc_is_named(rxe):
     assert "error=ENOSYS rail default: rxe0 has no XRC" in rxe.run("probe_end port", check=False)
+
+
+def test_the_conformance_tests_without_xrc_give_the_same_answers_as_on_softhca(rxe, start_cluster):
+    def outcomes(output):
+        found = re.findall(r"^\[ +(OK|FAILED|SKIPPED) +\] (\S+?),? .*ms\)$", output, re.MULTILINE)
+        return {name: outcome for outcome, name in found}
+
+    portable = "--gtest_filter=-*Xrc*:*Mlx*"
+    simulated = start_cluster(1, link="roce", no_daemons=True).run(
+        "n0", "verbs_conformance", portable).stdout
+    assert set(outcomes(simulated).values()) == {"OK"}
+    real = rxe.run(f"verbs_conformance '{portable}' --gtest_color=no")
+    assert outcomes(real) == outcomes(simulated)
