@@ -5,12 +5,14 @@
 
 namespace {
 
+using AnyObject = void*;
+
 int RefuseWithErrno() { return errno = EOPNOTSUPP; }
 
 }  // namespace
 
 #define GIVES_NULL(name) \
-  extern "C" void* name() { return RefuseWithErrno(), nullptr; }
+  extern "C" AnyObject name() { return RefuseWithErrno(), nullptr; }
 #define GIVES_ERRNO(name) \
   extern "C" int name() { return RefuseWithErrno(); }
 #define GIVES_MINUS_ONE(name) \
