@@ -253,7 +253,12 @@ def test_bytes_that_are_no_request_get_an_error_and_do_not_fill_the_log(start_si
     client = site.attach("n0", "job")
     lines = site.log("n0").count("\n")
     not_utf8 = b"\x0a\x02\xff\xfe"
-    for name, payload in [*((name, b"\xff" * 9) for name in methods()),
+    # gRPC shows the daemon an unreadable message on a stream as the stream's end.
+    streams = {"ResolveEach", "ConnectEach"}
+    for name in streams:
+        call = client.caller.channel.stream_stream(f"/xrcm.v1.Client/{name}")
+        assert list(call(iter([b"\xff" * 9]), DEADLINE)) == []
+    for name, payload in [*((name, b"\xff" * 9) for name in methods().keys() - streams),
                           *[("Attach", not_utf8), ("EvictPeer", not_utf8)] * 50]:
         with pytest.raises(Refused):
             client.caller.send(name, payload)()

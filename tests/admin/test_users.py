@@ -67,7 +67,8 @@ def test_a_user_cannot_touch_another_users_domain(site):
         bob.attach("job", create=False)
     for method in ("Attach", "Detach", "CreateReceiveQp", "ModifyReceiveQp", "QueryReceiveQp",
                    "RegisterReceiveQp", "UnregisterReceiveQp", "ReserveQueue", "PublishQueue",
-                   "WithdrawQueue", "Resolve", "CheckQueue", "Connect", "Disconnect"):
+                   "WithdrawQueue", "Resolve", "CheckQueue", "Connect", "Disconnect",
+                   "ResolveEach", "ConnectEach"):
         with refused(errno.ESTALE, "no such client"):
             bob.call(method, client_id=alice.id)
     assert site.objects() == before
