@@ -204,6 +204,7 @@ void Endpoint::OnQpReady(Step& step) {
   by_qpn_.Insert(Value(connection.send_qp.qpn()), &connection);
   connection.qp = connection.send_qp.get();
   connection.state = Connection::State::kOpen;
+  connection.attempts = 0;
   if (std::exchange(connection.repairing, false)) {
     domain_.events().Push({.type = XRCM_EVENT_CONNECTION_REPAIRED,
                            .endpoint = this,
@@ -221,12 +222,13 @@ void Endpoint::OnAttemptFailed(Connection& connection, const Error& error) {
                        (connection.repairing && error.code != EHOSTUNREACH && error.code != ESTALE);
   const Milliseconds pause(10 << std::min<int>(connection.attempts, 6));
   if (passing && Clock::now() + pause < connection.deadline) {
+    if (connection.attempts == 0) connection.first_cause = error.message;
     connection.attempts += connection.attempts < UINT8_MAX ? 1 : 0;
     connection.state = Connection::State::kWanted;
     return After(pause, [&connection](Endpoint& self) { self.to_connect_.push_back(&connection); });
   }
-  connection.failure =
-      Error{error.code, "connect to " + Quote(*connection.node) + ": " + error.message};
+  connection.failure = Error{error.code, "connect to " + Quote(*connection.node) + ": " +
+                                             connection.WithFirstCause(error.message)};
   connection.failure_reported = false;
   connection.retry_at = Clock::now() + kFailurePause;
 }

@@ -83,6 +83,9 @@ struct Connection : Lane {
 
   // Posts wait until the caller has taken every verdict, which keeps their order.
   bool has_verdicts() const { return !held.empty() || untaken != 0; }
+  std::string WithFirstCause(const std::string& cause) const {
+    return attempts == 0 || cause == first_cause ? cause : cause + ". At first: " + first_cause;
+  }
 
   Endpoint* endpoint = nullptr;
   const std::string* node = nullptr;
@@ -103,6 +106,8 @@ struct Connection : Lane {
   Deadline deadline;
   uint8_t rounds = 0;    // Of the current attempt.
   uint8_t attempts = 0;  // That have failed in a row.
+  // Why the first of those failed. The last is often only cut short by the deadline.
+  std::string first_cause;
   // Whether to connect again once it has drained.
   bool reconnect = false;
   // The application has been told that it is lost, and not yet that it is repaired.

@@ -111,7 +111,8 @@ Status Endpoint::AwaitAll(std::span<xrcm_destination* const> destinations, Deadl
                                ": poll the requests of the last connection first"};
     }
     return Error{ETIMEDOUT, (destination.known() ? "connect to " : "resolve ") +
-                                NameOf(destination) + ": no answer in time"};
+                                NameOf(destination) + ": " +
+                                destination.connection->WithFirstCause("no answer in time")};
   }
   return {};
 }

@@ -5,7 +5,7 @@ import random
 import time
 
 import pytest
-from harness import Rank, wait_until
+from harness import Rank, Refused, wait_until
 from scenario import assert_flawless, finish_traffic, start_traffic
 
 IMPATIENT = "[timers]\nreconnect_ms = 50\nmax_wait_ms = 1000\npoll_ms = 50\nrotation_ms = 50\n"
@@ -56,6 +56,19 @@ def test_a_connect_fails_during_a_partition_and_works_after_it(cluster):
     sender.connect()
     sender.send(destination, "healed")
     cluster.wait_for_objects(send_qps=1, recv_qps=1)
+
+
+def test_a_connect_that_runs_out_of_time_keeps_the_cause_of_its_first_try(start_cluster):
+    cluster = start_cluster(2, link="roce")
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    sender.reach(target, flags=0)
+    cluster.fault("fabric-cut", "n1")
+    sender.begin("connect", timeout_ms=3000)
+    wait_until(lambda: "no path" in cluster.log("n0"), "the first try")
+    cluster.fault("partition", "n1")
+    with pytest.raises(Refused, match="no path on softhca0/1") as refused:
+        sender.finish()
+    assert refused.value.errno == errno.ETIMEDOUT
 
 
 @pytest.mark.asan

@@ -5,6 +5,7 @@ import errno
 import by_hand as v
 import pytest
 from harness import Rank, wait_until
+from harness.rank import MUST_EXIST
 from relay import without_events
 from scenario import finish_traffic, stopped, verdicts
 
@@ -34,7 +35,15 @@ def test_a_dead_rank_is_gone_and_what_was_behind_it_can_be_posted_again(cluster,
     first = sender.poll(count=1)
     assert first[0]["status"] == v.WC_REM_INV_REQ_ERR
 
-    sender.describe(destination=1)
+    def repaired():
+        sender.reach(survivor, flags=0)  # This advances the repair, and takes no verdict.
+        return "connection repaired" in [event["type"] for event in sender.events()]
+
+    assert sender.event("destination gone")["destination"] == 0
+    assert sender.event("connection lost")["node"] == "n1"
+    wait_until(repaired, "the repair")
+    for _ in range(2):  # Round trips, behind the one that finds the survivor's number current.
+        sender.refusal("resolve", addresses=[["n1", 9]], flags=MUST_EXIST)
     assert sender.refusal("post", destination=1, requests=[{}], wait_ms=0).errno == errno.EAGAIN
     done = first + sender.poll(count=2)
     assert [(each["id"], each["destination"], each["verdict"]) for each in done] == list(
@@ -43,9 +52,6 @@ def test_a_dead_rank_is_gone_and_what_was_behind_it_can_be_posted_again(cluster,
     sender.send(1, "a")
     assert survivor.texts() == ["before", "a"]
     assert sender.refusal("post", destination=0, requests=[{}]).errno == errno.EPIPE
-    assert sender.event("destination gone")["destination"] == 0
-    assert sender.event("connection lost")["node"] == "n1"
-    assert sender.event("connection repaired")["node"] == "n1"
     cluster.wait_for_objects(send_qps=1, recv_qps=1)
 
 
