@@ -1,8 +1,11 @@
-"""tools/tally, which writes the last lines of tools/test and decides its exit status."""
+"""The last lines of tools/test and its exit status, which tools/tally decides."""
 
 import json
 import pathlib
+import shutil
 import subprocess
+
+import pytest
 
 TALLY = pathlib.Path(__file__).parents[2] / "tools/tally"
 
@@ -52,3 +55,25 @@ def test_a_program_that_fails_after_its_cases_have_passed_counts(tmp_path):
                        "testActionOutput": [{"name": "test.xml", "uri": report.as_uri()}]}}))
     status, lines = tally(tmp_path, "asan 3 5\n")
     assert (status, lines[-2:]) == (1, ["failed (asan): //leaky", "1 passed, 1 failed"])
+
+
+@pytest.mark.parametrize("setup, lint, last", [
+    ("true", "true", "0 passed, 0 failed"),
+    ("false", "true", "0 passed, 1 failed"),
+    ("true", "false", "0 passed, 1 failed"),
+    ("true", "kill -INT 0", "0 passed, 1 failed"),
+    ("kill -TERM $PPID", "true", "0 passed, 1 failed"),
+])
+def test_the_totals_come_last_however_the_run_goes(tmp_path, setup, lint, last):
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for name in ("test", "tally"):
+        shutil.copy(TALLY.with_name(name), tools)
+    for name, script in (("setup", setup), ("lint", lint)):
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    # A session of its own, so that the signals reach nothing else.
+    done = subprocess.run(["env", "--default-signal", tools / "test", "lint"],
+                          capture_output=True, text=True, start_new_session=True)
+    assert done.stdout.splitlines()[-1] == last
+    assert (done.returncode == 0) == last.endswith(" 0 failed")
