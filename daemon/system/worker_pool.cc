@@ -1,9 +1,18 @@
 #include "daemon/system/worker_pool.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <utility>
 
 namespace xrcm::daemon {
+namespace {
+
+// A waiting job takes more memory than the QP that it makes, and malloc keeps what is freed. After
+// a backlog of this many, that is worth the milliseconds that it takes to give it back.
+constexpr size_t kLongBacklog = 1024;
+
+}  // namespace
 
 WorkerPool::~WorkerPool() {
   {
@@ -21,6 +30,7 @@ void WorkerPool::Submit(uint64_t group, std::function<void()> work) {
     if (threads_.size() < std::min(++unfinished_, max_threads_)) {
       threads_.emplace_back([this] { Serve(); });
     }
+    had_backlog_ |= unfinished_ >= kLongBacklog;
   }
   more_.notify_one();
 }
@@ -40,7 +50,11 @@ void WorkerPool::Serve() {
     lock.unlock();
     std::exchange(work, nullptr)();
     lock.lock();
-    --unfinished_;
+    if (--unfinished_ == 0 && std::exchange(had_backlog_, false)) {
+      lock.unlock();
+      malloc_trim(0);
+      lock.lock();
+    }
   }
 }
 

@@ -32,6 +32,7 @@ class WorkerPool {
   std::map<uint64_t, std::deque<std::function<void()>>> queues_;
   uint64_t last_group_ = 0;
   size_t unfinished_ = 0;
+  bool had_backlog_ = false;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
 };
