@@ -78,8 +78,10 @@ void PrintRows(const Json& rows) {
               "baseline", "target");
   for (const auto& [key, row] : rows.items()) {
     PrintRow(key + (row.contains("modelled") ? " (modelled)" : ""), row);
-    if (row.contains("without_cost_model"))
-      PrintRow("  without the cost model", row["without_cost_model"]);
+    for (const auto& [part, name] : {std::pair("without_cost_model", "  without the cost model"),
+                                     {"vs_health_check", "  against the daemon's health check"}}) {
+      if (row.contains(part)) PrintRow(name, row[part]);
+    }
   }
 }
 
@@ -160,6 +162,8 @@ void Compare(const Json& request) {
       rows[kResolve.key] = Judged(kResolve, times["resolve"], times["empty_call"]);
       rows[kResolve.key]["cached"] =
           Rounded(times["cached_resolve"].get<double>() * kResolve.per_second);
+      rows[kResolve.key]["vs_health_check"] =
+          Ratios(kResolve, times["resolve"], times["health_check"]);
     }
     if (wanted(kConnect)) rows[kConnect.key] = Judged(kConnect, times["connect"], times["floor"]);
   }
@@ -205,6 +209,8 @@ void Scale(const Json& request) {
                 {"kib_per_peer", Rounded(all["bytes_per_peer"].get<double>() / 1024)},
                 {"bytes_per_qp", std::lround(all["bytes_per_qp"].get<double>())},
                 {"store_bytes_per_qp", std::lround(all["store_bytes_per_qp"].get<double>())},
+                {"daemon_mib", Rounded(all["bytes"].get<double>() / (1 << 20))},
+                {"daemon_peak_mib", Rounded(all["peak_bytes"].get<double>() / (1 << 20))},
                 {"us_per_qp", Rounded(1e6 * per_qp(all))},
                 {"us_per_qp_at_a_tenth", Rounded(1e6 * per_qp(tenth))},
                 {"time_per_qp_vs_tenth", Rounded(per_qp(all) / per_qp(tenth))},

@@ -88,6 +88,8 @@ Json ControlRole(Group& group, const Json& task) {
 
   const std::string tls_address = "127.0.0.1:" + std::to_string(group.Gather(0)[1]);
   EchoClient local(LocalChannel(socket));
+  // It never reaches the daemon's loop, so it shows what gRPC's callback server costs by itself.
+  EchoClient health(LocalChannel(FirstNode("status")["socket"]), "/grpc.health.v1.Health/Check");
   EchoClient remote(TlsChannel(tls_address, self.node, group.layout().NodeOf(1)));
   const RawRank raw(ClusterPath("floor.xrcd"), 1, kSendDepth);
   Json result;
@@ -98,6 +100,8 @@ Json ControlRole(Group& group, const Json& task) {
         MedianOf(kCallsPerRound, [&] { return TimeResolve(member.endpoint, self); }));
     result["empty_call"].push_back(
         MedianOf(kCallsPerRound, [&] { return SecondsFor([&] { local.Call(); }); }));
+    result["health_check"].push_back(
+        MedianOf(kCallsPerRound, [&] { return SecondsFor([&] { health.Call(); }); }));
     result["connect"].push_back(TimeConnects(member));
     std::this_thread::sleep_for(kSettle);
     result["floor"].push_back(TimeFloors(raw, local, remote));

@@ -10,8 +10,6 @@
 namespace xrcm::bench {
 namespace {
 
-constexpr char kEchoMethod[] = "/Echo/Call";
-
 grpc::ByteBuffer EmptyMessage() {
   const grpc::Slice nothing;
   return grpc::ByteBuffer(&nothing, 1);
@@ -112,7 +110,8 @@ void EchoServer::Serve() {
   }
 }
 
-EchoClient::EchoClient(std::shared_ptr<grpc::Channel> channel) : stub_(std::move(channel)) {
+EchoClient::EchoClient(std::shared_ptr<grpc::Channel> channel, std::string method)
+    : method_(std::move(method)), stub_(std::move(channel)) {
   Call();
 }
 
@@ -120,7 +119,7 @@ void EchoClient::Call() {
   grpc::ClientContext context;
   grpc::ByteBuffer reply;
   grpc::Status status;
-  const auto call = stub_.PrepareUnaryCall(&context, kEchoMethod, EmptyMessage(), &queue_);
+  const auto call = stub_.PrepareUnaryCall(&context, method_, EmptyMessage(), &queue_);
   call->StartCall();
   call->Finish(&reply, &status, this);
   void* tag;

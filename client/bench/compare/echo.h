@@ -14,6 +14,8 @@
 
 namespace xrcm::bench {
 
+inline constexpr char kEchoMethod[] = "/Echo/Call";
+
 // A key or certificate of the enclosing cluster, such as "n0.crt".
 std::string Pem(const std::string& name);
 
@@ -45,11 +47,12 @@ class EchoServer {
 // For one thread. It is connected once it is constructed.
 class EchoClient {
  public:
-  explicit EchoClient(std::shared_ptr<grpc::Channel> channel);
+  explicit EchoClient(std::shared_ptr<grpc::Channel> channel, std::string method = kEchoMethod);
 
   void Call();
 
  private:
+  const std::string method_;
   grpc::GenericStub stub_;
   grpc::CompletionQueue queue_;
 };

@@ -17,8 +17,8 @@ Json MessageRateRole(Group& group, const Json& task);
 // first two again with one request in 16 signalled.
 Json InstructionsRole(Group& group, const Json& task);
 
-// Two nodes of one rank. Takes "rounds"; gives "resolve", "empty_call", "cached_resolve",
-// "connect" and "floor".
+// Two nodes of one rank. Takes "rounds"; gives "resolve", "empty_call", "health_check",
+// "cached_resolve", "connect" and "floor".
 Json ControlRole(Group& group, const Json& task);
 
 // Any layout. Takes "rounds"; gives "ours", "rc" and "daemonless", and each one's QPs in "qps".

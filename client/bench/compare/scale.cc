@@ -17,9 +17,12 @@ namespace {
 constexpr std::chrono::microseconds kResolveGap{500};
 constexpr std::chrono::seconds kIdleResolves{1};
 
-double DaemonBytes() {
+// For the daemon to give back the memory that the waiting requests took.
+constexpr std::chrono::milliseconds kAfterBurst{300};
+
+double DaemonBytes(const std::string& field = "RssAnon") {
   const pid_t daemon = FirstNode("status")["daemon_pid"];
-  return 1024 * ReadField("/proc/" + std::to_string(daemon) + "/status", "RssAnon");
+  return 1024 * ReadField("/proc/" + std::to_string(daemon) + "/status", field);
 }
 
 double StoreBytes() {
@@ -83,11 +86,14 @@ Json ScaleRole(Group& group, const Json& task) {
     connect_seconds = SecondsFor([&] { peers.Connect(std::string(member.domain.name()), ranks); });
   });
   RequireReceiveQps(qps);
+  std::this_thread::sleep_for(kAfterBurst);
   Json result = {{"receive_qps", qps},
                  {"link_seconds", link_seconds},
                  {"bytes_per_peer", (linked - alone) / count},
                  {"connect_seconds", connect_seconds},
                  {"bytes_per_qp", (DaemonBytes() - linked) / qps},
+                 {"bytes", DaemonBytes("VmRSS")},
+                 {"peak_bytes", DaemonBytes("VmHWM")},
                  {"store_bytes_per_qp", (StoreBytes() - empty_store) / qps},
                  {"idle_p99", Quantile(idle, 0.99)},
                  {"busy_p99", Quantile(busy, 0.99)}};
