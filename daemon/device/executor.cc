@@ -24,6 +24,14 @@ JobResult WithoutValue(const Status& status) {
 
 Error DomainEnded() { return {ECANCELED, "the domain has ended"}; }
 
+JobResult Create(DeviceDomain& device, QpId qp, const std::vector<verbs::QpChange>& changes) {
+  const Result<verbs::Qpn> qpn = device.CreateQp(qp, changes);
+  if (qpn.ok()) return JobValue(Value(*qpn));
+  if (qpn.code() != ENOMEM) return qpn.error();
+  return Error{ENOMEM, StrCat(qpn.error().message, "; it states a limit of ", device.port().max_qp,
+                              ", but may run out sooner")};
+}
+
 JobResult Modify(DeviceDomain& domain, const job::ModifyQp& work) {
   XRCM_ASSIGN_OR_RETURN(const ibv_qp_attr attributes, FromWire(work.attributes));
   const verbs::QpChange change(attributes, static_cast<int>(work.mask));
@@ -142,25 +150,21 @@ void Executor::Start(const effect::RunJob& job, const job::CloseDomain&) {
 }
 
 void Executor::Start(const effect::RunJob& job, const job::CreateQp& work) {
-  const auto create = [this, job = job.id, id = job.domain,
-                       qp = work.qp](std::vector<verbs::QpChange> changes) {
-    OnDomain(job, id, [qp, changes = std::move(changes)](DeviceDomain& device) -> JobResult {
-      const Result<verbs::Qpn> qpn = device.CreateQp(qp, changes);
-      if (qpn.ok()) return JobValue(Value(*qpn));
-      if (qpn.code() != ENOMEM) return qpn.error();
-      return Error{ENOMEM, StrCat(qpn.error().message, "; it states a limit of ",
-                                  device.port().max_qp, ", but may run out sooner")};
-    });
-  };
-  if (!work.sender) return create({});
+  if (!work.sender) {
+    return OnDomain(job.id, job.domain,
+                    [qp = work.qp](DeviceDomain& device) { return Create(device, qp, {}); });
+  }
   const job::RemoteSender& sender = *work.sender;
   WithRoute(job.domain, sender.node, sender.address,
-            [this, job = job.id, create,
+            [this, job = job.id, id = job.domain, qp = work.qp,
              remote = verbs::RemoteQp{verbs::Qpn{sender.qpn}, verbs::Psn{sender.psn}},
-             timers = verbs::Timers{.min_rnr_timer = sender.min_rnr_timer}](const auto& route) {
-              if (!route.ok()) return Finish(job, route.error());
-              create({verbs::ReceiveQpToInit(route->local),
-                      verbs::ReceiveQpToRtr(route->path, remote, timers)});
+             timers = verbs::Timers{.min_rnr_timer = sender.min_rnr_timer}](const auto& found) {
+              if (!found.ok()) return Finish(job, found.error());
+              OnDomain(job, id, [qp, remote, timers, route = *found](DeviceDomain& device) {
+                return Create(device, qp,
+                              {verbs::ReceiveQpToInit(route->local),
+                               verbs::ReceiveQpToRtr(route->path, remote, timers)});
+              });
             });
 }
 
@@ -207,9 +211,10 @@ void Executor::CountLeakedHandles(size_t count) {
 }
 
 void Executor::Start(const effect::RunJob& job, const job::ResolvePath& work) {
-  WithRoute(job.domain, work.node, work.remote, [this, job = job.id](const Result<Route>& route) {
-    if (!route.ok()) return Finish(job, route.error());
-    Finish(job, JobValue(ToWire(route->path, verbs::DescribeEnds(route->local, route->remote))));
+  WithRoute(job.domain, work.node, work.remote, [this, job = job.id](const auto& found) {
+    if (!found.ok()) return Finish(job, found.error());
+    const Route& route = **found;
+    Finish(job, JobValue(ToWire(route.path, verbs::DescribeEnds(route.local, route.remote))));
   });
 }
 
@@ -274,12 +279,12 @@ void Executor::WithRoute(DomainId id, const std::string& peer, const v1::PortAdd
   }
   lookup = std::make_shared<RouteLookup>(RouteLookup{remote, {}, {std::move(user)}});
   const auto resolve = [peer, address, device = domain->device,
-                        paths = &domain->rail->paths]() -> Result<Route> {
+                        paths = &domain->rail->paths]() -> Result<SharedRoute> {
     Route route{device->port()};
     XRCM_RETURN_IF_ERROR(verbs::CheckActive(route.local));
     XRCM_ASSIGN_OR_RETURN(route.remote, FromWire(address));
     XRCM_ASSIGN_OR_RETURN(route.path, paths->Get(peer, device->rail(), route.local, route.remote));
-    return route;
+    return std::make_shared<const Route>(std::move(route));
   };
   domain->rail->network.Submit(Raw(id), [this, lookup, resolve]() mutable {
     loop_.Post([lookup = std::move(lookup), route = resolve()] {

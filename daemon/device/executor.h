@@ -48,11 +48,13 @@ class Executor {
     verbs::PortAddress remote;
     verbs::Path path;
   };
-  using RouteUser = std::function<void(const Result<Route>&)>;
+  // Shared, since a large job's start leaves tens of thousands of jobs waiting with one each.
+  using SharedRoute = std::shared_ptr<const Route>;
+  using RouteUser = std::function<void(const Result<SharedRoute>&)>;
   // Jobs wait here for a route, so that a peer that does not answer ties up one thread at most.
   struct RouteLookup {
     std::string remote;  // The serialised address.
-    std::optional<Result<Route>> route;
+    std::optional<Result<SharedRoute>> route;
     std::vector<RouteUser> waiting;
   };
   struct OpenDomain {
