@@ -93,6 +93,7 @@ class SharedQueue {
     Claim claim;
   };
 
+  SharedQueue() = default;
   explicit SharedQueue(QueueHeader* header) : header_(header), shape_(header->shape) {}
 
   QueueHeader& header() const { return *header_; }
@@ -210,12 +211,9 @@ struct alignas(128) CompletionRing {
   // Fetches the next word from the core that polls it, while the sender fills its slot.
   void PrefetchTail() { PrefetchForWrite(&Word(tail.load(std::memory_order_relaxed), order)); }
 
-  // For the owner: the word at `position`, once it has been published.
-  std::optional<Completion> Read(uint64_t position) {
-    const Completion word = Word(position, order).load();
-    if (word.lap != Lap(position, order)) return std::nullopt;
-    return word;
-  }
+  // For the owner: whether the word at `position` has been published, and the word if so.
+  bool Has(uint64_t position) { return Read(position).lap == Lap(position, order); }
+  Completion Read(uint64_t position) { return Word(position, order).load(); }
 
   // For the owner: replaces a word that it has not consumed yet.
   void Rewrite(uint64_t position, Completion word) {

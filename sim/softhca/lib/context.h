@@ -63,7 +63,7 @@ class Context : private verbs_context {
   int CheckUsable() const;
 
   // Has the broker run a command, and takes as long as the cost model says.
-  Reply Command(const Request& request, int fd = -1, Fd* received = nullptr);
+  [[gnu::noinline]] Reply Command(const Request& request, int fd = -1, Fd* received = nullptr);
   // For a request that gets no reply.
   void Tell(const Request& request) { SendMessage(socket_.get(), &request, sizeof(request), -1); }
 

@@ -53,9 +53,8 @@ int Cq::Drain(int count, ibv_wc* wc) {
       send.queue->retired.store(send.retired, std::memory_order_release);
       // Starting again at the front keeps a large CQ's memory untouched.
       first_send_ = --send_count_ == 0 ? 0 : first_send_ + 1;
-    } else if (const std::optional<Completion> word = ring_.Read(head_)) {
-      ++head_;
-      got += Receive(*word, &wc[got]);
+    } else if (ring_.Has(head_)) {
+      got += Receive(ring_.Read(head_++), &wc[got]);
     } else {
       break;
     }
@@ -72,7 +71,7 @@ bool Cq::Receive(Completion word, ibv_wc* wc) {
 }
 
 void Cq::LookAhead() {
-  for (seen_ = std::max(seen_, head_); ring_.Read(seen_);) ++seen_;
+  for (seen_ = std::max(seen_, head_); ring_.Has(seen_);) ++seen_;
 }
 
 void Cq::GrantRoom() {
@@ -99,7 +98,7 @@ void Cq::Arm(bool solicited_only) {
   const bool any = !solicited_only || (ring_.armed & 3) == CompletionRing::kAny;
   ring_.armed = head_ << 2 | (any ? CompletionRing::kAny : CompletionRing::kSolicited);
   // Mellanox's adapters raise an event for what has not been polled yet, and programs count on it.
-  const bool waiting = send_count_ != 0 || ring_.Read(head_);
+  const bool waiting = send_count_ != 0 || ring_.Has(head_);
   lock.unlock();
   if (waiting) Notify(/*solicited=*/false);
 }
@@ -142,7 +141,7 @@ void Cq::Discard(uint32_t id) {
   LookAhead();
   uint64_t kept_from = seen_;
   for (uint64_t position = seen_; position-- > head_;) {
-    const Completion word = ring_.Read(position).value_or(Completion{.sink = id});
+    const Completion word = ring_.Has(position) ? ring_.Read(position) : Completion{.sink = id};
     if (word.sink != id) {
       ring_.Rewrite(--kept_from, word);
     } else if (ReceiveQueue* queue = sinks_.at(id).queue; queue->header().alive) {

@@ -45,7 +45,7 @@ class Cq : public Object, public ibv_cq_ex {
   void Fill(ibv_async_event& event) override { event.element.cq = ibv_cq_ex_to_cq(this); }
   Page page() const { return page_; }
 
-  int Poll(int count, ibv_wc* wc);
+  [[gnu::flatten]] int Poll(int count, ibv_wc* wc);
   void Arm(bool solicited_only);
 
   // A sink names one source of receive completions on the ring.

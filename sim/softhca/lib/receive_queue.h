@@ -24,7 +24,7 @@ class ReceiveQueue {
   Page page() const { return page_; }
   QueueHeader& header() const { return shared_.header(); }
 
-  int Post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
+  [[gnu::flatten]] int Post(ibv_recv_wr* wr, ibv_recv_wr** bad_wr);
 
   // Turns a word of a completion ring into a completion, and frees its slot. False if the word
   // stands for none. Without `wc` the completion is thrown away.

@@ -30,7 +30,7 @@ class Retrier {
   void Stop();
 
   // The caller must not hold the queue's lock.
-  void Watch(SendQueue* queue);
+  [[gnu::noinline]] void Watch(SendQueue* queue);
   void Forget(SendQueue* queue);
 
   // Lends the caller's time, which is quicker than waiting for the thread to wake.
@@ -40,7 +40,7 @@ class Retrier {
 
  private:
   void Run();
-  void PollWatched();
+  [[gnu::noinline]] void PollWatched();
   // Gives the time of the next retry that is due.
   Clock::time_point RetryAll(Clock::time_point now);
 

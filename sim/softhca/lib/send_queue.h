@@ -33,7 +33,8 @@ class SendQueue {
   SendQueue(Context& context, Cq& cq, const Reply& created, const ibv_qp_cap& cap, bool signal_all);
 
   // As ibv_post_send. With `all_or_none`, a list that has a bad request posts nothing.
-  int Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none = false);
+  // A short send is one flat function, which keeps its state in registers; the rest is noinline.
+  [[gnu::flatten]] int Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none = false);
 
   // For the Retrier. Gives the time to come back, if anything still waits.
   std::optional<Clock::time_point> Retry(Clock::time_point now);
@@ -57,8 +58,8 @@ class SendQueue {
   // Makes one attempt at the oldest request. False if it must be tried again.
   bool Advance(const ibv_send_wr& wr);
   ibv_wc_status Execute(const ibv_send_wr& wr, uint32_t* length);
-  bool MayRetry(ibv_wc_status reason);
-  void Store(const ibv_send_wr& wr);
+  [[gnu::noinline]] bool MayRetry(ibv_wc_status reason);
+  [[gnu::noinline]] void Store(const ibv_send_wr& wr);
   ibv_qp_state State() const;
 
   Context& context_;

@@ -88,25 +88,26 @@ ibv_wc_status Transport::Respond(const Message& message, uint32_t packets) {
   if (duplicate && !Fetches(opcode)) return IBV_WC_SUCCESS;
   next_expected_ = (status_.expected_psn + (duplicate ? 0 : packets)) & kMask24;
 
-  std::optional<Target> target = FindTarget(message.wr.qp_type.xrc.remote_srqn);
-  if (target && arena_.At<ContextRecord>(target->owner)->Ended()) {
+  Target target;
+  bool found = FindTarget(message.wr.qp_type.xrc.remote_srqn, target);
+  if (found && arena_.At<ContextRecord>(target.owner)->Ended()) {
     // Whoever has seen the owner end may rely on its objects being gone.
     context_.Command({Op::kSync});
-    target = FindTarget(message.wr.qp_type.xrc.remote_srqn);
+    found = FindTarget(message.wr.qp_type.xrc.remote_srqn, target);
   }
-  if (!target) return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR);
+  if (!found) return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR);
   if (!Enabled(opcode) || message.length > longest_agreed_) {
     return Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR);
   }
   // A duplicate read is done again. A duplicate atomic has no saved result to be answered with.
   if (IsAtomic(opcode)) {
-    if (!duplicate) return Atomic(*target, message);
-    return arena_.At<ContextRecord>(target->owner)->Ended() ? AnswerTo(*target, Copied::kGone)
-                                                            : kNoAnswer;
+    if (!duplicate) return Atomic(target, message);
+    return arena_.At<ContextRecord>(target.owner)->Ended() ? AnswerTo(target, Copied::kGone)
+                                                           : kNoAnswer;
   }
 
   const bool send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
-  const ibv_wc_status answer = send ? Send(*target, message) : Rdma(*target, message);
+  const ibv_wc_status answer = send ? Send(target, message) : Rdma(target, message);
   if (answer == IBV_WC_SUCCESS) {
     auto& counters = arena_.NodeOf(*device_).delivered;
     counters[context_.serial() % std::size(counters)].bytes.fetch_add(message.length,
@@ -115,23 +116,22 @@ ibv_wc_status Transport::Respond(const Message& message, uint32_t packets) {
   return answer;
 }
 
-std::optional<Target> Transport::FindTarget(uint32_t srqn) const {
+bool Transport::FindTarget(uint32_t srqn, Target& target) const {
   const bool xrc = own_.type != IBV_QPT_RC;
   const std::atomic<Page>* entry = xrc ? arena_.Srq(*device_, srqn) : nullptr;
   const Page page = !xrc ? peer_->sink.queue : entry != nullptr ? entry->load() : 0;
-  if (page == 0) return std::nullopt;
+  if (page == 0) return false;
   QueueHeader& header = *arena_.At<QueueHeader>(page);
   // XRC checks keys against the PD of the SRQ, since its receive QP has none.
-  const Target target = {.device = device_,
-                         .queue = SharedQueue(&header),
-                         .sink = xrc ? header.sink : peer_->sink,
-                         .owner = header.owner,
-                         .pd = xrc ? header.pd : peer_->pd,
-                         .queue_pd = header.pd};
+  target = {.device = device_,
+            .queue = SharedQueue(&header),
+            .sink = xrc ? header.sink : peer_->sink,
+            .owner = header.owner,
+            .pd = xrc ? header.pd : peer_->pd,
+            .queue_pd = header.pd};
   const bool in_domain = header.xrcd == peer_->xrcd;
   std::atomic_thread_fence(std::memory_order_acquire);
-  if (!in_domain || !header.alive) return std::nullopt;
-  return target;
+  return in_domain && header.alive;
 }
 
 bool Transport::Enabled(ibv_wr_opcode opcode) const {

@@ -53,14 +53,14 @@ class Transport {
  private:
   // Whether packets reach a QP that takes them. It sets `status_`.
   bool Reach();
-  bool Inspect();
+  [[gnu::noinline]] bool Inspect();
   ibv_wc_status Respond(const Message& message, uint32_t packets);
-  std::optional<Target> FindTarget(uint32_t srqn) const;
+  bool FindTarget(uint32_t srqn, Target& target) const;
   bool Enabled(ibv_wr_opcode opcode) const;
 
   ibv_wc_status Send(const Target& target, const Message& message);
-  ibv_wc_status Rdma(const Target& target, const Message& message);
-  ibv_wc_status Atomic(const Target& target, const Message& message);
+  [[gnu::noinline]] ibv_wc_status Rdma(const Target& target, const Message& message);
+  [[gnu::noinline]] ibv_wc_status Atomic(const Target& target, const Message& message);
 
   // Moves the responder's PSN on, which is the instant at which it accepts the request. False if
   // the QP has been changed since `status_` was read.
@@ -72,10 +72,11 @@ class Transport {
                                 const Message& message, ibv_wc_status status, uint8_t flags);
   bool Publish(const Target& target, const SharedQueue::Claimed& taken, bool solicited);
   // Between the message's buffers and `remote`, which is at least as long.
-  Copied Move(const Target& target, const Message& message, const ibv_sge* remote, uint32_t access);
+  [[gnu::noinline]] Copied Move(const Target& target, const Message& message, const ibv_sge* remote,
+                                uint32_t access);
   ibv_wc_status AnswerTo(const Target& target, Copied failure);
   // Moves the responder to ERR, and gives `answer`.
-  ibv_wc_status Refuse(ibv_wc_status answer, int64_t event);
+  [[gnu::noinline]] ibv_wc_status Refuse(ibv_wc_status answer, int64_t event);
   Request AboutPeer(Op op, int64_t value = 0) const;
 
   Context& context_;
