@@ -204,12 +204,12 @@ def test_a_call_overtakes_another_users_backlog(start_site):
     other = site.caller_process("n0", uid=BOB)
     other.call("GetStatus")
     wait_for_very_many_ranks(site)
-    # Each of these takes the daemon milliseconds.
-    explain = site.caller("n0").channel.unary_unary("/xrcm.v1.Admin/ExplainDomain")
-    backlog = [explain.future(b"", DEADLINE) for _ in range(1000)]
-    backlog[10].result()
-    other.call("GetStatus")
-    assert not backlog[-1].done()
+    busy = site.caller("n0")
+    # Each of these takes the daemon milliseconds. The drain shows when it has got through them.
+    backlog = [busy.begin("ExplainDomain") for _ in range(1000)]
+    busy.begin("SetDraining", draining=True)
+    backlog[50]()
+    assert not other.call("GetStatus")["draining"]
 
 
 @pytest.mark.asan
