@@ -97,8 +97,8 @@ def test_a_rank_then_a_daemon_then_a_node_restarts(cluster):
     target.kill()
     target, destination = succeed()
 
-    for node in cluster.nodes:
-        cluster.fault("kill-daemon", node)
+    cluster.fault("restart-daemon", "n0")
+    cluster.fault("kill-daemon", "n1")
     sender.send(destination, "as before")
     assert target.texts() == ["as before"]
 
@@ -225,7 +225,8 @@ def test_lasting_ranks_lose_nothing_in_a_random_run_of_faults(start_cluster, ful
             rank.wait_for_traffic(f"to {guest.node}:{number}", 1)
         assert_flawless(guest)
 
-        fault, node = choose(["kill-daemon", "break-streams", "partition"]), choose(cluster.nodes)
+        fault = choose(["kill-daemon", "restart-daemon", "break-streams", "partition"])
+        node = choose(cluster.nodes)
         steps = [guest.kill, lambda: cluster.fault(fault, node)]
         for step in choose([steps, steps[::-1]]):
             step()
