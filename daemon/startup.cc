@@ -29,10 +29,14 @@ Result<verbs::Fd> LockDirectory(const std::string& path) {
   return verbs::SystemError(errno, "open " + path, "Run xrcmd as the user that owns it");
 }
 
+uint64_t Unguessable() {
+  uint64_t number = 0;
+  arc4random_buf(&number, sizeof(number));
+  return number;
+}
+
 Result<StoredState> ReadState(const Config& config, const std::string& path) {
-  uint64_t seed = 0;
-  arc4random_buf(&seed, sizeof(seed));
-  auto node = std::make_unique<Node>(SettingsOf(config), seed, SinceBoot());
+  auto node = std::make_unique<Node>(SettingsOf(config), Unguessable, SinceBoot());
   XRCM_ASSIGN_OR_RETURN(Database database, Database::Open(path));
   XRCM_ASSIGN_OR_RETURN(const std::vector<Row> rows, database.ReadAll());
   XRCM_RETURN_IF_ERROR(Load(*node, rows));

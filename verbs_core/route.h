@@ -31,7 +31,7 @@ class PathCache {
   // that miss on one peer together share one resolution, and its error; errors are not stored.
   Result<Path> Get(const std::string& peer, const RailSpec& rail, const Port& local,
                    const PortAddress& remote, std::chrono::milliseconds timeout = kRouteTimeout);
-  // After a failed connection, as the route may have changed.
+  // After the path has failed a QP's transition.
   void Forget(const std::string& peer);
   // After an event on the port.
   void Clear();

@@ -8,6 +8,9 @@ namespace xrcm::daemon {
 namespace {
 
 constexpr size_t kAnswersKept = 64;
+// An adapter takes half a minute to destroy the QPs of a large job, and no rank should wait for
+// that.
+constexpr Time kLongestDetach = std::chrono::seconds(2);
 
 Result<Session> FindSession(Node& node, const Caller& caller, ClientId id) {
   Domain* domain = node.DomainOf(id);
@@ -129,7 +132,7 @@ Result<Domain*> CreateDomain(Node& node, const DomainKey& key) {
   domain.key = key;
   domain.created = node.now;
   node.domain_by_key[key] = id;
-  node.Run(domain, job::OpenDomain{},
+  node.Run(domain, job::OpenDomain{key.uid},
            [id](Node& n, JobResult result) { DomainOpened(n, id, std::move(result)); });
   return &domain;
 }
@@ -291,8 +294,11 @@ void Handle(Node& node, const Call& call, const v1::AttachRequest& request) {
 void Handle(Node& node, const Call& call, const v1::DetachRequest& request) {
   auto session = Enter(node, call, request.client_id());
   if (!session) return;
-  EndClient(node, *session, "closed it",
-            [id = call.id](Node& n) { n.Reply(id, v1::DetachReply()); });
+  const auto answer = [id = call.id](Node& n) { n.Reply(id, v1::DetachReply()); };
+  const TimerId latest = node.At(node.now + kLongestDetach, answer);
+  EndClient(node, *session, "closed it", [latest, answer](Node& n) {
+    if (n.Cancel(latest)) answer(n);
+  });
 }
 
 void AttachStreamBroke(Node& node, CallId call, bool missed_events) {

@@ -24,7 +24,9 @@ namespace xrcm::daemon {
 // Verbs work. Jobs may run at once and finish in any order; each gives exactly one JobResult.
 namespace job {
 
-struct OpenDomain {};   // Gives the Port.
+struct OpenDomain {  // Gives the Port.
+  uint32_t uid = 0;
+};
 struct CloseDomain {};  // Takes every QP with it.
 struct RemoteSender {
   std::string node;
@@ -36,6 +38,9 @@ struct RemoteSender {
 struct CreateQp {  // Gives the QP number. With a sender the QP is left in RTR, else in RESET.
   QpId qp;
   std::optional<RemoteSender> sender;
+};
+struct AbandonQp {  // Its CreateQp fails with ECANCELED, unless that has begun.
+  QpId qp;
 };
 struct ModifyQp {
   QpId qp;
@@ -75,8 +80,8 @@ struct CloseProbe {
 }  // namespace job
 
 using JobWork =
-    std::variant<job::OpenDomain, job::CloseDomain, job::CreateQp, job::ModifyQp, job::QueryQp,
-                 job::DestroyQp, job::FindFailedQps, job::Rotate, job::ResolvePath,
+    std::variant<job::OpenDomain, job::CloseDomain, job::CreateQp, job::AbandonQp, job::ModifyQp,
+                 job::QueryQp, job::DestroyQp, job::FindFailedQps, job::Rotate, job::ResolvePath,
                  job::InspectRails, job::OpenProbe, job::ConnectProbe, job::CloseProbe>;
 using JobValue = std::variant<std::monostate, uint32_t, v1::Port, v1::Path, v1::QpAttributes,
                               std::vector<QpId>, v1::ListDevicesReply, v1::ProbeEnd, std::string>;

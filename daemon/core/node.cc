@@ -10,10 +10,10 @@ constexpr size_t kItemsPerWait = 64;
 
 }  // namespace
 
-Node::Node(Settings initial, uint64_t seed, Time start)
-    : settings(std::move(initial)), now(start), started(start), random_(seed) {}
+Node::Node(Settings initial, std::function<uint64_t()> random, Time start)
+    : settings(std::move(initial)), now(start), started(start), random_(std::move(random)) {}
 
-uint64_t Node::NewId() { return std::uniform_int_distribution<uint64_t>(1)(random_); }
+uint64_t Node::NewId() { return std::max<uint64_t>(random_(), 1); }
 
 bool Node::Knows(const std::string& node) const {
   return node == settings.node || settings.peers.contains(node);

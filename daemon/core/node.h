@@ -5,7 +5,6 @@
 
 #include <functional>
 #include <map>
-#include <random>
 #include <variant>
 
 #include "daemon/config/limits.h"
@@ -46,7 +45,8 @@ struct ServedProbe {
 
 class Node {
  public:
-  Node(Settings initial, uint64_t seed, Time start);
+  // Users see many of the random numbers, and must not be able to guess each other's PSNs.
+  Node(Settings initial, std::function<uint64_t()> random, Time start);
 
   // A random number that is never 0.
   uint64_t NewId();
@@ -71,8 +71,8 @@ class Node {
   void JobFinished(JobId id, JobResult result);
 
   TimerId At(Time when, std::function<void(Node&)> action);
-  // Does nothing if the timer has fired.
-  void Cancel(TimerId timer) { timers_.erase(timer); }
+  // False if the timer has fired.
+  bool Cancel(TimerId timer) { return timers_.erase(timer) != 0; }
   std::optional<Time> NextTimer() const;
   void FireDueTimers();
 
@@ -121,7 +121,7 @@ class Node {
   };
   void Finish(effect::Reply reply);
 
-  std::mt19937_64 random_;
+  std::function<uint64_t()> random_;
   uint64_t serial_ = 0;
   std::map<JobId, JobDone> jobs_;
   std::map<TimerId, std::function<void(Node&)>> timers_;

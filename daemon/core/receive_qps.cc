@@ -199,6 +199,8 @@ void RegistrationDropped(Node& node, Domain& domain, QpId id, std::function<void
   }
   // One that is still being created has no row; FinishCreating looks at it again.
   if (qp.phase == Qp::kLive) Save(node, domain, id, qp);
+  // Otherwise attempts that time out behind a backlog would keep that backlog from ever clearing.
+  if (qp.phase == Qp::kCreating) node.Run(domain, job::AbandonQp{id}, {});
   if (done) done(node);
 }
 

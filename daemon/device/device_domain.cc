@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <functional>
+#include <thread>
 
 #include "daemon/system/fault_point.h"
+#include "daemon/system/log.h"
 #include "verbs_core/port.h"
 #include "verbs_core/try.h"
 
@@ -35,6 +37,14 @@ std::vector<Parked> Extract(std::vector<Parked>& parked, Predicate chosen) {
 }
 
 }  // namespace
+
+bool Patience::TryAgainAfter(const Error& error) {
+  if (pauses_left_ == 0) return false;
+  --pauses_left_;
+  Log(Severity::kWarning, "adopt", "cannot adopt yet, and will try again: " + error.message);
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  return true;
+}
 
 Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Create(DomainId id,
                                                            const verbs::RailSpec& rail) {
@@ -65,10 +75,11 @@ Status DeviceDomain::Start() {
 Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const verbs::RailSpec& rail,
                                                           std::vector<Parked> parked,
                                                           const std::map<QpId, verbs::Qpn>& qps,
-                                                          std::vector<QpId>& missing) {
+                                                          std::vector<QpId>& missing,
+                                                          Patience& patience) {
   std::shared_ptr<DeviceDomain> domain(new DeviceDomain(id, rail));
-  if (Status taken = domain->TakeOver(parked, qps, missing); !taken.ok()) {
-    std::ignore = Discard(std::move(parked));
+  if (Status taken = domain->TakeOver(parked, qps, missing, patience); !taken.ok()) {
+    std::ignore = Unpark(parked);
     std::ignore = domain->Close();
     return taken.error();
   }
@@ -77,7 +88,7 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const ver
 
 // At every step, some parked context holds the XRC domain and each QP that has a row.
 Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
-                              std::vector<QpId>& missing) {
+                              std::vector<QpId>& missing, Patience& patience) {
   std::vector<Parked> files = Extract(parked, [](auto& each) { return each.role == Role::kFile; });
   if (files.empty()) {
     return Error{ENOENT,
@@ -95,11 +106,16 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
     if (each.role == Role::kAdopting) last_adoption = std::max(last_adoption, each.serial);
   }
   XRCM_RETURN_IF_ERROR(
-      Discard(Extract(parked, [&](auto& each) { return each.serial < last_adoption; })));
+      Unpark(Extract(parked, [&](auto& each) { return each.serial < last_adoption; })));
 
-  XRCM_ASSIGN_OR_RETURN(adopting_, OpenHolder());
+  XRCM_ASSIGN_OR_RETURN(adopting_, OpenHolder(patience));
   for (const auto& [id, qpn] : qps) {
-    if (auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn); opened.ok()) {
+    auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
+    while (!opened.ok() && opened.code() != EINVAL && opened.code() != EOPNOTSUPP &&
+           patience.TryAgainAfter(opened.error())) {
+      opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
+    }
+    if (opened.ok()) {
       ShardOf(id).qps.emplace(id, *std::move(opened));
     } else {
       missing.push_back(id);
@@ -108,10 +124,10 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
   FaultPoint("adopt.opened");
   XRCM_RETURN_IF_ERROR(ParkHolder(*adopting_, Role::kAdopting));
   FaultPoint("adopt.parked");
-  XRCM_RETURN_IF_ERROR(Discard(std::exchange(parked, {})));
+  XRCM_RETURN_IF_ERROR(Unpark(std::exchange(parked, {})));
   FaultPoint("adopt.unparked");
 
-  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder());
+  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder(patience));
   XRCM_RETURN_IF_ERROR(ParkHolder(*creating_, Role::kCreating));
   if (missing.size() == qps.size()) XRCM_RETURN_IF_ERROR(DiscardHolder(std::move(adopting_)));
   RefreshPort();
@@ -177,6 +193,13 @@ Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder() const {
   return holder;
 }
 
+Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder(Patience& patience) const {
+  while (true) {
+    auto holder = OpenHolder();
+    if (holder.ok() || !patience.TryAgainAfter(holder.error())) return holder;
+  }
+}
+
 Status DeviceDomain::ParkHolder(Holder& holder, Role role) {
   holder.parked_as = ParkedName(id_, role, ++last_serial_);
   XRCM_RETURN_IF_ERROR(Park(holder.parked_as, holder.context.cmd_fd()));
@@ -211,7 +234,13 @@ void DeviceDomain::RefreshPort() {
   }
 }
 
+bool DeviceDomain::TakeAbandoned(QpId id) {
+  const std::lock_guard lock(abandoned_mutex_);
+  return abandoned_.erase(id) != 0;
+}
+
 Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::vector<verbs::QpChange>& changes) {
+  if (TakeAbandoned(id)) return Error{ECANCELED, "nobody wants the QP any more"};
   XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
   XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, verbs::ReceiveQp::Create(creating_->domain));
   FaultPoint("create.created");
@@ -246,6 +275,7 @@ Result<ibv_qp_attr> DeviceDomain::QueryQp(QpId id) {
 }
 
 Status DeviceDomain::ReleaseQp(QpId id) {
+  TakeAbandoned(id);
   XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
   Shard& shard = ShardOf(id);
   std::unique_lock lock(shard.mutex);

@@ -12,6 +12,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <shared_mutex>
 #include <unordered_map>
 #include <variant>
@@ -23,6 +24,17 @@
 
 namespace xrcm::daemon {
 
+// Outwaits a failure that may pass, such as a full node's or a provider's in mid-upgrade, since
+// giving up on an adoption ends a job. All domains of one start share it.
+class Patience {
+ public:
+  // Pauses first. False once the time is used up.
+  bool TryAgainAfter(const Error& error);
+
+ private:
+  int pauses_left_ = 100;
+};
+
 class DeviceDomain {
  public:
   static Result<std::shared_ptr<DeviceDomain>> Create(DomainId id, const verbs::RailSpec& rail);
@@ -32,7 +44,8 @@ class DeviceDomain {
   static Result<std::shared_ptr<DeviceDomain>> Adopt(DomainId id, const verbs::RailSpec& rail,
                                                      std::vector<Parked> parked,
                                                      const std::map<QpId, verbs::Qpn>& qps,
-                                                     std::vector<QpId>& missing);
+                                                     std::vector<QpId>& missing,
+                                                     Patience& patience);
 
   // These three are good until Close.
   int file() const { return file_.get(); }
@@ -51,6 +64,11 @@ class DeviceDomain {
 
   // Leaves nothing behind if one of the changes fails.
   Result<verbs::Qpn> CreateQp(QpId id, const std::vector<verbs::QpChange>& changes);
+  // Makes its CreateQp fail with ECANCELED, unless that has begun. It does not block.
+  void AbandonQp(QpId id) {
+    const std::lock_guard lock(abandoned_mutex_);
+    abandoned_.insert(id);
+  }
   Status ModifyQp(QpId id, const verbs::QpChange& change);
   Result<ibv_qp_attr> QueryQp(QpId id);
   // The QP receives nothing afterwards. An adopted one stays on the device until Rotate.
@@ -86,8 +104,10 @@ class DeviceDomain {
 
   Status Start();
   Status TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
-                  std::vector<QpId>& missing);
+                  std::vector<QpId>& missing, Patience& patience);
   Result<std::unique_ptr<Holder>> OpenHolder() const;
+  Result<std::unique_ptr<Holder>> OpenHolder(Patience& patience) const;
+  bool TakeAbandoned(QpId id);
   Status ParkHolder(Holder& holder, Role role);
   static Status DiscardHolder(std::unique_ptr<Holder> holder);
   // Keeps Close waiting for as long as the lock is held.
@@ -106,6 +126,8 @@ class DeviceDomain {
 
   std::atomic<bool> cancelled_ = false;
   std::shared_mutex in_use_;
+  std::mutex abandoned_mutex_;
+  std::set<QpId> abandoned_;
   std::mutex rotating_;
   std::mutex refreshing_;
   mutable std::mutex port_mutex_;

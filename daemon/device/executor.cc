@@ -65,9 +65,11 @@ std::map<DomainId, Result<Adoption>> Executor::AdoptAll(Inherited& inherited) {
   for (auto& [id, descriptors] : parked) {
     if (node_.domains.contains(id)) continue;
     ++unrecorded;
-    if (Status discarded = Discard(std::move(descriptors)); !discarded.ok()) {
-      Fatal(discarded.error());
-    }
+    if (Status unparked = Unpark(descriptors); !unparked.ok()) Fatal(unparked.error());
+    // Closing them destroys their QPs, which the running jobs must not wait for.
+    rails_[""].port.Submit(
+        0,
+        [last = std::make_shared<std::vector<Parked>>(std::move(descriptors))] { last->clear(); });
   }
   if (unrecorded > 0) {
     Log(Severity::kWarning, nullptr,
@@ -76,6 +78,7 @@ std::map<DomainId, Result<Adoption>> Executor::AdoptAll(Inherited& inherited) {
   }
 
   std::map<DomainId, Result<Adoption>> adoptions;
+  Patience patience;
   for (const auto& [id, domain] : node_.domains) {
     // The domain stays on its port, whatever the configuration says by now.
     const Result<verbs::RailSpec> configured = SpecOf(domain.key.rail);
@@ -87,7 +90,8 @@ std::map<DomainId, Result<Adoption>> Executor::AdoptAll(Inherited& inherited) {
       qps.emplace_hint(qps.end(), qp_id, verbs::Qpn{qp.qpn});
 
     Adoption adoption;
-    auto device = DeviceDomain::Adopt(id, rail, std::move(parked[id]), qps, adoption.missing);
+    auto device =
+        DeviceDomain::Adopt(id, rail, std::move(parked[id]), qps, adoption.missing, patience);
     if (!device.ok()) {
       adoptions.emplace(id, device.error());
       continue;
@@ -95,7 +99,7 @@ std::map<DomainId, Result<Adoption>> Executor::AdoptAll(Inherited& inherited) {
     adoption.port = ToWire(rail.name, (*device)->port());
     adoptions.emplace(id, std::move(adoption));
     ++domains_in_store_;
-    Add(id, *device);
+    Add(id, domain.key.uid, *device);
   }
   return adoptions;
 }
@@ -109,7 +113,7 @@ int Executor::FileOf(DomainId id) const {
   return domain ? domain->device->file() : -1;
 }
 
-void Executor::Start(const effect::RunJob& job, const job::OpenDomain&) {
+void Executor::Start(const effect::RunJob& job, const job::OpenDomain& work) {
   const Result<verbs::RailSpec> rail = SpecOf(job.rail);
   if (!rail.ok()) return Finish(job.id, rail.error());
   // systemd would drop a descriptor past its limit without a word.
@@ -122,22 +126,24 @@ void Executor::Start(const effect::RunJob& job, const job::OpenDomain&) {
                              "(FileDescriptorStoreMax and FDSTORE in the unit)")});
   }
   ++domains_in_store_;
-  rails_[job.rail].verbs.Submit(Raw(job.domain), [this, job = job.id, id = job.domain, rail] {
-    loop_.Post([this, job, id, device = DeviceDomain::Create(id, *rail)] {
+  const auto open = [this, job = job.id, id = job.domain, uid = work.uid, rail] {
+    loop_.Post([this, job, id, uid, device = DeviceDomain::Create(id, *rail)] {
       if (!device.ok()) {
         --domains_in_store_;
         return node_.JobFinished(job, device.error());
       }
-      Add(id, *device);
+      Add(id, uid, *device);
       node_.JobFinished(job, JobValue(ToWire((*device)->rail().name, (*device)->port())));
     });
-  });
+  };
+  rails_[job.rail].verbs.Submit(Raw(job.domain), open, work.uid);
 }
 
 void Executor::Start(const effect::RunJob& job, const job::CloseDomain&) {
   OpenDomain* domain = Find(domains_, job.domain);
   if (!domain) return Finish(job.id, JobValue());
   domain->events.reset();
+  node_.Cancel(domain->next_look);
   domain->device->Cancel();
   OnDomain(job.id, job.domain, [this](DeviceDomain& device) {
     const Status closed = device.Close();
@@ -155,17 +161,28 @@ void Executor::Start(const effect::RunJob& job, const job::CreateQp& work) {
                     [qp = work.qp](DeviceDomain& device) { return Create(device, qp, {}); });
   }
   const job::RemoteSender& sender = *work.sender;
-  WithRoute(job.domain, sender.node, sender.address,
-            [this, job = job.id, id = job.domain, qp = work.qp,
-             remote = verbs::RemoteQp{verbs::Qpn{sender.qpn}, verbs::Psn{sender.psn}},
-             timers = verbs::Timers{.min_rnr_timer = sender.min_rnr_timer}](const auto& found) {
-              if (!found.ok()) return Finish(job, found.error());
-              OnDomain(job, id, [qp, remote, timers, route = *found](DeviceDomain& device) {
-                return Create(device, qp,
-                              {verbs::ReceiveQpToInit(route->local),
-                               verbs::ReceiveQpToRtr(route->path, remote, timers)});
-              });
-            });
+  WithRoute(
+      job.domain, sender.node, sender.address,
+      [this, job = job.id, id = job.domain, qp = work.qp,
+       remote = verbs::RemoteQp{verbs::Qpn{sender.qpn}, verbs::Psn{sender.psn}},
+       timers = verbs::Timers{.min_rnr_timer = sender.min_rnr_timer}](const auto& found) {
+        if (!found.ok()) return Finish(job, found.error());
+        OnDomain(job, id, [this, id, qp, remote, timers, route = *found](DeviceDomain& device) {
+          JobResult created = Create(device, qp,
+                                     {verbs::ReceiveQpToInit(route->local),
+                                      verbs::ReceiveQpToRtr(route->path, remote, timers)});
+          // That peer's next requests then wait for one look-up, and not a second each.
+          if (created.code() == ETIMEDOUT) {
+            loop_.Post([this, id, route] { ForgetRoute(id, route->peer); });
+          }
+          return created;
+        });
+      });
+}
+
+void Executor::Start(const effect::RunJob& job, const job::AbandonQp& work) {
+  if (OpenDomain* domain = Find(domains_, job.domain)) domain->device->AbandonQp(work.qp);
+  Finish(job.id, JobValue());
 }
 
 void Executor::Start(const effect::RunJob& job, const job::ModifyQp& work) {
@@ -262,9 +279,10 @@ void Executor::Submit(WorkerPool& pool, JobId job, std::function<JobResult()> wo
 void Executor::OnDomain(JobId job, DomainId id, std::function<JobResult(DeviceDomain&)> work) {
   const OpenDomain* domain = Find(domains_, id);
   if (!domain) return Finish(job, DomainEnded());
-  domain->rail->verbs.Submit(Raw(id), [this, job, device = domain->device, work = std::move(work)] {
-    Finish(job, work(*device));
-  });
+  domain->rail->verbs.Submit(
+      Raw(id),
+      [this, job, device = domain->device, work = std::move(work)] { Finish(job, work(*device)); },
+      domain->uid);
 }
 
 void Executor::WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
@@ -280,7 +298,7 @@ void Executor::WithRoute(DomainId id, const std::string& peer, const v1::PortAdd
   lookup = std::make_shared<RouteLookup>(RouteLookup{remote, {}, {std::move(user)}});
   const auto resolve = [peer, address, device = domain->device,
                         paths = &domain->rail->paths]() -> Result<SharedRoute> {
-    Route route{device->port()};
+    Route route{peer, device->port()};
     XRCM_RETURN_IF_ERROR(verbs::CheckActive(route.local));
     XRCM_ASSIGN_OR_RETURN(route.remote, FromWire(address));
     XRCM_ASSIGN_OR_RETURN(route.path, paths->Get(peer, device->rail(), route.local, route.remote));
@@ -300,8 +318,16 @@ Result<verbs::RailSpec> Executor::SpecOf(const std::string& rail) const {
   return *found;
 }
 
-void Executor::Add(DomainId id, std::shared_ptr<DeviceDomain> device) {
+void Executor::ForgetRoute(DomainId id, const std::string& peer) {
+  OpenDomain* domain = Find(domains_, id);
+  if (!domain) return;
+  domain->routes.erase(peer);
+  domain->rail->paths.Forget(peer);
+}
+
+void Executor::Add(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device) {
   OpenDomain& domain = domains_[id];
+  domain.uid = uid;
   domain.rail = &rails_[device->rail().name];
   // Events are seen only while a domain is open, so paths from before may be outdated.
   if (std::ranges::count(domains_, domain.rail, [](auto& at) { return at.second.rail; }) == 1) {
@@ -309,6 +335,7 @@ void Executor::Add(DomainId id, std::shared_ptr<DeviceDomain> device) {
   }
   domain.events.emplace(loop_, device->async_fd(), [this, id] { ReadEvents(id); });
   domain.device = std::move(device);
+  LookAgainIfDown(id);
 }
 
 // A QP's event is handled in the turn in which it is read, so its number is not yet another's.
@@ -330,7 +357,7 @@ void Executor::ReadEvents(DomainId id) {
 
 void Executor::RefreshPort(DomainId id) {
   const OpenDomain& domain = domains_.at(id);
-  domain.rail->network.Submit(Raw(id), [this, id, device = domain.device] {
+  domain.rail->port.Submit(Raw(id), [this, id, device = domain.device] {
     device->RefreshPort();
     loop_.Post([this, id] {
       OpenDomain* changed = Find(domains_, id);
@@ -338,8 +365,18 @@ void Executor::RefreshPort(DomainId id) {
       changed->routes.clear();
       changed->rail->paths.Clear();
       PortChanged(node_, id, ToWire(changed->device->rail().name, changed->device->port()));
+      LookAgainIfDown(id);
     });
   });
+}
+
+// A port can become usable without an event, as when IPoIB gets its address back after a flap.
+void Executor::LookAgainIfDown(DomainId id) {
+  OpenDomain& domain = domains_.at(id);
+  node_.Cancel(domain.next_look);
+  if (verbs::CheckActive(domain.device->port()).ok()) return;
+  domain.next_look =
+      node_.At(node_.now + node_.settings.timers.poll, [this, id](Node&) { RefreshPort(id); });
 }
 
 }  // namespace xrcm::daemon

@@ -37,13 +37,17 @@ class Executor {
 
  private:
   struct Rail {
-    // An adapter's firmware takes few commands at a time.
-    WorkerPool verbs{4};
+    // An adapter's firmware takes few commands at a time. On RoCE, a move to RTR can wait a second
+    // for a neighbour.
+    WorkerPool verbs{8, /*max_per_user=*/4};
     // Routes and pings can wait for seconds on the network.
     WorkerPool network{16};
+    // News of the port must wait behind neither.
+    WorkerPool port{1};
     verbs::PathCache paths;
   };
   struct Route {
+    std::string peer;
     verbs::Port local;
     verbs::PortAddress remote;
     verbs::Path path;
@@ -60,6 +64,8 @@ class Executor {
   struct OpenDomain {
     std::shared_ptr<DeviceDomain> device;
     Rail* rail = nullptr;
+    uint32_t uid = 0;
+    TimerId next_look{};  // At a port that is down.
     std::optional<Loop::Watch> events;
     std::map<std::string, std::shared_ptr<RouteLookup>> routes;
   };
@@ -67,6 +73,7 @@ class Executor {
   void Start(const effect::RunJob& job, const job::OpenDomain& work);
   void Start(const effect::RunJob& job, const job::CloseDomain& work);
   void Start(const effect::RunJob& job, const job::CreateQp& work);
+  void Start(const effect::RunJob& job, const job::AbandonQp& work);
   void Start(const effect::RunJob& job, const job::ModifyQp& work);
   void Start(const effect::RunJob& job, const job::QueryQp& work);
   void Start(const effect::RunJob& job, const job::DestroyQp& work);
@@ -85,10 +92,12 @@ class Executor {
   void WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
                  RouteUser user);
   Result<verbs::RailSpec> SpecOf(const std::string& rail) const;
-  void Add(DomainId id, std::shared_ptr<DeviceDomain> device);
+  void ForgetRoute(DomainId id, const std::string& peer);
+  void Add(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device);
   void CountLeakedHandles(size_t count);
   void ReadEvents(DomainId id);
   void RefreshPort(DomainId id);
+  void LookAgainIfDown(DomainId id);
 
   Loop& loop_;
   Node& node_;

@@ -27,7 +27,7 @@ std::map<DomainId, std::vector<Parked>> TakeParked(Inherited& inherited) {
   return by_domain;
 }
 
-Status Discard(std::vector<Parked> parked) {
+Status Unpark(const std::vector<Parked>& parked) {
   for (const Parked& each : parked) XRCM_RETURN_IF_ERROR(Unpark(each.name));
   return parked.empty() ? Status() : AwaitStore();
 }

@@ -38,9 +38,9 @@ struct Parked {
 // Takes out of `inherited` what has such a name.
 std::map<DomainId, std::vector<Parked>> TakeParked(Inherited& inherited);
 
-// Removes descriptors from the store, and only then closes this process's copies. So the kernel
-// tears their QPs down in this thread, and not in systemd.
-Status Discard(std::vector<Parked> parked);
+// Removes descriptors from the store, and waits for that. So the kernel tears their QPs down in the
+// thread that closes this process's copies, and not in systemd.
+Status Unpark(const std::vector<Parked>& parked);
 
 }  // namespace xrcm::daemon
 

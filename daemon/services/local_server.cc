@@ -26,7 +26,7 @@ using Operation = Metrics::Operation;
 using Message = google::protobuf::Message;
 
 constexpr int kCallsPerSocket = 1024;
-// For requests that are still arriving. Past it gRPC resets the streams that hold the most.
+// For requests that are still arriving. Past it gRPC resets streams, of any user.
 constexpr size_t kReceiveBufferBytes = size_t{1} << 30;
 // About what gRPC keeps for any call.
 constexpr size_t kBytesPerCall = 16 << 10;
@@ -78,7 +78,12 @@ class Dispatcher {
     uint32_t uid = 0;
   };
 
-  // These three are for gRPC's threads.
+  // These four are for gRPC's threads.
+
+  Result<Buffers::Charge> ChargeForStream(const grpc::CallbackServerContext& context) {
+    XRCM_ASSIGN_OR_RETURN(const Call call, NewCall(context));
+    return buffers.Add(call.caller.uid, kBytesPerCall);
+  }
 
   void Start(const Message* request, Pending pending, Handler handler) {
     const Result<Call> call = NewCall(*pending.context);
@@ -202,6 +207,12 @@ class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
  public:
   CallSeries(Dispatcher& calls, grpc::CallbackServerContext* context, Operation operation)
       : calls_(calls), context_(context), operation_(operation) {
+    Result<Buffers::Charge> charge = calls_.ChargeForStream(*context);
+    if (!charge.ok()) {
+      this->Finish(Refusal(*context, charge.error()));
+      return;
+    }
+    open_ = *std::move(charge);
     this->StartRead(&request_);
   }
 
@@ -233,6 +244,7 @@ class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
   const Operation operation_;
   Request request_;
   Reply reply_;
+  Buffers::Charge open_;
   Buffers::Charge unread_;
 };
 

@@ -29,8 +29,10 @@ class PeerStream : public Reactor {
     }
     last_batch_bytes_ += size;
     *queued_.back().add_messages() = std::move(message);
-    // The next stream starts from a snapshot, so nothing is lost with this one.
-    if (queued_.size() > kMaxQueuedBatches) {
+    // A new stream's queue tables can fill the queue at once, through no fault of the peer's. The
+    // next stream starts from a snapshot, so nothing is lost with this one.
+    if (queued_.size() > kMaxQueuedBatches && writing() &&
+        node_.now - write_started_ > kLongestWrite) {
       Close({grpc::RESOURCE_EXHAUSTED, "it does not read what it is sent"});
     }
   }
@@ -41,6 +43,7 @@ class PeerStream : public Reactor {
     outgoing_ = std::move(queued_.front());
     queued_.pop_front();
     if (queued_.empty()) write_ = Write::kRunning;
+    write_started_ = node_.now;
     this->StartWrite(&outgoing_);
   }
 
@@ -70,6 +73,7 @@ class PeerStream : public Reactor {
 
   static constexpr size_t kBatchBytes = 1 << 20;
   static constexpr size_t kMaxQueuedBatches = 64;
+  static constexpr Time kLongestWrite = std::chrono::seconds(5);
 
   // One batch at a time, so a peer that floods fills its own buffers and not the loop's inbox.
   void OnReadDone(bool ok) override {
@@ -97,6 +101,7 @@ class PeerStream : public Reactor {
   Out outgoing_;
   std::deque<Out> queued_;
   size_t last_batch_bytes_ = 0;
+  Time write_started_{};
   std::atomic<Write> write_ = Write::kNone;
   bool closed_ = false;
 };

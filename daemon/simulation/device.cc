@@ -20,6 +20,10 @@ JobResult Device::Run(DomainId domain, const JobWork& work) {
   }
   if (!domains.contains(domain)) return Error{ECANCELED, "the domain has ended"};
   if (const auto* create = std::get_if<job::CreateQp>(&work)) return CreateQp(domain, *create);
+  if (const auto* abandon = std::get_if<job::AbandonQp>(&work)) {
+    abandoned_.emplace(domain, abandon->qp);
+    return JobValue();
+  }
   if (std::holds_alternative<job::ResolvePath>(work)) return JobValue(v1::Path());
   if (const auto* find = std::get_if<job::FindFailedQps>(&work)) {
     return JobValue(FailedQps(domain, find->qps));
@@ -37,6 +41,7 @@ JobResult Device::Run(DomainId domain, const JobWork& work) {
 }
 
 JobResult Device::CreateQp(DomainId domain, const job::CreateQp& work) {
+  if (abandoned_.contains({domain, work.qp})) return Error{ECANCELED, "abandoned"};
   if (out_of_qps) return Error{ENOMEM, "out of QPs"};
   const uint32_t qpn = LowestFree(qps);
   qps[qpn] = {domain, work.qp, ++last_serial_, work.sender ? work.sender->qpn : 0,
@@ -81,6 +86,7 @@ std::map<DomainId, Result<Adoption>> Device::Adopt(const Node& node) {
     adoptions.emplace(id, Adoption{port()});
   }
   qps = std::move(kept);
+  abandoned_.clear();
   return adoptions;
 }
 

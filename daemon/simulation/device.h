@@ -46,6 +46,7 @@ class Device {
   std::vector<QpId> FailedQps(DomainId domain, const std::vector<QpId>& among) const;
 
   uint64_t last_serial_ = 0;
+  std::set<std::pair<DomainId, QpId>> abandoned_;
 };
 
 }  // namespace xrcm::daemon::simulation

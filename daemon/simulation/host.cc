@@ -7,7 +7,7 @@
 namespace xrcm::daemon::simulation {
 
 void Host::Start() {
-  node_ = std::make_unique<Node>(settings_, agenda_.Random(), agenda_.now);
+  node_ = std::make_unique<Node>(settings_, [this] { return agenda_.Random(); }, agenda_.now);
   std::vector<Row> rows;
   rows.reserve(rows_.size());
   for (const auto& [key, body] : rows_) rows.push_back({key, body});

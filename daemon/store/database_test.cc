@@ -31,7 +31,7 @@ class DatabaseTest : public testing::Test {
   std::vector<Row> Reopened() { return Database::Open(path_).value().ReadAll().value(); }
 
   const std::string path_ = testing::TempDir() + "xrcmd.db";
-  Node node_{Settings(), 1, Time()};
+  Node node_{Settings(), nullptr, Time()};
 };
 
 TEST_F(DatabaseTest, ErasingADomainTakesItsRowsAndNoOthers) {

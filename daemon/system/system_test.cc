@@ -78,6 +78,21 @@ TEST(WorkerPoolTest, ABlockedJobDoesNotHoldUpTheNext) {
   EXPECT_EQ(got, 7);
 }
 
+TEST(WorkerPoolTest, OneUsersBlockedJobsLeaveAThreadForAnother) {
+  std::latch other_ran(1);
+  std::atomic<int> ran = 0;
+  {
+    WorkerPool pool(3, /*max_per_user=*/2);
+    const auto block = [&] {
+      other_ran.wait();
+      ++ran;
+    };
+    for (uint64_t group = 1; group <= 5; ++group) pool.Submit(group, block, /*uid=*/1000);
+    pool.Submit(9, [&] { other_ran.count_down(); }, /*uid=*/1001);
+  }
+  EXPECT_EQ(ran, 5);
+}
+
 TEST(ProcessTest, ALaterProcessWithTheSamePidIsNotTheClient) {
   const uint32_t pid = getpid();
   EXPECT_TRUE(OpenProcess({pid, 0}).ok());

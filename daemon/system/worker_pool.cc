@@ -23,10 +23,12 @@ WorkerPool::~WorkerPool() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void WorkerPool::Submit(uint64_t group, std::function<void()> work) {
+void WorkerPool::Submit(uint64_t group, std::function<void()> work, uint32_t uid) {
   {
     const std::lock_guard lock(mutex_);
-    queues_[group].push_back(std::move(work));
+    Group& queue = queues_[group];
+    queue.uid = uid;
+    queue.jobs.push_back(std::move(work));
     if (threads_.size() < std::min(++unfinished_, max_threads_)) {
       threads_.emplace_back([this] { Serve(); });
     }
@@ -35,21 +37,34 @@ void WorkerPool::Submit(uint64_t group, std::function<void()> work) {
   more_.notify_one();
 }
 
+WorkerPool::Groups::iterator WorkerPool::NextTurn() {
+  auto turn = queues_.upper_bound(last_group_);
+  for (size_t seen = 0; seen < queues_.size(); ++seen, ++turn) {
+    if (turn == queues_.end()) turn = queues_.begin();
+    if (running_.count(turn->second.uid) < max_per_user_) return turn;
+  }
+  return queues_.end();
+}
+
 void WorkerPool::Serve() {
   std::unique_lock lock(mutex_);
   while (true) {
-    more_.wait(lock, [this] { return stopping_ || !queues_.empty(); });
-    if (queues_.empty()) return;
-    auto turn = queues_.upper_bound(last_group_);
-    if (turn == queues_.end()) turn = queues_.begin();
+    // A job that has to wait for its user's turn is taken by the thread that ends that wait.
+    more_.wait(lock, [this] { return stopping_ || NextTurn() != queues_.end(); });
+    const auto turn = NextTurn();
+    if (turn == queues_.end()) return;
     last_group_ = turn->first;
-    std::function<void()> work = std::move(turn->second.front());
-    turn->second.pop_front();
-    if (turn->second.empty()) queues_.erase(turn);
+    const auto running = running_.insert(turn->second.uid);
+    std::function<void()> work = std::move(turn->second.jobs.front());
+    turn->second.jobs.pop_front();
+    if (turn->second.jobs.empty()) queues_.erase(turn);
+    // The job that this thread has just made ready may not be the one that it took.
+    if (NextTurn() != queues_.end()) more_.notify_one();
 
     lock.unlock();
     std::exchange(work, nullptr)();
     lock.lock();
+    running_.erase(running);
     if (--unfinished_ == 0 && std::exchange(had_backlog_, false)) {
       lock.unlock();
       malloc_trim(0);

@@ -1,5 +1,6 @@
 // Threads for calls that block. Any thread may Submit. Groups take turns, so one domain's ten
-// thousand jobs do not stand between another domain and its next one.
+// thousand jobs do not stand between another domain and its next one. One user's jobs take at
+// most `max_per_user` threads, so those that block for long leave threads for the other users.
 #ifndef DAEMON_SYSTEM_WORKER_POOL_H_
 #define DAEMON_SYSTEM_WORKER_POOL_H_
 
@@ -9,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -17,19 +19,30 @@ namespace xrcm::daemon {
 class WorkerPool {
  public:
   // Threads start as they are needed.
-  explicit WorkerPool(size_t max_threads) : max_threads_(max_threads) {}
+  explicit WorkerPool(size_t max_threads, size_t max_per_user = SIZE_MAX)
+      : max_threads_(max_threads), max_per_user_(max_per_user) {}
   // Finishes all work first.
   ~WorkerPool();
 
-  void Submit(uint64_t group, std::function<void()> work);
+  // A group belongs to one user.
+  void Submit(uint64_t group, std::function<void()> work, uint32_t uid = 0);
 
  private:
+  struct Group {
+    uint32_t uid = 0;
+    std::deque<std::function<void()>> jobs;
+  };
+  using Groups = std::map<uint64_t, Group>;
+
   void Serve();
+  Groups::iterator NextTurn();
 
   const size_t max_threads_;
+  const size_t max_per_user_;
   std::mutex mutex_;
   std::condition_variable more_;
-  std::map<uint64_t, std::deque<std::function<void()>>> queues_;
+  Groups queues_;
+  std::multiset<uint32_t> running_;  // The user of each job that runs.
   uint64_t last_group_ = 0;
   size_t unfinished_ = 0;
   bool had_backlog_ = false;

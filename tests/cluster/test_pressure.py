@@ -108,6 +108,22 @@ def test_2000_connections_arrive_while_streams_break_and_requests_repeat(start_c
     cluster.wait_for_objects(recv_qps=0)
 
 
+@pytest.mark.usefixtures("stubs")
+def test_attempts_that_were_given_up_do_not_keep_a_slow_adapter_busy(start_cluster):
+    # These would take 400 s.
+    cluster = start_cluster(2, create_us=100_000)
+    Rank(cluster, "n1")
+    client = Caller(cluster.socket("n0")).attach("job")
+    attempts = [connection("n1", endpoint) for endpoint in range(4000)]
+    client.call("Connect", connections=attempts, patience={"answer_within_ms": 1})
+    cluster.wait_until(lambda: cluster.objects("n1")["recv_qps"] > 0, "the first QP")
+    client.call("Disconnect", connections=[attempt["id"] for attempt in attempts])
+
+    client.connect("n1", generation=2)
+    cluster.wait_for_objects("n1", recv_qps=1)
+    client.detach()
+
+
 def connections(cluster, node):
     return json.loads(cluster.run(node, "xrcctl", "connection", "show", "--json").stdout)
 

@@ -3,6 +3,7 @@
 import errno
 import pathlib
 import random
+import signal
 import sqlite3
 import urllib.request
 
@@ -206,6 +207,20 @@ def test_a_later_releases_database_is_refused_and_left_whole(start_cluster):
     cluster.fault("start-daemon", "n1")
     receiver.create_rcv_qp()
     sender.wait_for_traffic("delivered")
+    finish_traffic(sender, receiver)
+
+
+def test_a_device_that_cannot_be_opened_for_a_moment_costs_no_job(cluster):
+    sender, receiver = start_traffic(cluster)
+    device = cluster.run("n1", "printenv", "SOFTHCA_SOCKET").stdout.strip()
+    late = cluster.scratch / "late.sock"
+    cluster.fault("daemon-env", "n1", env={"SOFTHCA_SOCKET": late})
+    cluster.signal_daemon("n1", signal.SIGKILL)
+    cluster.wait_until(lambda: "cannot adopt yet" in cluster.log("n1"), "the first failure")
+    late.symlink_to(device)
+
+    receiver.create_rcv_qp()
+    assert cluster.objects("n1")["recv_qps"] == 2
     finish_traffic(sender, receiver)
 
 
