@@ -69,10 +69,13 @@ cc_library(
 
 cc_unity_library(
     name = "implementation",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = ["*_test.cc"],
+    ),
     copts = [
         "-fno-semantic-interposition",
         "-fomit-frame-pointer",
@@ -107,5 +110,23 @@ cc_binary(
         "exports.lds",
         ":implementation",
         ":grpc_static",
+    ],
+)
+
+cc_test(
+    name = "threads_test",
+    size = "small",
+    srcs = ["threads_test.cc"] + [part + suffix for part in [
+        "events",
+        "mailbox",
+        "process",
+        "worker",
+    ] for suffix in (".cc", ".h")],
+    linkopts = ["-Wl,--wrap=pthread_create"],
+    tags = ["tsan"],
+    deps = [
+        "//client:headers",
+        "//verbs_core",
+        "@gtest",
     ],
 )

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <exception>
 #include <new>
+#include <type_traits>
 
 #include "client/lib/process.h"
 #include "xrcm/result.h"
@@ -41,6 +42,7 @@ Status CheckStructSize(size_t stated);
 // Fields past the caller's size are 0. Fields past ours must be.
 template <typename T>
 Result<T> ReadStruct(const T* in) {
+  static_assert(std::has_unique_object_representations_v<T>, "padding could never become a field");
   T out{};
   if (in != nullptr) {
     if (Status size = CheckStructSize(in->size); !size) return size.error();
@@ -57,6 +59,7 @@ Result<T> ReadStruct(const T* in) {
 
 template <typename T>
 Status WriteStruct(T value, T* out) {
+  static_assert(std::has_unique_object_representations_v<T>, "padding could never become a field");
   value.size = out->size;
   if (Status size = CheckStructSize(value.size); !size) return size;
   std::memset(out, 0, value.size);

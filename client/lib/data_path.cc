@@ -272,6 +272,20 @@ bool Endpoint::Flush() {
   return more < 0 && taken == 0 ? more : taken + std::max(more, 0);
 }
 
+// mlx5 leaves the completions of a destroyed XRC SRQ in the CQ. Each fails the poll that meets it,
+// and that loses whatever else the call had taken, so this takes one at a time.
+void Endpoint::SweepCq() {
+  for (int left = raw_cq_->cqe; left >= 0; --left) {
+    xrcm_completion done;
+    const int count = HarvestMore(&done, 1, 0);
+    if (count == 0) break;
+    if (count < 0) continue;
+    verdicts_.push_back(done);
+    if (auto* to = static_cast<Destination*>(done.destination)) ++to->connection->untaken;
+  }
+  UpdateMailbox();
+}
+
 [[gnu::noinline]] int Endpoint::PollSlowly(xrcm_completion* out, int max) {
   FreeReleased();
   RunTasks();

@@ -45,6 +45,7 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
   if ((oflag & ~(O_CREAT | O_EXCL | O_ACCMODE)) != 0 || (oflag & (O_CREAT | O_EXCL)) == O_EXCL) {
     return Error{EINVAL, "open domain: oflag must be 0, O_CREAT or O_CREAT | O_EXCL"};
   }
+  if (options.reserved != 0) return Error{EINVAL, "open domain: options.reserved must be 0"};
   if (options.pd != nullptr && options.context != nullptr &&
       options.pd->context != options.context) {
     return Error{EINVAL, "open domain: the PD in the options belongs to another context"};
@@ -204,6 +205,14 @@ Result<uint32_t> Domain::AddEndpoint(Endpoint& endpoint) {
   }
   endpoints_[++last_endpoint_] = &endpoint;
   return last_endpoint_;
+}
+
+Endpoint* Domain::EndpointOn(const ibv_cq* cq) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [number, endpoint] : endpoints_) {
+    if (endpoint->options().cq == cq) return endpoint;
+  }
+  return nullptr;
 }
 
 void Domain::RemoveEndpoint(uint32_t number) {

@@ -61,6 +61,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void RemoveQueue(const xrcm_queue* queue);
   // Gives the endpoint's number. EBUSY if its CQ has another.
   Result<uint32_t> AddEndpoint(Endpoint& endpoint);
+  // Null if the CQ serves none.
+  Endpoint* EndpointOn(const ibv_cq* cq);
   void RemoveEndpoint(uint32_t number);
 
  private:

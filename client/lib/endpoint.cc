@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/lib/names.h"
 #include "verbs_core/sizes.h"
 #include "verbs_core/try.h"
 
@@ -12,6 +13,7 @@ namespace {
 constexpr uint32_t kDefaultEndpointDepth = 255;
 constexpr uint32_t kDefaultInlineBytes = 64;
 constexpr uint32_t kDefaultCqEntries = 4096;
+constexpr Milliseconds kShortestAbsence{100};
 
 }  // namespace
 
@@ -23,6 +25,11 @@ Endpoint::Endpoint(Domain& domain, const xrcm_endpoint_options& options, verbs::
       cq_(std::move(cq)) {}
 
 Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint_options options) {
+  if (Environment("MLX5_SINGLE_THREADED") == "1") {
+    return Error{EINVAL,
+                 "create endpoint: MLX5_SINGLE_THREADED turns off the locks that the library's "
+                 "own thread needs; unset it"};
+  }
   const verbs::Context& context = domain.context();
   const ibv_device_attr& limits = context.limits();
   if (options.depth == 0) options.depth = kDefaultEndpointDepth;
@@ -70,13 +77,25 @@ void Endpoint::OnDomainLost(const Error& error) {
   for (auto& [node, connection] : connections_) Drain(connection, false);
 }
 
+// A rank may compute for minutes between two polls, and that is no sign that a peer is silent.
+void Endpoint::ForgiveAbsence() {
+  const Clock::time_point now = Clock::now();
+  const Clock::duration absence = now - std::max(attended_at_, mailbox_->raised_at());
+  if (absence < kShortestAbsence) return;
+  attended_at_ = now;
+  for (Destination& destination : destinations_) destination.deadline += absence;
+  for (auto& [node, connection] : connections_) connection.deadline += absence;
+}
+
 void Endpoint::RunTasks() {
+  if (!blocked_) ForgiveAbsence();
   for (const Mailbox::Task& task : mailbox_->Take()) task(*this);
 }
 
 void Endpoint::StartQueued() {
   StartResolves();
   StartConnects();
+  attended_at_ = Clock::now();
 }
 
 bool Endpoint::HasQueued() const {

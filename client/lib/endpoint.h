@@ -57,6 +57,8 @@ class Endpoint final : public xrcm_endpoint {
   int PostSlowly(Destination& destination, ibv_send_wr* wr, ibv_send_wr** bad_wr);
   int Poll(xrcm_completion* out, int max);
   bool Flush();
+  // After the end of an SRQ on this CQ. The next polls give the completions of all else.
+  void SweepCq();
 
  private:
   struct Step;
@@ -73,6 +75,7 @@ class Endpoint final : public xrcm_endpoint {
 
   Endpoint(Domain& domain, const xrcm_endpoint_options& options, verbs::Pd pd, verbs::Cq cq);
   void RunTasks();
+  void ForgiveAbsence();
   // Sends what has been queued since the last time, in batches.
   void StartQueued();
   bool HasQueued() const;
@@ -153,6 +156,7 @@ class Endpoint final : public xrcm_endpoint {
   // Released, but something may still point to them.
   std::vector<Destination*> released_;
   bool released_since_poll_ = false;
+  // For the next polls, ahead of the CQ.
   std::deque<xrcm_completion> verdicts_;
   std::optional<Error> lost_;
 
@@ -166,6 +170,7 @@ class Endpoint final : public xrcm_endpoint {
   std::vector<Ticket> to_finish_;
   std::vector<ConnectionId> to_disconnect_;
   bool blocked_ = false;
+  Clock::time_point attended_at_;
 };
 
 }  // namespace xrcm::client

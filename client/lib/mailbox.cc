@@ -16,6 +16,11 @@ bool Mailbox::Post(Task task, Topic topic) {
   return true;
 }
 
+Clock::time_point Mailbox::raised_at() {
+  const std::lock_guard lock(mutex_);
+  return raised_at_;
+}
+
 void Mailbox::Raise() {
   const std::lock_guard lock(mutex_);
   SetRaised(true);
@@ -52,6 +57,7 @@ Result<int> Mailbox::fd() {
 }
 
 void Mailbox::SetRaised(bool raised) {
+  if (raised && raised_.load(std::memory_order_relaxed) == 0) raised_at_ = Clock::now();
   raised_.store(raised, std::memory_order_relaxed);
   readable_.Set(raised);
 }

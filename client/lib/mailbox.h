@@ -29,6 +29,7 @@ class Mailbox {
 
   // The rest is for the endpoint's thread.
   const Attention& raised() const { return raised_; }
+  Clock::time_point raised_at();
   // For work of the endpoint's own.
   void Raise();
   void LowerIfEmpty();
@@ -44,6 +45,7 @@ class Mailbox {
 
   Attention raised_ = 0;
   std::mutex mutex_;
+  Clock::time_point raised_at_;
   std::condition_variable posted_;
   std::vector<std::pair<Topic, Task>> tasks_;
   Flag readable_;

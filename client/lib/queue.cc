@@ -3,6 +3,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "client/lib/endpoint.h"
 #include "client/lib/names.h"
 #include "verbs_core/sizes.h"
 #include "verbs_core/try.h"
@@ -80,7 +81,11 @@ Status Queue::Destroy() {
   }
   key_.reset();
   domain_.RemoveQueue(this);
+  Endpoint* const sharer = domain_.EndpointOn(cq_.get());
+  // mlx5 would charge the leftover completions to a QP that the worker created in between.
+  if (sharer != nullptr) domain_.worker().Drain();
   Status destroyed = srq_.Destroy();
+  if (destroyed && sharer != nullptr) sharer->SweepCq();
   if (!destroyed) domain_.AddQueue(srq_.get(), this);
   return destroyed;
 }

@@ -184,6 +184,7 @@ int Endpoint::TakeVerdicts(xrcm_completion* out, int max) {
   for (; count < max && !verdicts_.empty(); ++count) {
     out[count] = verdicts_.front();
     verdicts_.pop_front();
+    if (out[count].destination == nullptr) continue;
     Connection& connection = *static_cast<Destination*>(out[count].destination)->connection;
     if (--connection.untaken == 0) AdmitAll(connection);
   }

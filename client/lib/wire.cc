@@ -95,7 +95,8 @@ LocalPort To(const xrcm_v1_Port& port) {
       .pkey_index = static_cast<uint16_t>(port.pkey_index),
       .port_num = static_cast<uint8_t>(port.port_num),
       .gid_index = static_cast<uint8_t>(port.gid_index),
-      .link_layer = roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
+      .link_layer =
+          static_cast<uint8_t>(roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND),
       .active = port.active,
   };
   std::memcpy(&facts.gid, port.address.gid.bytes, port.address.gid.size);

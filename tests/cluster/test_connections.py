@@ -90,6 +90,39 @@ def test_receives_and_requests_can_share_one_cq(node):
     assert rank.texts(1) == ["to myself"]
 
 
+def test_destroying_a_queue_costs_its_cq_no_other_completion(node):
+    rank = Rank(node, "n0")
+    cq = rank.create_cq()
+    rank.create_endpoint(cq=cq)
+    addresses = []
+    for index in range(2):
+        rank.create_queue(cq=cq)
+        addresses.append(rank.publish(rank=0, index=index))
+    kept, doomed = rank.resolve(addresses=addresses)
+    ids = []
+    for destination, text in [(kept, "before"), (doomed, "lost"), (kept, "behind")]:
+        ids += rank.post(destination=destination, requests=[{"text": text}])
+    rank.destroy_queue()
+    assert [done["id"] for done in rank.poll(count=3)] == ids
+    assert rank.texts(queue=0) == ["before", "behind"]
+
+
+def test_time_away_from_polling_does_not_count_against_a_deadline(cluster):
+    sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
+    destination = sender.reach(target, flags=NOWAIT | CONNECT, timeout_ms=2000)
+    time.sleep(2.1)
+    with stopped(cluster.daemon_pid("n1")):
+        assert sender.poll() == []
+        time.sleep(0.1)  # An overdue request would fail meanwhile.
+    sender.send(destination, "after a long computation")
+
+
+def test_a_driver_without_locks_is_refused(node):
+    rank = Rank(node, "n0", env={"MLX5_SINGLE_THREADED": "1"})
+    refused = rank.refusal("create_endpoint")
+    assert refused.errno == errno.EINVAL and "MLX5_SINGLE_THREADED" in refused.message
+
+
 @pytest.mark.parametrize("length, status", [(8, 0), (257, v.WC_LOC_LEN_ERR)])
 def test_a_receive_is_not_taken_for_a_request_when_a_qp_number_is_reused(cluster, length, status):
     sender, rank = Rank(cluster, "n0"), Rank(cluster, "n1")

@@ -86,6 +86,7 @@ def test_queues_share_a_cq_and_take_only_their_own_completions_with_them(cluster
 
     for number, queue in enumerate((doomed, kept, doomed, kept)):
         assert send_by_hand(sender, queue["srqn"], str(number)) == 0
+    owner.create_endpoint(cq=cq)
     owner.destroy_queue(queue=doomed["queue"])
     assert owner.texts() == ["1", "3"]
 

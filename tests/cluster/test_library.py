@@ -104,7 +104,8 @@ def test_it_takes_no_signal_and_prints_nothing(cluster):
 
 @pytest.mark.asan
 def test_handles_are_inert_in_a_forked_child(cluster):
-    rank, target = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
+    # In the child, whatever only the parent's other threads point to looks like a leak.
+    rank, target = Rank(cluster, "n0", 0, find_leaks=False), Rank(cluster, "n1", 1)
     there, back = rank.reach(target), target.reach(rank)
     assert rank.fork() == errno.ECHILD
     rank.send(there, "ping")

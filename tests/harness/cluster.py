@@ -80,7 +80,7 @@ class Cluster:
     def __exit__(self, *_):
         self.close()
 
-    # Processes. Each of these takes env (added variables), uid (needs root) and cwd.
+    # Processes. Each of these takes env (added variables), uid (needs root), cwd, find_leaks.
 
     def spawn(self, node, *command, **how):
         """Starts a command on a node. The Process's pid is the command's own."""
@@ -112,11 +112,12 @@ class Cluster:
             self._processes.remove(process)
         return process
 
-    def _start(self, arguments, command, env=None, uid=None, cwd=None):
+    def _start(self, arguments, command, env=None, uid=None, cwd=None, find_leaks=True):
         env = {**self.env, **{name: str(value) for name, value in (env or {}).items()}}
         program = command and shutil.which(command[0], path=env["PATH"])
-        if self.tree.asan and program and not str(program).startswith(str(self.tree)):
-            # The device brings the sanitizer into other people's programs; their leaks are theirs.
+        # The device brings the sanitizer into other people's programs; their leaks are theirs.
+        foreign = program and not str(program).startswith(str(self.tree))
+        if self.tree.asan and (foreign or not find_leaks):
             env["ASAN_OPTIONS"] += ":detect_leaks=0"
         user = {} if uid is None else {"user": uid, "group": uid, "extra_groups": []}
         words = [self.tree / "bin/xrcm-sim", *arguments, *(["--", *command] if command else [])]

@@ -28,7 +28,8 @@ def checks(tree):
 
 def spawn_mpi(cluster, *command, ranks_per_node=2, **how):
     path = f"{MPI / 'bin'}:{cluster.env['PATH']}"
-    return cluster.spawn_job(*command, mpi=True, ranks_per_node=ranks_per_node,
+    # Open MPI leaks thousands of blocks of its own.
+    return cluster.spawn_job(*command, mpi=True, ranks_per_node=ranks_per_node, find_leaks=False,
                              env={"PATH": path}, **how)
 
 

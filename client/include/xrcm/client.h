@@ -237,6 +237,7 @@ class Endpoint {
   internal::Owner<xrcm_endpoint, xrcm_destroy_endpoint> owner_;
 };
 
+// One that shares an endpoint's CQ must end on that endpoint's thread.
 class Queue {
  public:
   Queue() = default;
@@ -322,7 +323,8 @@ class Domain {
                           options.rail.c_str(),
                           options.context,
                           options.pd,
-                          internal::Milliseconds(options.timeout)};
+                          internal::Milliseconds(options.timeout),
+                          /*reserved=*/0};
     xrcm_domain* handle = nullptr;
     if (const int code = xrcm_open_domain(name->c_str(), options.oflag, &in, &handle)) {
       return LastError(code);

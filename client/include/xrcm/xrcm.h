@@ -47,6 +47,7 @@ struct xrcm_options {
   struct ibv_context* context;
   struct ibv_pd* pd;   /* The caller's own; it implies its context. */
   uint32_t timeout_ms; /* The deadline of each call that waits. Default: 30000. */
+  uint32_t reserved;   /* 0. */
 };
 
 /* The local port, with what it takes to connect a QP by hand. */
@@ -60,6 +61,7 @@ struct xrcm_port {
   uint8_t gid_index;
   uint8_t link_layer; /* IBV_LINK_LAYER_INFINIBAND or IBV_LINK_LAYER_ETHERNET. */
   uint8_t active;
+  uint32_t reserved;
 };
 
 /* The launch's name: $XRCM_DOMAIN, else the PMIx namespace, else Slurm's job.step.restart.
@@ -109,8 +111,8 @@ struct xrcm_queue_options {
   size_t size;
   uint32_t depth;   /* Receives that can be posted. Default: 1024. */
   uint32_t max_sge; /* Default: 1. */
-  /* Where receives complete, with `wc.src_qp` equal to the queue's SRQ number. It may be shared
-   * with other queues and with an endpoint. Default: a CQ of the queue's own. */
+  /* Where receives complete; those that succeed have the queue's SRQ number in `wc.src_qp`. It may
+   * be shared with other queues and with an endpoint. Default: a CQ of the queue's own. */
   struct ibv_cq* cq;
   struct ibv_pd* pd; /* Of the buffers, and of remote keys. Default: the domain's. */
 };
@@ -118,7 +120,10 @@ struct xrcm_queue_options {
 /* EINVAL for sizes past the device's limits; EDQUOT. */
 int xrcm_create_queue(struct xrcm_domain* domain, const struct xrcm_queue_options* options,
                       struct xrcm_queue** out);
-/* Withdraws the queue, and removes its pending completions from the CQ. */
+/* Withdraws the queue, and drops its pending completions. If an endpoint has the same CQ, this
+ * counts as a call of that endpoint. In a shared CQ without one, mlx5 keeps those completions, and
+ * each fails the poll that meets it: before you create another QP or queue, poll that CQ one entry
+ * at a time until it is empty. */
 int xrcm_destroy_queue(struct xrcm_queue* queue);
 /* As ibv_post_srq_recv, but `bad_wr` may be null. */
 int xrcm_post_receive(struct xrcm_queue* queue, struct ibv_recv_wr* wr,
@@ -148,11 +153,14 @@ struct xrcm_endpoint_options {
    * Default: 4096, or half of the caller's CQ. */
   uint32_t cq_entries;
   /* A CQ serves at most one endpoint (EBUSY), and any queues and QPs of the caller's; only
-   * xrcm_poll may poll it. Default: a CQ of the endpoint's own. */
+   * xrcm_poll may poll it. It must not be single-threaded, since the library destroys QPs on a
+   * thread of its own. Default: a CQ of the endpoint's own. */
   struct ibv_cq* cq;
   struct ibv_pd* pd; /* Of local keys. Default: the domain's. */
 };
 
+/* It makes no QP, so sizes that only the driver can refuse, such as `max_inline`, fail the first
+ * connect. */
 int xrcm_create_endpoint(struct xrcm_domain* domain, const struct xrcm_endpoint_options* options,
                          struct xrcm_endpoint** out);
 /* Frees its destinations too, and waits for nobody. Requests in flight are cut off without a
@@ -177,7 +185,8 @@ enum xrcm_flags {
 
 /* Gives a destination for each address, and the error of the first that failed: EHOSTUNREACH
  * (unknown node), ETIMEDOUT, ENOENT, or those of xrcm_connect. `out` is filled even then, unless
- * the arguments are refused. A `timeout_ms` of 0 means the domain's.
+ * the arguments are refused. A `timeout_ms` of 0 means the domain's. Time in which the work waits
+ * for an xrcm_poll does not count against it.
  *
  * A destination stands for one queue, never for a later one at its address. Until it has failed,
  * resolving its address gives the same handle again without asking the daemon. */
@@ -195,6 +204,7 @@ int xrcm_disconnect(struct xrcm_endpoint* endpoint, const char* node);
  * Requests in flight still complete, with a handle that is valid until the next poll. */
 int xrcm_release(struct xrcm_destination* destination);
 
+/* Take a value that you do not know for XRCM_STATE_CONNECTING. */
 enum xrcm_state {
   XRCM_STATE_UNRESOLVED, /* XRCM_LAZY, and not used yet. */
   XRCM_STATE_RESOLVING,
@@ -232,6 +242,7 @@ int xrcm_query_qp(struct xrcm_destination* destination, struct ibv_qp_attr* attr
 int xrcm_post(struct xrcm_destination* destination, struct ibv_send_wr* wr,
               struct ibv_send_wr** bad_wr);
 
+/* Take a value that you do not know for XRCM_VERDICT_UNKNOWN. */
 enum xrcm_verdict {
   XRCM_VERDICT_NONE,          /* Not a request of this endpoint: a receive on a shared CQ, say. */
   XRCM_VERDICT_DELIVERED,     /* It succeeded. */

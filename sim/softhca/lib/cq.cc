@@ -11,6 +11,17 @@ constexpr uint32_t kPollsBeforeYielding = 128;
 constexpr uint32_t kPollsBetweenYields = 16;
 [[gnu::tls_model("initial-exec")]] thread_local uint32_t empty_polls = 0;
 
+// Marks a word whose SRQ has been destroyed.
+constexpr uint32_t kOrphanSink = 0;
+
+[[gnu::noinline]] int FailOnOrphan() {
+  constexpr int kMlx5PollError = -2;
+  Warn(
+      "ibv_poll_cq has met a completion of an XRC SRQ that was destroyed. mlx5 leaves those in the "
+      "CQ, then fails the poll and loses the completions that it had taken");
+  return kMlx5PollError;
+}
+
 }  // namespace
 
 void NoteWork() { empty_polls = 0; }
@@ -54,7 +65,12 @@ int Cq::Drain(int count, ibv_wc* wc) {
       // Starting again at the front keeps a large CQ's memory untouched.
       first_send_ = --send_count_ == 0 ? 0 : first_send_ + 1;
     } else if (ring_.Has(head_)) {
-      got += Receive(ring_.Read(head_++), &wc[got]);
+      const Completion word = ring_.Read(head_++);
+      if (word.sink == kOrphanSink) {
+        got = FailOnOrphan();
+        break;
+      }
+      got += Receive(word, &wc[got]);
     } else {
       break;
     }
@@ -116,7 +132,7 @@ uint32_t Cq::NewSink() {
   const std::lock_guard lock(lock_);
   do {
     last_sink_ = (last_sink_ + 1) % Completion::kSinks;
-  } while (sinks_.contains(last_sink_));
+  } while (last_sink_ == kOrphanSink || sinks_.contains(last_sink_));
   return last_sink_;
 }
 
@@ -133,6 +149,15 @@ void Cq::DiscardReceives(uint32_t id) {
 void Cq::RemoveSink(uint32_t id) {
   const std::lock_guard lock(lock_);
   Discard(id);
+  sinks_.erase(id);
+}
+
+void Cq::OrphanSink(uint32_t id) {
+  const std::lock_guard lock(lock_);
+  LookAhead();
+  for (uint64_t position = head_; position < seen_; ++position) {
+    if (ring_.Read(position).sink == id) ring_.Rewrite(position, {.sink = kOrphanSink});
+  }
   sinks_.erase(id);
 }
 

@@ -53,6 +53,8 @@ class Cq : public Object, public ibv_cq_ex {
   void AddSink(uint32_t id, ReceiveQueue* queue, uint32_t src_qp);
   void DiscardReceives(uint32_t id);
   void RemoveSink(uint32_t id);
+  // Removes the sink but not its completions, each of which will fail a poll.
+  void OrphanSink(uint32_t id);
 
   void Push(SendCompletion completion);
   void DiscardSends(const SendProgress* queue);

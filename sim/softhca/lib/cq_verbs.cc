@@ -15,7 +15,7 @@ struct Channel : Object, ibv_comp_channel {
 int NextPoll(ibv_cq_ex* verbs) {
   auto& cq = *static_cast<Cq*>(verbs);
   const int got = cq.Poll(1, &cq.current);
-  if (got <= 0) return got == 0 ? ENOENT : -got;
+  if (got <= 0) return got == 0 ? ENOENT : got;
   cq.status = cq.current.status;
   cq.wr_id = cq.current.wr_id;
   return 0;

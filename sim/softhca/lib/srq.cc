@@ -112,7 +112,7 @@ int ibv_destroy_srq(ibv_srq* verbs) {
       context.Command({.op = Op::kDestroySrq, .handle = srq.handle}, srq.context->async_fd);
   if (reply.error != 0) return Result(reply.error);
   context.remote_memory().Revoke(std::nullopt);
-  if (srq.cq != nullptr) srq.cq->RemoveSink(srq.sink);
+  if (srq.cq != nullptr) srq.cq->OrphanSink(srq.sink);
   context.Erase(srq);
   return 0;
 }

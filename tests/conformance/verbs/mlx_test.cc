@@ -65,7 +65,38 @@ TEST_F(Mlx, DestroyingAQpTakesBackItsUnreadEvents) {
   EXPECT_FALSE(Readable(b_.context->async_fd));
 }
 
+// Leaves receives 0 and 2 of the first link in the CQ, and 1 of the second.
+void Interleave(Link& first, Link& second) {
+  first.Connect();
+  second.Connect();
+  for (uint64_t id = 0; id < 3; ++id) {
+    const Link& link = id == 1 ? second : first;
+    link.to.PostReceive(link.srq, id);
+    ASSERT_EQ(link.Run(), IBV_WC_SUCCESS);
+  }
+}
+
+TEST_F(Mlx, DestroyingAQpRemovesOnlyItsOwnCompletions) {
+  Link first(a_, b_, IBV_QPT_RC), second(a_, b_, IBV_QPT_RC);
+  Interleave(first, second);
+  ASSERT_EQ(ibv_destroy_qp(second.receiver), 0);
+  EXPECT_EQ(Next(b_.cq).wr_id, 0U);
+  EXPECT_EQ(Next(b_.cq).wr_id, 2U);
+  EXPECT_TRUE(Empty(b_.cq));
+}
+
 using MlxXrc = TwoEnds;
+
+// mlx4 removes them.
+TEST_F(MlxXrc, ACompletionOfADestroyedSrqFailsOnePollAndLosesItsBatch) {
+  Link first(a_, b_, IBV_QPT_XRC_SEND), second(a_, b_, IBV_QPT_XRC_SEND);
+  Interleave(first, second);
+  ASSERT_EQ(ibv_destroy_srq(second.srq), 0);
+  ibv_wc batch[3];
+  EXPECT_LT(ibv_poll_cq(b_.cq, 3, batch), 0);
+  EXPECT_EQ(Next(b_.cq).wr_id, 2U);
+  EXPECT_TRUE(Empty(b_.cq));
+}
 
 TEST_F(MlxXrc, TheFirstPacketInRtrRaisesCommEstOnce) {
   Link link(a_, b_, IBV_QPT_XRC_SEND);

@@ -203,20 +203,5 @@ TEST_F(XrcTransfers, OnePairReachesEverySrqOfTheDomain) {
   }
 }
 
-TEST_F(XrcTransfers, DestroyingAnSrqRemovesOnlyItsOwnCompletions) {
-  Link first(a_, b_, IBV_QPT_XRC_SEND), second(a_, b_, IBV_QPT_XRC_SEND);
-  first.Connect();
-  second.Connect();
-  for (uint64_t id = 0; id < 4; ++id) {
-    const Link& link = id % 2 == 0 ? first : second;
-    b_.PostReceive(link.srq, id);
-    ASSERT_EQ(link.Run(), IBV_WC_SUCCESS);
-  }
-  ASSERT_EQ(ibv_destroy_srq(second.srq), 0);
-  EXPECT_EQ(Next(b_.cq).wr_id, 0U);
-  EXPECT_EQ(Next(b_.cq).wr_id, 2U);
-  EXPECT_TRUE(Empty(b_.cq));
-}
-
 }  // namespace
 }  // namespace conformance
