@@ -51,6 +51,12 @@ void Fetcher::Reading::OnEnded(const Failure& failure) {
   fetcher->readings_.Give(this);
 }
 
+// The sender has no deadline for its answer, so only the sender's end excuses it.
+void Fetcher::Reply::OnEnded(const Failure& failure) {
+  if (failure && !peer->gone) return fetcher->transport_.Submit(this);
+  fetcher->replies_.Give(this);
+}
+
 void Fetcher::Answer(Peer& peer, uint64_t cookie, int code) {
   if (peer.gone) return;
   Reply& reply = *replies_.Take();

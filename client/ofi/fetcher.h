@@ -36,7 +36,7 @@ class Fetcher {
   };
 
   struct Reply final : Transmission {
-    void OnEnded(const Failure&) override { fetcher->replies_.Give(this); }
+    void OnEnded(const Failure& failure) override;
 
     Fetcher* fetcher = nullptr;
   };

@@ -20,7 +20,7 @@ void ReadSettings() {
   read_size("mr_cache_bytes", &current_settings.cached_bytes,
             "Bytes that the registrations which an endpoint keeps may pin");
   read_size("timeout_ms", &current_settings.timeout_ms,
-            "How long to try to reach the daemon or a peer, 1 to 600000");
+            "How long to try to reach a peer, 1 to 600000");
 
   int yield = 0;
   fi_param_define(&provider, "yield", FI_PARAM_BOOL,

@@ -17,6 +17,7 @@ constexpr uint32_t kRequestsPerNode = 64;
 constexpr uint32_t kRequestsInAll = 1024;
 constexpr size_t kSendBuffersPerSlab = 32;
 constexpr size_t kMaxRefillBatch = 16;
+constexpr size_t kLongestWaitForDaemonMs = 30'000;
 
 Failure FromLibrary(int code) { return code == 0 ? Failure{} : Failure{code, xrcm_last_error()}; }
 
@@ -61,8 +62,9 @@ Failure Session::Attach() {
   char name[XRCM_NAME_MAX + 1];
   const int naming = xrcm_default_domain(name, sizeof(name));
   if (naming != 0 && naming != ENOENT) return FromLibrary(naming);
-  const xrcm_options options = {.size = sizeof(options),
-                                .timeout_ms = static_cast<uint32_t>(wanted.timeout_ms)};
+  const xrcm_options options = {
+      .size = sizeof(options),
+      .timeout_ms = static_cast<uint32_t>(std::min(wanted.timeout_ms, kLongestWaitForDaemonMs))};
   xrcm_domain* domain = nullptr;
   const int code = xrcm_open_domain(naming == 0 ? name : kSharedDomain, O_CREAT, &options, &domain);
   if (code != 0) return FromLibrary(code);

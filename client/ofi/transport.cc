@@ -6,7 +6,9 @@ namespace xrcm::ofi {
 namespace {
 
 constexpr int kPollBatch = 32;
-// Between attempts to connect while a port is down.
+// In an all-to-all, every rank of the job can have a backlog.
+constexpr int kPeersPerProgress = 64;
+// Between attempts to connect while a port is down, or for an answer that has failed.
 constexpr std::chrono::milliseconds kReconnectPause(100);
 
 Transmission* WorkOf(const xrcm_completion& completion) {
@@ -91,7 +93,7 @@ int Transport::Reach(Peer& peer) {
     // A peer publishes before it has an address to give out, so a missing queue is a dead one.
     const int code =
         xrcm_resolve(session_.endpoint(), &where, 1, XRCM_NOWAIT | XRCM_MUST_EXIST | XRCM_CONNECT,
-                     0, &peer.destination);
+                     static_cast<uint32_t>(settings().timeout_ms), &peer.destination);
     if (code != 0) return code;
   }
   size_t size = 0;
@@ -103,6 +105,7 @@ int Transport::Reach(Peer& peer) {
   const Greeting expected = {.id = peer.address.id};
   if (size != sizeof(expected) || std::memcmp(published, &expected, size) != 0) {
     Fail(peer, FI_EHOSTUNREACH, "its rank now belongs to another endpoint, or protocol version");
+    peer.gone = true;
     return EAGAIN;
   }
   xrcm_set_user_data(peer.destination, &peer);
@@ -116,7 +119,8 @@ void Transport::Attend(Peer& peer) {
 
 void Transport::AttendToWaitingPeers(bool drained) {
   Peer* const first = waiting_peers_.front();
-  for (Peer* peer = first; peer != nullptr;) {
+  Peer* peer = first;
+  for (int seen = 0; peer != nullptr && seen < kPeersPerProgress; ++seen) {
     // A peer that has closed may have answered first, so its failure waits for an empty CQ.
     const bool report = peer->failure && drained && peer->in_flight == 0;
     if (report) ReportFailure(*peer);
@@ -129,9 +133,11 @@ void Transport::AttendToWaitingPeers(bool drained) {
     peer = next;
   }
   // The peers of a node share its QP, so they take turns at being first.
-  if (first != nullptr && first == waiting_peers_.front()) {
-    waiting_peers_.Remove(first);
-    waiting_peers_.PushBack(first);
+  if (peer == nullptr && first == waiting_peers_.front()) peer = first->link.next;
+  while (peer != nullptr && waiting_peers_.front() != peer) {
+    Peer* const served = waiting_peers_.front();
+    waiting_peers_.Remove(served);
+    waiting_peers_.PushBack(served);
   }
 }
 
@@ -167,6 +173,8 @@ bool Transport::Progress() {
   xrcm_completion completions[kPollBatch];
   const int count = xrcm_poll(session_.endpoint(), completions, kPollBatch);
   if (count < 0) Break({-count, xrcm_last_error()});
+  // After the poll, which brings the destinations up to date.
+  if (std::exchange(missed_events_, false)) FindGonePeers();
   // The library takes posts again from now on, and none may overtake a request that has come back.
   for (int i = 0; i < count; ++i) {
     if (completions[i].verdict > XRCM_VERDICT_DELIVERED) Attend(*WorkOf(completions[i])->peer);
@@ -253,9 +261,7 @@ void Transport::OnEvent(const xrcm_event& event) {
       if (auto* peer = static_cast<Peer*>(xrcm_user_data(event.destination))) SetGone(*peer);
       break;
     case XRCM_EVENT_OVERFLOW:
-      for (auto& [id, peer] : peers_) {
-        if (peer.verified && xrcm_destination_error(peer.destination) == EPIPE) SetGone(peer);
-      }
+      missed_events_ = true;
       [[fallthrough]];
     case XRCM_EVENT_QUEUE_LOW:
       queue_is_low_ = must_look_again_ = true;
@@ -300,13 +306,21 @@ void Transport::SetGone(Peer& peer) {
   peer.gone = true;
 }
 
+void Transport::FindGonePeers() {
+  for (auto& [id, peer] : peers_) {
+    if (peer.verified && xrcm_destination_error(peer.destination) == EPIPE) SetGone(peer);
+  }
+}
+
 void Transport::ReportFailure(Peer& peer) {
   const Failure failure = peer.failure;
   if (!peer.backlog.empty()) FI_WARN(&provider, FI_LOG_EP_DATA, "%s\n", failure.message.c_str());
   peer.verified = false;
   peer.last_returned = nullptr;
   peer.troubled_since.reset();
-  while (!peer.backlog.empty()) End(PopBacklog(peer), failure);
+  // What is submitted meanwhile waits for the next attempt.
+  for (size_t left = peer.backlog_size; left != 0; --left) End(PopBacklog(peer), failure);
+  if (!peer.backlog.empty()) peer.paused_until = Peer::Clock::now() + kReconnectPause;
   listener_.OnPeerFailed(peer, failure);
   if (peer.destination != nullptr) {
     if (xrcm_user_data(peer.destination) == &peer) xrcm_set_user_data(peer.destination, nullptr);

@@ -69,6 +69,7 @@ class Transport {
   bool IsOutOfPatience(Peer& peer);
   void Fail(Peer& peer, int code, const std::string& reason);
   void SetGone(Peer& peer);
+  void FindGonePeers();
   void ReportFailure(Peer& peer);
 
   Session& session_;
@@ -78,6 +79,7 @@ class Transport {
   List<Peer, &Peer::link> waiting_peers_;  // Those with a backlog, or a failure to report.
   size_t unfinished_ = 0;
   bool queue_is_low_ = false;
+  bool missed_events_ = false;
   bool must_look_again_ = false;
   Failure broken_;
 };

@@ -244,6 +244,20 @@ def test_sends_to_a_node_that_never_answers_fail_and_later_ones_try_again(start_
     assert receiver.ask("extra") == "yes"
 
 
+def test_the_sender_of_a_large_message_hears_that_its_receiver_gave_up(cluster):
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_TIMEOUT_MS=2000)
+    sender.post("send", [receiver], RENDEZVOUS)
+    cluster.wait_until(lambda: receiver.ask("extra") == "yes", "the announcement")
+    cluster.signal_daemon("n0", signal.SIGSTOP)
+    try:
+        receiver.post("recv", [sender], RENDEZVOUS)
+        assert receiver.wait(sender) == tally(failed=1)
+    finally:
+        cluster.signal_daemon("n0", signal.SIGCONT)
+    assert sender.wait(receiver) == tally(failed=1)
+    assert "could not take a message" in sender.ask("error")
+
+
 def test_a_lost_domain_fails_receives_and_sends(cluster):
     peer, other = Peer(cluster, "n0"), Peer(cluster, "n1")
     transfer(other, [peer])
