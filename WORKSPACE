@@ -4,7 +4,7 @@ load("//tools/bazel:pkg_config.bzl", "pkg_config")
 
 # Every library comes from Debian 12; tools/setup installs them.
 [pkg_config(name = name, modules = modules) for name, modules in {
-    "absl": ["absl_flat_hash_map", "absl_flat_hash_set", "absl_str_format", "absl_strings"],
+    "absl": ["absl_btree", "absl_flat_hash_map", "absl_flat_hash_set", "absl_str_format", "absl_strings"],
     "crypto": ["libcrypto"],
     "fabric": ["libfabric"],
     "grpc": ["grpc++", "protobuf"],

@@ -158,18 +158,16 @@ void Reconcile(Node& node, const std::string& peer, const v1::Snapshot& snapshot
   }
   if (!snapshot.complete()) return;
 
-  size_t released = 0;
-  for (auto at = in.served.begin(); at != in.served.end();) {
-    const auto [endpoint, ref] = *at++;
-    if (in.in_snapshot.contains(endpoint)) continue;
-    DropSender(node, ref);
-    ++released;
+  std::vector<QpRef> unwanted;
+  for (const auto& [endpoint, ref] : in.served) {
+    if (!in.in_snapshot.contains(endpoint)) unwanted.push_back(ref);
   }
+  for (const QpRef ref : unwanted) DropSender(node, ref);
   in.in_snapshot.clear();
   in.reconciled = true;
-  if (released == 0) return;
+  if (unwanted.empty()) return;
   node.Log(effect::Log::kInfo, "reconcile",
-           StrCat("released ", released, " connections that ", peer, " no longer has"));
+           StrCat("released ", unwanted.size(), " connections that ", peer, " no longer has"));
 }
 
 void DropSender(Node& node, QpRef ref) {

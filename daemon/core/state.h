@@ -1,4 +1,7 @@
 // The daemon's tables. Node owns them, and only the loop thread touches them.
+//
+// What grows with the QPs is in B-trees where it can be, to stay under 1 KiB a QP. Any change to
+// one invalidates its iterators and pointers.
 #ifndef DAEMON_CORE_STATE_H_
 #define DAEMON_CORE_STATE_H_
 
@@ -13,6 +16,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "daemon/core/types.h"
 #include "xrcm/result.h"
 #include "xrcm/v1/client.pb.h"
@@ -48,7 +53,7 @@ struct Qp {
   bool adopted = false;
   uint64_t withdrawals = 0;  // The domain's count when this QP was asked for.
   Time created{};
-  std::set<ClientId> clients;
+  absl::btree_set<ClientId> clients;
   std::optional<Sender> sender;
 };
 
@@ -173,7 +178,7 @@ struct Domain {
   std::map<uint64_t, uint32_t> quarantine;  // SRQ numbers, by the withdrawal that freed them.
 
   std::map<QpId, Qp> qps;
-  std::map<uint32_t, QpId> live_qp_by_number;
+  absl::btree_map<uint32_t, QpId> live_qp_by_number;
   uint64_t last_qp = 0;
   size_t adopted_qps = 0;
   QpId poll_cursor{};
@@ -219,7 +224,7 @@ struct Inbound {
   bool reconciled = false;
   std::set<RemoteEndpoint> in_snapshot;
   std::map<uint64_t, DomainKey> watches;
-  std::map<RemoteEndpoint, QpRef> served;
+  absl::btree_map<RemoteEndpoint, QpRef> served;
 };
 
 struct Link {

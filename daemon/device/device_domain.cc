@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <thread>
 
 #include "daemon/system/fault_point.h"
@@ -15,6 +16,8 @@
 
 namespace xrcm::daemon {
 namespace {
+
+constexpr size_t kAdoptingThreads = 4;
 
 // Whoever can open the file is in the domain. Mode 0 shuts the way through /proc, and the seals
 // keep clients from storing anything at the daemon's expense.
@@ -87,6 +90,30 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const ver
 }
 
 // At every step, some parked context holds the XRC domain and each QP that has a row.
+// Each open is a call to the kernel, and new connections wait until the last has returned.
+std::map<QpId, verbs::Qpn> DeviceDomain::OpenInParallel(const std::map<QpId, verbs::Qpn>& qps) {
+  const auto open_share = [&](size_t share) {
+    std::map<QpId, verbs::Qpn> failed;
+    for (const auto& [id, qpn] : qps) {
+      // No two threads meet in a shard.
+      if (Raw(id) % shards_.size() % kAdoptingThreads != share) continue;
+      if (auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn); opened.ok()) {
+        ShardOf(id).qps.emplace(id, *std::move(opened));
+      } else {
+        failed.emplace(id, qpn);
+      }
+    }
+    return failed;
+  };
+  std::vector<std::future<std::map<QpId, verbs::Qpn>>> shares(kAdoptingThreads);
+  for (size_t i = 0; i < shares.size(); ++i) {
+    shares[i] = std::async(std::launch::async, open_share, i);
+  }
+  std::map<QpId, verbs::Qpn> failed;
+  for (auto& share : shares) failed.merge(share.get());
+  return failed;
+}
+
 Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
                               std::vector<QpId>& missing, Patience& patience) {
   std::vector<Parked> files = Extract(parked, [](auto& each) { return each.role == Role::kFile; });
@@ -109,7 +136,7 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
       Unpark(Extract(parked, [&](auto& each) { return each.serial < last_adoption; })));
 
   XRCM_ASSIGN_OR_RETURN(adopting_, OpenHolder(patience));
-  for (const auto& [id, qpn] : qps) {
+  for (const auto& [id, qpn] : OpenInParallel(qps)) {
     auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
     while (!opened.ok() && opened.code() != EINVAL && opened.code() != EOPNOTSUPP &&
            patience.TryAgainAfter(opened.error())) {

@@ -14,10 +14,10 @@
 #include <optional>
 #include <set>
 #include <shared_mutex>
-#include <unordered_map>
 #include <variant>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "daemon/core/types.h"
 #include "daemon/device/parked.h"
 #include "verbs_core/qp.h"
@@ -97,7 +97,7 @@ class DeviceDomain {
   // costs time.
   struct Shard {
     std::mutex mutex;
-    std::unordered_map<QpId, AnyQp> qps;
+    absl::btree_map<QpId, AnyQp> qps;
   };
 
   DeviceDomain(DomainId id, verbs::RailSpec rail) : id_(id), rail_(std::move(rail)) {}
@@ -105,6 +105,8 @@ class DeviceDomain {
   Status Start();
   Status TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
                   std::vector<QpId>& missing, Patience& patience);
+  // Gives those that it could not open.
+  std::map<QpId, verbs::Qpn> OpenInParallel(const std::map<QpId, verbs::Qpn>& qps);
   Result<std::unique_ptr<Holder>> OpenHolder() const;
   Result<std::unique_ptr<Holder>> OpenHolder(Patience& patience) const;
   bool TakeAbandoned(QpId id);
