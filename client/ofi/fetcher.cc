@@ -53,6 +53,7 @@ void Fetcher::Reading::OnEnded(const Failure& failure) {
 
 // The sender has no deadline for its answer, so only the sender's end excuses it.
 void Fetcher::Reply::OnEnded(const Failure& failure) {
+  delays_close = false;
   if (failure && !peer->gone) return fetcher->transport_.Submit(this);
   fetcher->replies_.Give(this);
 }
@@ -62,6 +63,8 @@ void Fetcher::Answer(Peer& peer, uint64_t cookie, int code) {
   Reply& reply = *replies_.Take();
   reply.fetcher = this;
   reply.peer = &peer;
+  // A close gives the sender an error too, and need not wait for a peer that has already failed.
+  reply.delays_close = code == 0;
   reply.SetPacket({.tag = cookie, .data = static_cast<uint64_t>(code), .kind = PacketKind::kDone});
   transport_.Submit(&reply);
 }

@@ -37,6 +37,7 @@ class Transmission {
 
   Peer* peer = nullptr;
   void* context = nullptr;  // What Cancel goes by.
+  bool delays_close = true;
 
   // A packet is `front_size` bytes of `front`, then `payload`.
   struct {

@@ -8,8 +8,9 @@ namespace {
 constexpr int kPollBatch = 32;
 // In an all-to-all, every rank of the job can have a backlog.
 constexpr int kPeersPerProgress = 64;
-// Between attempts to connect while a port is down, or for an answer that has failed.
+// Between attempts to connect while a port is down.
 constexpr std::chrono::milliseconds kReconnectPause(100);
+constexpr std::chrono::seconds kPauseAfterFailure(1);
 
 Transmission* WorkOf(const xrcm_completion& completion) {
   return reinterpret_cast<Transmission*>(completion.wc.wr_id);
@@ -47,7 +48,7 @@ void Transport::Submit(Transmission* transmission) {
     transmission->front.header.sequence = ++peer.last_sent;
   }
   transmission->was_posted = false;
-  ++unfinished_;
+  unfinished_ += transmission->delays_close ? 1 : 0;
   if (peer.verified && !peer.listed && Post(transmission) == 0) return;
   peer.backlog.PushBack(transmission);
   ++peer.backlog_size;
@@ -245,7 +246,7 @@ void Transport::OnCompleted(const xrcm_completion& completion) {
 }
 
 void Transport::End(Transmission* transmission, const Failure& failure) {
-  --unfinished_;
+  unfinished_ -= transmission->delays_close ? 1 : 0;
   transmission->OnEnded(failure);
 }
 
@@ -320,7 +321,7 @@ void Transport::ReportFailure(Peer& peer) {
   peer.troubled_since.reset();
   // What is submitted meanwhile waits for the next attempt.
   for (size_t left = peer.backlog_size; left != 0; --left) End(PopBacklog(peer), failure);
-  if (!peer.backlog.empty()) peer.paused_until = Peer::Clock::now() + kReconnectPause;
+  if (!peer.backlog.empty()) peer.paused_until = Peer::Clock::now() + kPauseAfterFailure;
   listener_.OnPeerFailed(peer, failure);
   if (peer.destination != nullptr) {
     if (xrcm_user_data(peer.destination) == &peer) xrcm_set_user_data(peer.destination, nullptr);
