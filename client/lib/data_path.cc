@@ -224,10 +224,10 @@ bool Endpoint::Flush() {
   return finished;
 }
 
-[[gnu::always_inline]] inline int Endpoint::Harvest(xrcm_completion* out, int max) {
+[[gnu::always_inline]] inline Endpoint::Batch Endpoint::Harvest(xrcm_completion* out, int max) {
   ibv_wc entries[kPollBatch];
   const int count = ibv_poll_cq(raw_cq_, std::min(max, kPollBatch), entries);
-  if (count <= 0) return count == 0 ? 0 : -Report(EIO, "xrcm_poll: the CQ has failed");
+  if (count <= 0) return {count == 0 ? 0 : -Report(EIO, "xrcm_poll: the CQ has failed"), false};
   xrcm_completion* next = out;
   const ibv_wc* const end = entries + count;
   const ibv_wc* wc = entries;
@@ -256,25 +256,31 @@ bool Endpoint::Flush() {
   } while (wc != end);
   const int taken = static_cast<int>(next - out);
   // A short count must mean that the CQ is empty, or a caller would sleep with entries in it.
-  const bool more = taken < max && (count == max || count == kPollBatch);
-  if (more || !closing_.empty()) [[unlikely]]
-    return HarvestMore(out, more ? max : taken, taken);
-  return taken;
+  return {taken, taken < max && (count == max || count == kPollBatch)};
 }
 
 [[gnu::noinline]] int Endpoint::HarvestMore(xrcm_completion* out, int max, int taken) {
-  if (!closing_.empty()) {
-    RetireDrained();
-    UpdateMailbox();
+  for (bool more = true;;) {
+    if (!closing_.empty()) {
+      RetireDrained();
+      UpdateMailbox();
+    }
+    if (!more || taken == max) return taken;
+    const Batch batch = Harvest(out + taken, max - taken);
+    if (batch.taken < 0) return taken == 0 ? batch.taken : taken;
+    taken += batch.taken;
+    more = batch.more;
   }
-  if (taken == max) return taken;
-  const int more = Harvest(out + taken, max - taken);
-  return more < 0 && taken == 0 ? more : taken + std::max(more, 0);
 }
 
 // mlx5 leaves the completions of a destroyed XRC SRQ in the CQ. Each fails the poll that meets it,
 // and that loses whatever else the call had taken, so this takes one at a time.
-void Endpoint::SweepCq() {
+void Endpoint::SweepCq(verbs::Srqn destroyed) {
+  // An earlier sweep may have set some of them aside.
+  std::erase_if(verdicts_, [destroyed](const xrcm_completion& done) {
+    return done.destination == nullptr && done.wc.status == IBV_WC_SUCCESS &&
+           (done.wc.opcode & IBV_WC_RECV) != 0 && done.wc.src_qp == Value(destroyed);
+  });
   for (int left = raw_cq_->cqe; left >= 0; --left) {
     xrcm_completion done;
     const int count = HarvestMore(&done, 1, 0);
@@ -298,7 +304,10 @@ void Endpoint::SweepCq() {
 [[gnu::always_inline]] inline int Endpoint::Poll(xrcm_completion* out, int max) {
   if (mailbox_->raised().load(std::memory_order_relaxed)) [[unlikely]]
     return PollSlowly(out, max);
-  return Harvest(out, max);
+  const auto [taken, more] = Harvest(out, max);
+  if (more || (taken >= 0 && !closing_.empty())) [[unlikely]]
+    return HarvestMore(out, more ? max : taken, taken);
+  return taken;
 }
 
 }  // namespace xrcm::client

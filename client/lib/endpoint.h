@@ -58,11 +58,16 @@ class Endpoint final : public xrcm_endpoint {
   int Poll(xrcm_completion* out, int max);
   bool Flush();
   // After the end of an SRQ on this CQ. The next polls give the completions of all else.
-  void SweepCq();
+  void SweepCq(verbs::Srqn destroyed);
 
  private:
   struct Step;
   using Steps = std::shared_ptr<std::vector<Step>>;
+  // Of one poll of the device: a count or a negative errno, and whether to poll it again.
+  struct Batch {
+    int taken;
+    bool more;
+  };
   struct Ticket {
     Connection* connection;
     uint64_t generation;
@@ -135,7 +140,7 @@ class Endpoint final : public xrcm_endpoint {
   void Allow(Connection& connection);
   void Settle(Connection& connection);
   void RequestCompletion(Connection& connection);
-  int Harvest(xrcm_completion* out, int max);
+  Batch Harvest(xrcm_completion* out, int max);
   int PollSlowly(xrcm_completion* out, int max);
   int HarvestMore(xrcm_completion* out, int max, int taken);
 

@@ -84,8 +84,9 @@ Status Queue::Destroy() {
   Endpoint* const sharer = domain_.EndpointOn(cq_.get());
   // mlx5 would charge the leftover completions to a QP that the worker created in between.
   if (sharer != nullptr) domain_.worker().Drain();
+  const verbs::Srqn number = srq_.srqn();
   Status destroyed = srq_.Destroy();
-  if (destroyed && sharer != nullptr) sharer->SweepCq();
+  if (destroyed && sharer != nullptr) sharer->SweepCq(number);
   if (!destroyed) domain_.AddQueue(srq_.get(), this);
   return destroyed;
 }

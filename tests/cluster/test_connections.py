@@ -107,6 +107,20 @@ def test_destroying_a_queue_costs_its_cq_no_other_completion(node):
     assert rank.texts(queue=0) == ["before", "behind"]
 
 
+def test_destroying_two_queues_in_a_row_leaves_no_completion_of_either(node):
+    rank = Rank(node, "n0")
+    cq = rank.create_cq()
+    rank.create_endpoint(cq=cq)
+    for index in range(3):
+        rank.create_queue(cq=cq)
+        rank.publish(rank=0, index=index)
+    for destination in rank.resolve(addresses=[["n0", 0, index] for index in range(3)]):
+        rank.post(destination=destination, requests=[{"text": f"for {destination}"}])
+    rank.destroy_queue(queue=2)
+    rank.destroy_queue(queue=1)
+    assert rank.texts(queue=0) == ["for 0"]
+
+
 def test_time_away_from_polling_does_not_count_against_a_deadline(cluster):
     sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
     destination = sender.reach(target, flags=NOWAIT | CONNECT, timeout_ms=2000)

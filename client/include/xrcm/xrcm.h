@@ -121,9 +121,10 @@ struct xrcm_queue_options {
 int xrcm_create_queue(struct xrcm_domain* domain, const struct xrcm_queue_options* options,
                       struct xrcm_queue** out);
 /* Withdraws the queue, and drops its pending completions. If an endpoint has the same CQ, this
- * counts as a call of that endpoint. In a shared CQ without one, mlx5 keeps those completions, and
- * each fails the poll that meets it: before you create another QP or queue, poll that CQ one entry
- * at a time until it is empty. */
+ * counts as a call of that endpoint, which keeps the CQ's other entries for its next polls: take
+ * them before you connect, or destroy it. In a shared CQ without one, mlx5 keeps those completions,
+ * and each fails the poll that meets it: before you create another QP or queue, poll that CQ one
+ * entry at a time until it is empty. */
 int xrcm_destroy_queue(struct xrcm_queue* queue);
 /* As ibv_post_srq_recv, but `bad_wr` may be null. */
 int xrcm_post_receive(struct xrcm_queue* queue, struct ibv_recv_wr* wr,
