@@ -89,7 +89,6 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const ver
   return domain;
 }
 
-// At every step, some parked context holds the XRC domain and each QP that has a row.
 // Each open is a call to the kernel, and new connections wait until the last has returned.
 std::map<QpId, verbs::Qpn> DeviceDomain::OpenInParallel(const std::map<QpId, verbs::Qpn>& qps) {
   const auto open_share = [&](size_t share) {
@@ -114,6 +113,7 @@ std::map<QpId, verbs::Qpn> DeviceDomain::OpenInParallel(const std::map<QpId, ver
   return failed;
 }
 
+// At every step, some parked context holds the XRC domain and each QP that has a row.
 Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
                               std::vector<QpId>& missing, Patience& patience) {
   std::vector<Parked> files = Extract(parked, [](auto& each) { return each.role == Role::kFile; });

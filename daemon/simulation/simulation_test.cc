@@ -13,7 +13,7 @@ namespace xrcm::daemon::simulation {
 namespace {
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr uint64_t kSchedules = 100;
+constexpr uint64_t kSchedules = 500;
 #else
 constexpr uint64_t kSchedules = 10'000;
 #endif

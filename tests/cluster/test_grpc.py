@@ -22,6 +22,17 @@ def test_a_python_script_needs_only_the_installed_proto_files(cluster, stubs):
     assert cluster.objects("n0")["recv_qps"] == 0
 
 
+def test_health_and_reflection_answer(node):
+    # As bytes, since Debian packages no Python stubs for either.
+    serving, list_services = b"\x08\x01", b"\x3a\x00"
+    with grpc.insecure_channel("unix:" + node.socket("n0")) as channel:
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", DEADLINE) == serving
+        reflect = channel.stream_stream(
+            "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo")
+        [listing] = reflect(iter([list_services]), DEADLINE)
+    assert b"xrcm.v1.Client" in listing and b"xrcm.v1.Admin" in listing
+
+
 def test_a_client_without_a_stream_lives_on_and_its_events_are_bounded(start_cluster, stubs):
     cluster = start_cluster(1, config="[limits]\nevents_per_client = 4\n")
     pb, rank = stubs.client_pb2, Rank(cluster, "n0")
