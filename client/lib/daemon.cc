@@ -1,8 +1,7 @@
 #include "client/lib/daemon.h"
 
-#include <sys/random.h>
-
 #include <algorithm>
+#include <cstdlib>
 
 #include "client/lib/wire.h"
 #include "proto/constants.h"
@@ -21,8 +20,7 @@ constexpr Milliseconds kResumePause{20};
 
 uint64_t NewRequestId() {
   uint64_t id = 0;
-  while (getrandom(&id, sizeof id, 0) < 0 && errno == EINTR) {
-  }
+  arc4random_buf(&id, sizeof id);
   return id;
 }
 

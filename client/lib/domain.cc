@@ -198,10 +198,8 @@ void Domain::RemoveQueue(const xrcm_queue* queue) {
 Result<uint32_t> Domain::AddEndpoint(Endpoint& endpoint) {
   const std::lock_guard lock(mutex_);
   if (lost_) return *lost_;
-  for (const auto& [number, other] : endpoints_) {
-    if (other->options().cq == endpoint.options().cq) {
-      return Error{EBUSY, "create endpoint: the CQ already serves another endpoint"};
-    }
+  if (FindEndpoint(endpoint.options().cq) != nullptr) {
+    return Error{EBUSY, "create endpoint: the CQ already serves another endpoint"};
   }
   endpoints_[++last_endpoint_] = &endpoint;
   return last_endpoint_;
@@ -209,6 +207,10 @@ Result<uint32_t> Domain::AddEndpoint(Endpoint& endpoint) {
 
 Endpoint* Domain::EndpointOn(const ibv_cq* cq) {
   const std::lock_guard lock(mutex_);
+  return FindEndpoint(cq);
+}
+
+Endpoint* Domain::FindEndpoint(const ibv_cq* cq) const {
   for (const auto& [number, endpoint] : endpoints_) {
     if (endpoint->options().cq == cq) return endpoint;
   }

@@ -68,6 +68,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
  private:
   Domain(std::string name, std::string socket, uint32_t timeout_ms);
   Status OpenDevice(const Attached& attached, const xrcm_options& options, Deadline deadline);
+  // With the lock.
+  Endpoint* FindEndpoint(const ibv_cq* cq) const;
   void RecheckLater(const std::string* node);
   bool ReadDeviceEvents();
   void ChangePort(const LocalPort& port, bool only_if_different);

@@ -1,34 +1,11 @@
 #include "client/lib/names.h"
 
-#include <bit>
 #include <cstdlib>
 
 #include "proto/constants.h"
 #include "proto/names/escape.h"
 
 namespace xrcm::client {
-namespace {
-
-// Protobuf drops a whole message in which a string is anything else.
-bool IsUtf8(std::string_view text) {
-  constexpr uint32_t kSmallest[] = {0, 0, 0x80, 0x800, 0x10000};
-  for (size_t at = 0; at < text.size();) {
-    const auto lead = static_cast<uint8_t>(text[at++]);
-    const int length = std::countl_one(lead);
-    if (length == 0) continue;
-    if (length == 1 || length > 4) return false;
-    uint32_t point = lead & (0x7f >> length);
-    for (int i = 1; i < length; ++i) {
-      if (at == text.size() || (text[at] & 0xc0) != 0x80) return false;
-      point = point << 6 | (text[at++] & 0x3f);
-    }
-    const bool surrogate = point >= 0xd800 && point <= 0xdfff;
-    if (point < kSmallest[length] || point > 0x10ffff || surrogate) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 std::string Environment(const char* variable) {
   const char* value = secure_getenv(variable);
@@ -55,6 +32,7 @@ Status CheckName(const char* kind, std::string_view name) {
                              std::to_string(protocol::kMaxNameBytes) + " bytes, not " +
                              std::to_string(name.size())};
   }
+  // Protobuf drops a whole message in which a string is anything else.
   if (IsUtf8(name)) return {};
   return Error{EINVAL, std::string("the ") + kind + "'s name " + Quote(name) + " is not UTF-8"};
 }

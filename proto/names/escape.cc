@@ -9,33 +9,45 @@
 namespace xrcm {
 namespace {
 
-constexpr std::array<std::pair<char32_t, char32_t>, 9> kUnsafe = {{
+constexpr std::array<std::pair<char32_t, char32_t>, 8> kUnsafe = {{
     {0x0000, 0x001f},    // C0 controls.
     {0x007f, 0x009f},    // DEL and the C1 controls; U+009B starts a terminal sequence.
     {0x061c, 0x061c},    // Arabic letter mark.
     {0x200b, 0x200f},    // Zero-width characters and direction marks.
     {0x2028, 0x202e},    // Line separators and direction overrides.
     {0x2060, 0x206f},    // Invisible operators and direction isolates.
-    {0xd800, 0xdfff},    // Surrogates, which UTF-8 may not hold.
     {0xfeff, 0xfeff},    // Byte order mark.
     {0xe0000, 0xe007f},  // Tags.
 }};
 
-// The length in bytes of the character that starts `text`, or 0 if it must be escaped.
-size_t SafeLength(std::string_view text) {
+struct Character {
+  char32_t code = 0;
+  size_t length = 0;  // In bytes; 0 if they are not UTF-8.
+};
+
+Character FirstCharacter(std::string_view text) {
   constexpr std::array<char32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
   const auto lead = static_cast<unsigned char>(text[0]);
   const size_t ones = std::countl_one(lead);
   const size_t length = std::max<size_t>(ones, 1);
-  if (ones == 1 || length > 4 || length > text.size()) return 0;
+  if (ones == 1 || length > 4 || length > text.size()) return {};
   char32_t code = lead & (0x7f >> ones);
   for (const char byte : text.substr(1, length - 1)) {
-    if ((byte & 0xc0) != 0x80) return 0;
+    if ((byte & 0xc0) != 0x80) return {};
     code = code << 6 | (byte & 0x3f);
   }
-  const bool unsafe = std::ranges::any_of(
-      kUnsafe, [&](const auto& range) { return code >= range.first && code <= range.second; });
-  return unsafe || code < kSmallest[length] || code > 0x10ffff ? 0 : length;
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  if (code < kSmallest[length] || code > 0x10ffff || surrogate) return {};
+  return {code, length};
+}
+
+// The length in bytes of the character that starts `text`, or 0 if it must be escaped.
+size_t SafeLength(std::string_view text) {
+  const Character first = FirstCharacter(text);
+  const bool unsafe = std::ranges::any_of(kUnsafe, [&](const auto& range) {
+    return first.code >= range.first && first.code <= range.second;
+  });
+  return unsafe ? 0 : first.length;
 }
 
 std::string EscapeByte(unsigned char byte) {
@@ -63,6 +75,15 @@ std::string EscapeWith(std::string_view text, std::string_view after_backslash) 
 }
 
 }  // namespace
+
+bool IsUtf8(std::string_view text) {
+  while (!text.empty()) {
+    const size_t length = FirstCharacter(text).length;
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
 
 std::string Escape(std::string_view text) { return EscapeWith(text, "\\\""); }
 

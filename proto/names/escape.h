@@ -7,6 +7,8 @@
 
 namespace xrcm {
 
+bool IsUtf8(std::string_view text);
+
 // Gives one line of valid UTF-8 from which `text` can be recovered. Backslashes, double quotes,
 // control characters, characters that are invisible or reorder a line, and bytes that are not
 // UTF-8 become \\, \", \n, \r, \t or \xHH.

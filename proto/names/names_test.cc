@@ -99,6 +99,15 @@ TEST(EscapeTest, ShowsBytesThatAreNotUtf8) {
   EXPECT_EQ(Escape("\xf4\x90\x80\x80"), R"(\xf4\x90\x80\x80)");  // Past U+10FFFF.
 }
 
+TEST(EscapeTest, TextCanBeUtf8WithoutBeingSafe) {
+  for (const char* text : {"", "n\xc3\xa9", "\x1b\n", "\xef\xbb\xbf", "\xf4\x8f\xbf\xbf"}) {
+    EXPECT_TRUE(IsUtf8(text)) << Escape(text);
+  }
+  for (const char* text : {"\x80", "a\xc3", "\xc0\xaf", "\xed\xa0\x80", "\xf4\x90\x80\x80"}) {
+    EXPECT_FALSE(IsUtf8(text)) << Escape(text);
+  }
+}
+
 TEST(EscapeTest, DifferentNamesNeverLookAlike) {
   std::mt19937 random(2);
   std::set<std::string> names, escaped;
