@@ -3,6 +3,9 @@
 #ifndef CLIENT_OFI_FAILURE_H_
 #define CLIENT_OFI_FAILURE_H_
 
+#include <rdma/fi_errno.h>
+
+#include <cerrno>
 #include <cstddef>
 #include <string>
 
@@ -15,6 +18,10 @@ struct Failure {
 
   explicit operator bool() const { return code != 0; }
 };
+
+inline Failure FromErrno(int code, const std::string& what) {
+  return {code, what + ": " + fi_strerror(code) + (code == ENOMEM ? "; check `ulimit -l`" : "")};
+}
 
 }  // namespace xrcm::ofi
 

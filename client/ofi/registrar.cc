@@ -16,8 +16,8 @@ Failure Registrar::Register(const Buffers& buffers, int access, Regions& out) {
     if (!*region++) {
       const int code = errno;
       out = {};
-      return {code, "cannot register a buffer of " + std::to_string(segment.iov_len) + " bytes: " +
-                        fi_strerror(code) + (code == ENOMEM ? "; check `ulimit -l`" : "")};
+      return FromErrno(code,
+                       "cannot register a buffer of " + std::to_string(segment.iov_len) + " bytes");
     }
   }
   return {};

@@ -21,11 +21,6 @@ constexpr size_t kLongestWaitForDaemonMs = 30'000;
 
 Failure FromLibrary(int code) { return code == 0 ? Failure{} : Failure{code, xrcm_last_error()}; }
 
-Failure FromErrno(const std::string& what) {
-  const int code = errno;
-  return {code, what + ": " + fi_strerror(code) + (code == ENOMEM ? "; check `ulimit -l`" : "")};
-}
-
 Failure CheckRange(const char* variable, size_t value, size_t least, size_t most) {
   if (least <= value && value <= most) return {};
   return {FI_EINVAL, std::string(variable) + " is " + std::to_string(value) + "; set it to " +
@@ -85,7 +80,7 @@ Failure Session::CreateObjects() {
   recycled_.reserve(refill_batch_);
   cq_.reset(ibv_create_cq(xrcm_context(domain()), static_cast<int>(receive_depth_ + kRequestsInAll),
                           nullptr, nullptr, 0));
-  if (!cq_) return FromErrno("cannot create a CQ");
+  if (!cq_) return FromErrno(errno, "cannot create a CQ");
 
   const xrcm_queue_options queue_options = {
       .size = sizeof(queue_options), .depth = receive_depth_, .cq = cq_.get()};
@@ -107,14 +102,14 @@ Failure Session::CreateObjects() {
 
   if (!receive_slab_.Allocate(xrcm_pd(domain()), receive_depth_, IBV_ACCESS_LOCAL_WRITE) ||
       !AddSendBuffers()) {
-    return FromErrno("cannot register the message buffers");
+    return FromErrno(errno, "cannot register the message buffers");
   }
   return {};
 }
 
 Failure Session::Publish() {
   while (address_.id == 0) {
-    if (getentropy(&address_.id, sizeof(address_.id)) != 0) return FromErrno("getentropy");
+    if (getentropy(&address_.id, sizeof(address_.id)) != 0) return FromErrno(errno, "getentropy");
   }
   const Greeting greeting = {.id = address_.id};
   xrcm_address published = {};

@@ -105,8 +105,8 @@ int Transport::Reach(Peer& peer) {
   }
   const Greeting expected = {.id = peer.address.id};
   if (size != sizeof(expected) || std::memcmp(published, &expected, size) != 0) {
-    Fail(peer, FI_EHOSTUNREACH, "its rank now belongs to another endpoint, or protocol version");
-    peer.gone = true;
+    FailForGood(peer, FI_EHOSTUNREACH,
+                "its rank now belongs to another endpoint, or protocol version");
     return EAGAIN;
   }
   xrcm_set_user_data(peer.destination, &peer);
@@ -302,9 +302,13 @@ void Transport::Fail(Peer& peer, int code, const std::string& reason) {
   Attend(peer);
 }
 
-void Transport::SetGone(Peer& peer) {
-  Fail(peer, FI_EHOSTUNREACH, "its endpoint was closed, or its process has ended");
+void Transport::FailForGood(Peer& peer, int code, const std::string& reason) {
+  Fail(peer, code, reason);
   peer.gone = true;
+}
+
+void Transport::SetGone(Peer& peer) {
+  FailForGood(peer, FI_EHOSTUNREACH, "its endpoint was closed, or its process has ended");
 }
 
 void Transport::FindGonePeers() {
@@ -335,8 +339,7 @@ void Transport::Break(const Failure& failure) {
   FI_WARN(&provider, FI_LOG_EP_CTRL, "the endpoint has failed: %s\n", failure.message.c_str());
   broken_ = failure;
   for (auto& [id, peer] : peers_) {
-    Fail(peer, failure.code, failure.message);
-    peer.gone = true;
+    FailForGood(peer, failure.code, failure.message);
   }
   listener_.OnBroken(failure);
 }

@@ -45,7 +45,6 @@ class Transport {
 
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return broken_; }
-  void Break(const Failure& failure);
   // There is work that only another call of Progress will do, and that no event will announce.
   bool needs_progress() const { return !waiting_peers_.empty() || must_look_again_; }
   bool has_unfinished() const { return unfinished_ != 0; }
@@ -68,9 +67,11 @@ class Transport {
   void OnRefused(Peer& peer, int code);
   bool IsOutOfPatience(Peer& peer);
   void Fail(Peer& peer, int code, const std::string& reason);
+  void FailForGood(Peer& peer, int code, const std::string& reason);
   void SetGone(Peer& peer);
   void FindGonePeers();
   void ReportFailure(Peer& peer);
+  void Break(const Failure& failure);
 
   Session& session_;
   Listener& listener_;

@@ -127,9 +127,7 @@ Lap WireUpOurs(Group& group, const std::string& name) {
     };
     for (uint32_t rank = 0; rank < group.size(); ++rank) {
       if (rank == group.rank()) continue;
-      int code;
-      while ((code = member.endpoint.Post(ranks[rank], greeting.To())) == EAGAIN) poll();
-      if (code != 0) throw BadResult(LastError(code));
+      while (!member.TryPost(ranks[rank], greeting.To())) poll();
     }
     while (sent + 1 < group.size()) poll();
   });

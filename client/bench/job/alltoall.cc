@@ -195,11 +195,7 @@ class AllToAll {
   }
 
   void Post(uint32_t rank, ibv_send_wr* requests) {
-    WaitFor([&] {
-      const int code = member_.endpoint.Post(peers_[rank].destination, requests, &requests);
-      if (code != 0 && code != EAGAIN) throw BadResult(LastError(code));
-      return code == 0;
-    });
+    WaitFor([&] { return member_.TryPost(peers_[rank].destination, requests, &requests); });
   }
 
   template <typename Condition>

@@ -37,10 +37,9 @@ void AwaitEveryRank(Member& member, const std::vector<Destination>& ranks, doubl
   std::array<ibv_wc, 16> received;
   size_t told = 0, heard = 0;
   while (told < ranks.size() || heard < ranks.size() || !member.endpoint.Flush()) {
-    for (int code = 0; code == 0 && told < ranks.size(); told += code == 0) {
+    for (; told < ranks.size(); ++told) {
       ibv_send_wr request = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
-      code = member.endpoint.Post(ranks[told], &request);
-      if (code != 0 && code != EAGAIN) throw BadResult(LastError(code));
+      if (!member.TryPost(ranks[told], &request)) break;
     }
     member.endpoint.Poll(sent);
     for (const ibv_wc& completion : member.queue.Poll(received)) {

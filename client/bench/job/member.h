@@ -28,6 +28,12 @@ class Member {
   // Resolves every rank, itself too, and connects.
   std::vector<Destination> ConnectToAll();
   void PostReceive(uint64_t slot) { queue.PostReceive(slot, inbox.Element(slot)).value(); }
+  // False means "poll, then try again". Other errors are thrown.
+  bool TryPost(Destination to, ibv_send_wr* requests, ibv_send_wr** rest = nullptr) {
+    const int code = endpoint.Post(to, requests, rest);
+    if (code != 0 && code != EAGAIN) throw BadResult(LastError(code));
+    return code == 0;
+  }
 
   // These throw unless the request succeeded.
   void CheckSent(const Completion& completion) const;

@@ -33,11 +33,7 @@ class Pair {
     const bool signalled = ++sent_ % kSignalEvery == 0;
     if (signalled) request.send_flags |= IBV_SEND_SIGNALED;
     if (bytes <= max_inline_) request.send_flags |= IBV_SEND_INLINE;
-    Spin([&] {
-      const int code = member_.endpoint.Post(other_, &request);
-      if (code != 0 && code != EAGAIN) throw BadResult(LastError(code));
-      return code == 0;
-    });
+    Spin([&] { return member_.TryPost(other_, &request); });
     if (signalled) PollEndpoint();
   }
 
