@@ -173,11 +173,7 @@ class Daemon {
                    [&](effect::UnwatchProcess& unwatch) { processes_.erase(unwatch.client); },
                    [&](effect::RunJob& job) { executor_.Run(std::move(job)); },
                    [&](effect::Count& count) { monitor_.Count(count); },
-                   [&](effect::Log& line) {
-                     constexpr Severity kByLevel[] = {Severity::kDebug, Severity::kInfo,
-                                                      Severity::kWarning};
-                     Log(kByLevel[line.level], line.topic, line.text);
-                   },
+                   [&](effect::Log& line) { Log(line.level, line.topic, line.text); },
                },
                effect);
   }

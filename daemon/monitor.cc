@@ -67,8 +67,7 @@ void Monitor::UpdateGauges() {
                            .peers_up = status.peers_up(),
                            .draining = status.draining()};
   for (const auto& [peer, link] : node_.links) {
-    snapshot.peers_down += link.out.phase == Outbound::kDown ||
-                           (link.out.phase == Outbound::kDialling && link.out.failures > 0);
+    snapshot.peers_down += link.out.down();
   }
   for (const auto& [id, domain] : node_.domains) snapshot.adopted_qps += domain.adopted_qps;
   for (const v1::DeviceInfo& device : node_.devices->devices()) {

@@ -58,6 +58,7 @@ cc_unity_library(
         "//proto:constants",
         "//proto:peer",
         "//proto/names",
+        "//verbs_core:types",
         "@absl",
     ],
 )

@@ -21,7 +21,7 @@ void StartInspection(Node& node) {
              if (found.SerializeAsString() != n.devices->SerializeAsString()) {
                for (const v1::DeviceInfo& device : found.devices()) {
                  if (device.has_error())
-                   n.Log(effect::Log::kWarning, "rail", device.error().message());
+                   n.Log(Severity::kWarning, "rail", device.error().message());
                }
              }
              n.devices = std::make_shared<v1::ListDevicesReply>(found);
@@ -93,7 +93,7 @@ void Handle(Node& node, const Call& call, const v1::SetDrainingRequest& request)
   if (!Permitted(node, call, "drain or resume a node")) return;
   if (std::exchange(node.draining, request.draining()) != request.draining()) {
     Save(node);
-    node.Log(effect::Log::kInfo, nullptr,
+    node.Log(Severity::kInfo, nullptr,
              StrCat(User(call.caller.uid), node.draining ? " drained" : " resumed", " this node"));
   }
   node.Reply(call.id, StatusOf(node, call.caller));
@@ -123,7 +123,7 @@ void Handle(Node& node, const Call& call, const v1::EvictPeerRequest& request) {
     DropSender(node, ref);
     reply.set_receive_qps(reply.receive_qps() + 1);
   }
-  node.Log(effect::Log::kInfo, nullptr,
+  node.Log(Severity::kInfo, nullptr,
            StrCat(User(call.caller.uid), " evicted ", peer, ": ", reply.connections(),
                   " connections and ", reply.receive_qps(), " receive QPs"));
   node.Reply(call.id, std::move(reply));

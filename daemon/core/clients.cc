@@ -97,7 +97,7 @@ void DomainOpened(Node& node, DomainId id, JobResult result) {
   Domain& domain = node.domains.at(id);
   const std::vector<PendingAttach> pending = std::exchange(domain.pending, {});
   if (!result.ok()) {
-    node.Log(effect::Log::kWarning, "open",
+    node.Log(Severity::kWarning, "open",
              StrCat("cannot open ", Describe(domain.key), ": ", result.error().message));
     for (const PendingAttach& attach : pending) node.Fail(attach.call.id, result.error());
     return Forget(node, domain);
@@ -106,7 +106,7 @@ void DomainOpened(Node& node, DomainId id, JobResult result) {
   domain.port = std::get<v1::Port>(*result);
   if (pending.empty()) return EndDomain(node, domain, "nobody waited for it to open", {});
   Save(node, domain);
-  node.Log(effect::Log::kInfo, "opened",
+  node.Log(Severity::kInfo, "opened",
            StrCat("opened ", Describe(domain.key), " on ", Describe(domain.port)));
   for (const PendingAttach& attach : pending) AddClient(node, domain, attach);
   SendTableToWatchers(node, domain.key);
@@ -260,7 +260,7 @@ void EndDomain(Node& node, Domain& domain, const std::string& reason,
   }
   SendUnwatches(node, domain);
   const Domain::Totals& totals = domain.totals;
-  node.Log(effect::Log::kInfo, nullptr,
+  node.Log(Severity::kInfo, nullptr,
            StrCat(ended.message, "; age ", Describe(node.now - domain.created), ", clients ",
                   totals.clients, ", queues ", totals.queues, ", receive QPs ", totals.qps,
                   ", connections ", totals.connections, ", repairs ", totals.repairs,

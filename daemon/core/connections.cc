@@ -1,13 +1,13 @@
 // The sending side of connections: a local endpoint asks, and another node's daemon answers.
 #include "daemon/core/rules.h"
 #include "proto/constants.h"
+#include "verbs_core/numbers.h"
 
 namespace xrcm::daemon {
 namespace {
 
 // Requests can only overtake each other while they are in flight, so the latest few will do.
 constexpr size_t kEndedConnectionsKept = 4096;
-constexpr uint32_t kMaxQpn = 0xffffff;
 
 struct Found {
   Session session;
@@ -126,7 +126,7 @@ void End(Node& node, const Session& session, const ConnectionSlot& slot, const E
 void CountFailure(Node& node, Domain& domain, const Error& error) {
   ++domain.totals.failures;
   node.Emit(effect::Count{effect::Count::kConnectFailed, error.code});
-  node.Log(effect::Log::kWarning, "connect", StrCat(Describe(domain.key), ": ", error.message));
+  node.Log(Severity::kWarning, "connect", StrCat(Describe(domain.key), ": ", error.message));
 }
 
 void FailAttempt(Node& node, const Found& found, const Error& error) {
@@ -173,7 +173,7 @@ void ResolvePath(Node& node, const Found& found, const v1::PeerConnected& answer
 Status CheckRequest(const Node& node, const v1::ConnectionRequest& request) {
   if (!node.Knows(request.id().node())) return UnknownNode(request.id().node(), node.settings.node);
   if (request.id().generation() == 0) return Error{EINVAL, "a generation is at least 1"};
-  if (request.send_qpn() > kMaxQpn) {
+  if (request.send_qpn() > verbs::kMaxNumber) {
     return Error{EINVAL, StrCat("a QP number has 24 bits, unlike ", request.send_qpn())};
   }
   return {};
@@ -349,9 +349,7 @@ void Handle(Node& node, const Call& call, const v1::ConnectRequest& request) {
   if (request.connections_size() > protocol::kMaxBatch) {
     return node.Fail(call.id, BatchTooLarge(request.connections_size()));
   }
-  if (Status held = node.Hold(call, request.connections_size()); !held.ok()) {
-    return node.Fail(call.id, held.error());
-  }
+  if (!node.HoldOrFail(call, request.connections_size())) return;
   const Deadlines deadlines = DeadlinesOf(node, call, request.patience());
   ConnectCall waiting{.client = session->id,
                       .partial_answer = deadlines.answer < deadlines.give_up};

@@ -136,7 +136,7 @@ struct RunJob {
 };
 
 struct Log {
-  enum Level { kDebug, kInfo, kWarning } level;
+  Severity level;
   // Lines of one topic repeat at a limited rate; null is for those that must all appear.
   const char* topic;
   std::string text;

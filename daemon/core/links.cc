@@ -5,7 +5,6 @@
 
 #include "daemon/core/rules.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -49,7 +48,7 @@ void LinkFailed(Node& node, const std::string& peer, const std::string& why) {
   Outbound& out = node.links.at(peer).out;
   CloseStream(node, out.stream);
   if (out.phase == Outbound::kUp || out.last_error != why) {
-    node.Log(effect::Log::kWarning, "link", StrCat("no link to ", peer, ": ", why));
+    node.Log(Severity::kWarning, "link", StrCat("no link to ", peer, ": ", why));
   }
   node.Emit(effect::Count{effect::Count::kPeerFailed, EHOSTUNREACH});
   SetPhase(node, out, Outbound::kDown);
@@ -91,12 +90,11 @@ void Welcomed(Node& node, const std::string& peer, const v1::Hello& welcome) {
   if (out.phase != Outbound::kDialling) return;
   if (welcome.node() != peer) {
     return LinkFailed(node, peer,
-                      StrCat("the daemon at its address is ",
-                             Quote(welcome.node().substr(0, protocol::kMaxNameBytes))));
+                      StrCat("the daemon at its address is ", QuoteStart(welcome.node())));
   }
   if (peer != node.settings.node) {
     const bool lost_state = out.incarnation != 0 && out.incarnation != welcome.incarnation();
-    node.Log(effect::Log::kInfo, "link up",
+    node.Log(Severity::kInfo, "link up",
              StrCat("link to ", peer, " is up", lost_state ? "; it has lost its state" : ""));
   }
   SetPhase(node, out, Outbound::kUp);
@@ -156,7 +154,7 @@ void EndInbound(Node& node, const std::string& peer) {
 }
 
 void RejectInbound(Node& node, const std::string& peer, const char* why) {
-  node.Log(effect::Log::kWarning, "protocol", StrCat("closed the stream from ", peer, ": ", why));
+  node.Log(Severity::kWarning, "protocol", StrCat("closed the stream from ", peer, ": ", why));
   EndInbound(node, peer);
 }
 

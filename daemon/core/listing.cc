@@ -63,7 +63,7 @@ const char* NameOf(Connection::Phase phase) {
 const char* NameOf(const Outbound& out) {
   if (out.phase == Outbound::kIdle) return "idle";
   if (out.phase == Outbound::kUp) return "up";
-  return out.failures == 0 ? "dialling" : "down";
+  return out.down() ? "down" : "dialling";
 }
 
 void CountForPeer(const Node& node, const std::vector<const Domain*>& visible, const Link& link,
@@ -131,7 +131,7 @@ bool Page::Takes(const Position& position) {
 }
 
 void ListDevices(Node& node, const Call& call, const v1::ListRequest& request) {
-  if (Status held = node.Hold(call); !held.ok()) return node.Fail(call.id, held.error());
+  if (!node.HoldOrFail(call)) return;
   std::optional<std::string> rail;
   // No rail has a name this long, and a waiting call must not hold on to all of it.
   if (request.filter().has_rail())

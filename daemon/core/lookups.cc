@@ -118,9 +118,7 @@ void Start(Node& node, const Session& session, const Call& call, Lookup lookup, 
   });
   if (lookup.open.empty()) return Answer(node, domain, call.id, lookup);
 
-  if (Status held = node.Hold(call, lookup.items.size()); !held.ok()) {
-    return node.Fail(call.id, held.error());
-  }
+  if (!node.HoldOrFail(call, lookup.items.size())) return;
   for (auto& [peer, part] : lookup.open) {
     Directory& directory = domain.directories.at(peer);
     if (directory.lookups.empty() && node.now - directory.given_up > kSameWait) {

@@ -19,21 +19,22 @@ bool Node::Knows(const std::string& node) const {
   return node == settings.node || settings.peers.contains(node);
 }
 
-void Node::Log(effect::Log::Level level, const char* topic, std::string text) {
+void Node::Log(Severity level, const char* topic, std::string text) {
   Emit(effect::Log{level, topic, std::move(text)});
 }
 
-Status Node::Hold(const Call& call, size_t items) {
+bool Node::HoldOrFail(const Call& call, size_t items) {
   const uint32_t uid = call.caller.uid;
   const size_t weight = 1 + items / kItemsPerWait;
   const size_t* held = Find(held_by_user_, uid);
   if ((held ? *held : 0) + weight > settings.limits.waits_per_user) {
-    return OverLimit(User(uid), "waiting requests", "waits_per_user",
-                     settings.limits.waits_per_user, settings.node);
+    Fail(call.id, OverLimit(User(uid), "waiting requests", "waits_per_user",
+                            settings.limits.waits_per_user, settings.node));
+    return false;
   }
   held_by_user_[uid] += weight;
   held_[call.id] = {uid, weight};
-  return {};
+  return true;
 }
 
 void Node::Finish(effect::Reply reply) {

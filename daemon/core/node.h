@@ -53,10 +53,11 @@ class Node {
   bool Knows(const std::string& node) const;
 
   void Emit(Effect effect) { batch.effects.push_back(std::move(effect)); }
-  void Log(effect::Log::Level level, const char* topic, std::string text);
+  void Log(Severity level, const char* topic, std::string text);
 
-  // Counts a call that will wait against its user's limit, until it is answered.
-  Status Hold(const Call& call, size_t items = 0);
+  // Counts a call that will wait against its user's limit, until it is answered. Past the limit, it
+  // fails the call.
+  [[nodiscard]] bool HoldOrFail(const Call& call, size_t items = 0);
   template <typename Message>
   void Reply(CallId call, Message message) {
     Finish({call, {std::make_unique<Message>(std::move(message))}});

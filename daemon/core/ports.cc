@@ -26,7 +26,7 @@ void PortChanged(Node& node, DomainId id, const v1::Port& port) {
   const std::string change =
       StrCat("port ", Describe(next), " on ", node.settings.node,
              moved ? " changed its address" : (next.active() ? " is up" : " is down"));
-  node.Log(effect::Log::kWarning, "port", StrCat(Describe(domain->key), ": ", change));
+  node.Log(Severity::kWarning, "port", StrCat(Describe(domain->key), ": ", change));
   v1::Event event;
   *event.mutable_port_changed() = next;
   for (const auto& [client_id, client] : domain->clients) Notify(node, client, event);

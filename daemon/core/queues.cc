@@ -4,12 +4,12 @@
 
 #include "daemon/core/rules.h"
 #include "proto/constants.h"
+#include "verbs_core/numbers.h"
 
 namespace xrcm::daemon {
 namespace {
 
 constexpr int kQueuesPerMessage = 1024;
-constexpr uint32_t kMaxSrqn = 0xffffff;
 
 v1::PeerReply ChangesOf(const Domain* domain, uint64_t watch) {
   v1::PeerReply message;
@@ -182,7 +182,7 @@ void Handle(Node& node, const Call& call, const v1::ReserveQueueRequest& request
     return node.Reply(call.id, std::move(reply));
   }
   const uint32_t srqn = request.srqn();
-  if (srqn > kMaxSrqn) {
+  if (srqn > verbs::kMaxNumber) {
     return node.Fail(call.id, {EINVAL, StrCat("an SRQ number has 24 bits, unlike ", srqn)});
   }
   Domain& domain = session->domain;

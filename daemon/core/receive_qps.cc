@@ -32,12 +32,6 @@ std::optional<Target> EnterQp(Node& node, const Call& call, const Request& reque
   return session ? TargetIn(node, call, *session, request.qpn()) : std::nullopt;
 }
 
-bool HoldOrFail(Node& node, const Call& call) {
-  Status held = node.Hold(call);
-  if (!held.ok()) node.Fail(call.id, held.error());
-  return held.ok();
-}
-
 void RemoveQp(Node& node, Domain& domain, QpId id) {
   domain.qps.erase(id);
   ReleaseQuarantine(node, domain);
@@ -53,7 +47,7 @@ void ScheduleRotation(Node& node, Domain& domain) {
       Domain* rotated = after.FindDomain(id);
       if (!rotated) return;
       if (result.ok()) return after.Emit(effect::Count{effect::Count::kRotation});
-      after.Log(effect::Log::kWarning, "rotate",
+      after.Log(Severity::kWarning, "rotate",
                 StrCat("cannot free the released QPs of ", Describe(rotated->key),
                        " yet: ", result.error().message));
       ScheduleRotation(after, *rotated);
@@ -66,7 +60,7 @@ void QpDestroyed(Node& node, QpRef ref, const JobResult& result) {
   if (!domain) return;
   const Qp& qp = domain->qps.at(ref.qp);
   if (!result.ok()) {
-    node.Log(effect::Log::kWarning, "destroy",
+    node.Log(Severity::kWarning, "destroy",
              StrCat(Describe(domain->key), ": ", result.error().message));
   }
   if (qp.adopted) {
@@ -117,7 +111,7 @@ void QpFailed(Node& node, Domain& domain, QpId id, Qp& qp) {
   qp.state = IBV_QPS_ERR;
   Save(node, domain, id, qp);
   if (!qp.sender) return;
-  node.Log(effect::Log::kWarning, "qp failed",
+  node.Log(Severity::kWarning, "qp failed",
            absl::StrFormat("receive QP %d for %s failed in %s", qp.qpn, qp.sender->node,
                            Describe(domain.key)));
   DeclareLost(node, *qp.sender, EIO);
@@ -254,7 +248,7 @@ void Handle(Node& node, const Call& call, const v1::CreateReceiveQpRequest& requ
   if (auto qpn = EarlierAnswer(session->client, request_id)) {
     return AnswerCreate(node, call.id, *qpn);
   }
-  if (!HoldOrFail(node, call)) return;
+  if (!node.HoldOrFail(call)) return;
   const std::pair key{session->id, request_id};
   if (node.creating.contains(key)) {
     node.creating.emplace(key, call.id);
@@ -274,7 +268,7 @@ void Handle(Node& node, const Call& call, const v1::CreateReceiveQpRequest& requ
 
 void Handle(Node& node, const Call& call, const v1::ModifyReceiveQpRequest& request) {
   auto target = EnterQp(node, call, request);
-  if (!target || !HoldOrFail(node, call)) return;
+  if (!target || !node.HoldOrFail(call)) return;
   node.Run(target->session.domain,
            job::ModifyQp{target->id, request.attributes(), request.mask(), request.repeated()},
            [ref = target->ref(), id = call.id, mask = request.mask(),
@@ -292,7 +286,7 @@ void Handle(Node& node, const Call& call, const v1::ModifyReceiveQpRequest& requ
 
 void Handle(Node& node, const Call& call, const v1::QueryReceiveQpRequest& request) {
   auto target = EnterQp(node, call, request);
-  if (!target || !HoldOrFail(node, call)) return;
+  if (!target || !node.HoldOrFail(call)) return;
   node.Run(target->session.domain, job::QueryQp{target->id},
            [id = call.id](Node& n, const JobResult& result) {
              if (!result.ok()) return n.Fail(id, result.error());

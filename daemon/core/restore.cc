@@ -162,11 +162,11 @@ void DropMissingQp(Node& node, Domain& domain, QpId id) {
 void ResumeDomain(Node& node, Domain& domain, const Adoption& adoption) {
   for (QpId id : adoption.missing) DropMissingQp(node, domain, id);
   if (!adoption.missing.empty()) {
-    node.Log(effect::Log::kWarning, nullptr,
+    node.Log(Severity::kWarning, nullptr,
              StrCat("lost ", adoption.missing.size(), " receive QPs of ", Describe(domain.key),
                     ", which the device would not open again"));
   }
-  node.Log(effect::Log::kInfo, nullptr,
+  node.Log(Severity::kInfo, nullptr,
            StrCat("adopted ", Describe(domain.key), " with ", Contents(domain)));
   ReleaseQuarantine(node, domain);
   for (auto& [id, client] : domain.clients) {
@@ -201,7 +201,7 @@ void Resume(Node& node, const std::map<DomainId, Result<Adoption>>& adoptions) {
       ResumeDomain(node, domain, *adoption);
       continue;
     }
-    node.Log(effect::Log::kWarning, nullptr,
+    node.Log(Severity::kWarning, nullptr,
              StrCat("lost ", Describe(domain.key), " with ", Contents(domain), ": ",
                     adoption.error().message));
     EndDomain(node, domain, "it was lost in a restart", {});

@@ -1,11 +1,10 @@
 // The receiving side of connections. A sender's registration ends when its daemon says so, when a
 // snapshot lacks it, with the domain, or by an operator's command: never through silence.
 #include "daemon/core/rules.h"
+#include "verbs_core/numbers.h"
 
 namespace xrcm::daemon {
 namespace {
-
-constexpr uint32_t kPsnMask = 0xffffff;
 
 RemoteEndpoint EndpointOf(const v1::ConnectionKey& key) {
   return {ClientId{key.client()}, key.endpoint()};
@@ -72,7 +71,7 @@ void Accept(Node& node, const Domain& domain, const Qp& qp) {
 void Refuse(Node& node, const Domain& domain, const std::string& peer, const v1::ConnectionKey& key,
             const Error& error) {
   node.Emit(effect::Count{effect::Count::kAcceptFailed, error.code});
-  node.Log(effect::Log::kWarning, "accept",
+  node.Log(Severity::kWarning, "accept",
            StrCat(Describe(domain.key), ": refused a connection from ", peer, ": ", error.message));
   v1::PeerReply message;
   *message.mutable_connected()->mutable_key() = key;
@@ -136,7 +135,7 @@ void ServeConnect(Node& node, const std::string& peer, const v1::PeerConnect& re
   qp.state = IBV_QPS_RTR;
   qp.peer_qpn = request.send_qpn();
   qp.sender = {peer, endpoint, request.key().generation(),
-               static_cast<uint32_t>(node.NewId() & kPsnMask)};
+               static_cast<uint32_t>(node.NewId() & verbs::kMaxNumber)};
   in.served[endpoint] = ref;
   node.Run(
       *domain,
@@ -166,7 +165,7 @@ void Reconcile(Node& node, const std::string& peer, const v1::Snapshot& snapshot
   in.in_snapshot.clear();
   in.reconciled = true;
   if (unwanted.empty()) return;
-  node.Log(effect::Log::kInfo, "reconcile",
+  node.Log(Severity::kInfo, "reconcile",
            StrCat("released ", unwanted.size(), " connections that ", peer, " no longer has"));
 }
 

@@ -201,6 +201,9 @@ struct Domain {
 
 // The stream that this node dials to another, which carries its senders' requests.
 struct Outbound {
+  // Also while it dials again after a failure.
+  bool down() const { return phase == kDown || (phase == kDialling && failures > 0); }
+
   enum Phase { kIdle, kDialling, kUp, kDown } phase = kIdle;
   StreamId stream{};
   Time since{};

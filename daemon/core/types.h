@@ -12,6 +12,8 @@ namespace xrcm::daemon {
 // Since boot, so that it means the same after a restart.
 using Time = std::chrono::microseconds;
 
+enum class Severity { kDebug, kInfo, kWarning, kError };
+
 // Random and never 0. A domain's id is its incarnation, and so is a queue's.
 enum class DomainId : uint64_t {};
 enum class ClientId : uint64_t {};

@@ -7,14 +7,10 @@
 #include "proto/names/escape.h"
 
 namespace xrcm::daemon {
-namespace {
 
-// The name may be as long as a request, and a message has to fit gRPC's metadata.
 std::string QuoteStart(const std::string& name) {
   return Quote(name.substr(0, protocol::kMaxNameBytes));
 }
-
-}  // namespace
 
 std::string User(uint32_t uid) { return StrCat("uid ", uid); }
 

@@ -13,6 +13,8 @@ namespace xrcm::daemon {
 
 using absl::StrCat;
 
+// The name may be as long as a request, and a message has to fit gRPC's metadata.
+std::string QuoteStart(const std::string& name);
 std::string User(uint32_t uid);
 std::string Describe(const DomainKey& key);
 std::string Describe(QueueKey key);

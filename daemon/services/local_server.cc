@@ -329,7 +329,7 @@ class AdminService final : public v1::Admin::CallbackService {
 
  private:
   void Check(Node& node, const Call& call) {
-    if (Status held = node.Hold(call); !held.ok()) return node.Fail(call.id, held.error());
+    if (!node.HoldOrFail(call)) return;
     InspectRails(node, [this, id = call.id](Node& n) {
       // Verifying the certificate takes milliseconds, so one inspection's callers share that too.
       if (std::exchange(checked_, n.devices) != n.devices) {

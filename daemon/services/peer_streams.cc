@@ -13,7 +13,6 @@
 #include "daemon/services/peer_tls.h"
 #include "daemon/services/servers.h"
 #include "daemon/system/log.h"
-#include "proto/constants.h"
 #include "proto/names/escape.h"
 #include "xrcm/v1/peer.grpc.pb.h"
 
@@ -128,7 +127,7 @@ class AnsweredStream final
     if (message.has_hello() == greeted_) return "a stream has one Hello, and that comes first";
     if (std::exchange(greeted_, true)) return "";
     const std::string& peer = message.hello().node();
-    const std::string name = Quote(peer.substr(0, protocol::kMaxNameBytes));
+    const std::string name = QuoteStart(peer);
     if (tls_ && !SpeaksFor(context_.auth_context().get(), peer)) {
       return "its certificate does not name " + name;
     }

@@ -4,11 +4,10 @@
 
 #include <string>
 
+#include "daemon/core/types.h"
 #include "xrcm/result.h"
 
 namespace xrcm::daemon {
-
-enum class Severity { kDebug, kInfo, kWarning, kError };
 
 void SetLogThreshold(Severity least);
 
