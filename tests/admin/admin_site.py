@@ -1,7 +1,6 @@
 """A simulated cluster as its operator and its users meet it."""
 
 import contextlib
-import http.client
 import json
 import pathlib
 import re
@@ -112,15 +111,6 @@ class Site(Cluster):
 
     def wait_for_log(self, node, pattern):
         return wait_until(lambda: re.search(pattern, self.log(node)), f"{pattern} in the log")
-
-    def scrape(self, node):
-        with contextlib.closing(http.client.HTTPConnection(self._status[node]["metrics"])) as web:
-            web.request("GET", "/metrics")
-            return web.getresponse().read().decode()
-
-    def metrics(self, node):
-        samples = [line.rsplit(" ", 1) for line in self.scrape(node).splitlines() if line[0] != "#"]
-        return {series: float(value) for series, value in samples}
 
     def wait_for_metrics(self, node, expected):
         wait_until(lambda: expected.items() <= self.metrics(node).items(),

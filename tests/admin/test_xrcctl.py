@@ -4,14 +4,13 @@ import errno
 import json
 import os
 import re
-import signal
 import types
 
 import pytest
 
 from admin_site import Site, refused, table
 from harness.caller import connection, destination
-from harness import wait_until
+from harness import stopped, wait_until
 
 WAIT_LONG = {"timeout_ms": 600_000}
 UID, PID = str(os.getuid()), str(os.getpid())
@@ -259,11 +258,8 @@ def test_domain_why_sums_up_a_nodes_ranks_and_the_rounds_of_a_wait(site):
 
 def test_a_stopped_daemon_fails_the_health_check_in_time(start_site):
     site = start_site(1)
-    site.signal_daemon("n0", signal.SIGSTOP)
-    try:
+    with stopped(site.daemon_pid("n0")):
         checked = site.ctl("n0", "node", "check", "--timeout", 0.2, "--json", status=1)
-    finally:
-        site.signal_daemon("n0", signal.SIGCONT)
     assert checked.stderr.startswith("xrcctl: daemon: xrcmd did not answer within 0.2 s")
     assert [check["ok"] for check in json.loads(checked.stdout)["checks"]] == [False]
 

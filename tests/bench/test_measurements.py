@@ -66,5 +66,5 @@ def test_a_daemon_keeps_the_qps_of_simulated_peers_through_a_kill(simulate, full
     assert simulate("scale", "--peers", peers)["receive_qps"] == peers * 128
 
 
-def test_the_library_adds_at_most_60_instructions_to_a_message(simulate):
+def test_the_library_adds_at_most_60_instructions_when_1_in_16_is_signalled(simulate):
     assert 0 < simulate("instructions")["extra_with_1_in_16_signalled"] <= 60

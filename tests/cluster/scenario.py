@@ -1,27 +1,6 @@
 """Steps that several scenarios share."""
 
-import contextlib
-import os
-import pathlib
-import signal
-
-from harness import Rank, wait_until
-
-
-@contextlib.contextmanager
-def stopped(*pids):
-    """Keeps processes stopped, from the moment that each of their threads is."""
-    def is_stopped(pid):
-        return all(task.read_text().rpartition(")")[2].split()[0] == "T"
-                   for task in pathlib.Path(f"/proc/{pid}/task").glob("*/stat"))
-    try:
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
-            wait_until(lambda: is_stopped(pid), f"process {pid} to stop")
-        yield
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
+from harness import Rank
 
 
 def assert_flawless(*receivers):

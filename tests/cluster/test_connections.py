@@ -6,9 +6,9 @@ import time
 
 import by_hand as v
 import pytest
-from harness import Rank, wait_until
+from harness import Rank, stopped, wait_until
 from harness.rank import CONNECT, LAZY, MUST_EXIST, NOWAIT
-from scenario import stopped, verdicts
+from scenario import verdicts
 
 pytestmark = pytest.mark.asan
 

@@ -6,8 +6,7 @@ import os
 import by_hand as v
 import pytest
 from by_hand import connect_by_hand, send_by_hand
-from harness import Rank
-from scenario import stopped
+from harness import Rank, stopped
 
 pytestmark = pytest.mark.asan
 

@@ -11,9 +11,9 @@ import sys
 
 import by_hand as v
 import pytest
-from harness import Rank, wait_until
+from harness import Rank, stopped, wait_until
 from harness.rank import LAZY
-from scenario import assert_flawless, finish_traffic, start_traffic, stopped
+from scenario import assert_flawless, finish_traffic, start_traffic
 
 
 def output(*command):

@@ -9,10 +9,10 @@ import signal
 
 import pytest
 
-from harness import Rank
+from harness import Rank, stopped
 from harness.caller import Caller, connection
 from harness.rank import CONNECT
-from scenario import finish_traffic, start_traffic, stopped
+from scenario import finish_traffic, start_traffic
 
 
 def test_a_device_that_runs_out_of_qps_early_hurts_only_who_asks(start_cluster):

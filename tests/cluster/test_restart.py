@@ -5,7 +5,6 @@ import pathlib
 import random
 import signal
 import sqlite3
-import urllib.request
 
 import pytest
 
@@ -22,10 +21,7 @@ def database(cluster, node):
 
 
 def rotations(cluster, node):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{cluster.status(node)['metrics']}/metrics") as page:
-        [line] = [line for line in page if line.startswith(b"xrcm_rotations_total")]
-    return int(line.split()[1])
+    return cluster.metrics(node)["xrcm_rotations_total"]
 
 
 def test_the_main_job_survives_100_kills_and_a_partition(start_cluster):

@@ -4,10 +4,10 @@ import errno
 
 import by_hand as v
 import pytest
-from harness import Rank, wait_until
+from harness import Rank, stopped, wait_until
 from harness.rank import MUST_EXIST
 from relay import without_events
-from scenario import finish_traffic, stopped, verdicts
+from scenario import finish_traffic, verdicts
 
 pytestmark = pytest.mark.asan
 

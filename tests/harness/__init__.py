@@ -2,10 +2,10 @@
 
 from .alltoall import AllToAll
 from .cluster import Cluster
-from .process import Process
+from .process import Process, stopped
 from .rank import Rank, Refused
 from .tree import Stubs, Tree
 from .wait import DEADLINE, wait_until
 
 __all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Stubs", "Tree",
-           "wait_until"]
+           "stopped", "wait_until"]

@@ -1,5 +1,7 @@
 """A simulated cluster, driven through xrcm-sim as a user would drive it."""
 
+import contextlib
+import http.client
 import json
 import os
 import pathlib
@@ -146,6 +148,15 @@ class Cluster:
 
     def daemon_pid(self, node):
         return self.status(node)["daemon_pid"]
+
+    def scrape(self, node):
+        with contextlib.closing(http.client.HTTPConnection(self.status(node)["metrics"])) as web:
+            web.request("GET", "/metrics")
+            return web.getresponse().read().decode()
+
+    def metrics(self, node):
+        samples = [line.rsplit(" ", 1) for line in self.scrape(node).splitlines() if line[0] != "#"]
+        return {series: float(value) for series, value in samples}
 
     def signal_daemon(self, node, signal):
         os.kill(self.daemon_pid(node), signal)

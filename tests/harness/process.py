@@ -1,11 +1,15 @@
 """A child process that a test talks to by lines, always with a deadline."""
 
+import contextlib
+import os
+import pathlib
 import queue
 import re
+import signal
 import subprocess
 import threading
 
-from .wait import DEADLINE
+from .wait import DEADLINE, wait_until
 
 
 class Process:
@@ -109,3 +113,19 @@ class Process:
         if check and self.returncode != 0:
             raise AssertionError(self.describe())
         return self.returncode
+
+
+@contextlib.contextmanager
+def stopped(*pids):
+    """Keeps processes stopped, from the moment that each of their threads is."""
+    def is_stopped(pid):
+        return all(task.read_text().rpartition(")")[2].split()[0] == "T"
+                   for task in pathlib.Path(f"/proc/{pid}/task").glob("*/stat"))
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+            wait_until(lambda: is_stopped(pid), f"process {pid} to stop")
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)

@@ -11,7 +11,7 @@ raises Refused if the library does. Objects are named by index; the default is t
     create_rcv_qp(), modify_rcv_qp(qpn, attr, mask), query_rcv_qp(qpn), reg_rcv_qp(qpn),
         unreg_rcv_qp(qpn)
     create_cq(depth), create_raw_qp(rc), modify_raw_qp(attr, mask)
-    create_queue(depth, max_sge, cq, receives, size), post_receives(queue, receives, size),
+    create_queue(depth, max_sge, cq, receives, size),
         publish(queue, rank, index, data), arm_queue(queue, limit), destroy_queue(queue),
         receive(queue, count)
     expose(), peek(offset), poke(offset, text)
@@ -22,7 +22,7 @@ raises Refused if the library does. Objects are named by index; the default is t
     post(destination, requests, raw), poll(count, raw), flush()
         A request has opcode, text or length, flags, imm, addr, offset, rkey, compare_add, swap,
         and on the raw QP srqn.
-    start_sending(addresses, count, burst, pause_us, depth, cq_entries), stop_sending(),
+    start_sending(addresses, count, pause_us), stop_sending(),
         start_receiving(queue), stop_receiving(): numbered messages, on threads
     open_other_context(), other_context_event(wait_ms), fork(linger), pass_nulls()
 

@@ -51,7 +51,6 @@ std::string Pattern(size_t size, uint64_t seed) {
 Party::Party(const PartyOptions& options) : info(Hints(options.caps)) {
   info->domain_attr->threading = FI_THREAD_SAFE;
   info->tx_attr->op_flags = options.send_flags;
-  info->rx_attr->op_flags = options.receive_flags;
   info = GetInfo(info);
   if (!info) throw std::runtime_error("fi_getinfo found no provider");
   fi_av_attr av_attr = {.type = options.av_type};

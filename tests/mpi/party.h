@@ -36,7 +36,6 @@ struct PartyOptions {
   fi_cq_format format = FI_CQ_FORMAT_TAGGED;
   uint64_t bind_flags = 0;
   uint64_t send_flags = 0;
-  uint64_t receive_flags = 0;
   bool enable = true;
 };
 

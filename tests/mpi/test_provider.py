@@ -2,10 +2,10 @@
 
 import json
 import re
-import signal
 import subprocess
 
 import pytest
+from harness import stopped
 
 EAGER, RENDEZVOUS = 8000, 100_000
 WARNINGS = {"FI_LOG_LEVEL": "warn", "FI_LOG_PROV": "xrcm"}
@@ -132,12 +132,9 @@ def test_inserting_makes_no_qp_and_a_nodes_ranks_share_one(start_cluster):
 def test_a_first_send_holds_up_no_other(start_cluster):
     cluster = start_cluster(3)
     sender, known, new = (Peer(cluster, node) for node in cluster.nodes)
-    cluster.signal_daemon("n2", signal.SIGSTOP)
-    try:
+    with stopped(cluster.daemon_pid("n2")):
         sender.post("send", [new])
         transfer(sender, [known], RENDEZVOUS, 10)
-    finally:
-        cluster.signal_daemon("n2", signal.SIGCONT)
     receive(sender, [new], 8, 1)
 
 
@@ -181,13 +178,10 @@ def test_a_dead_rank_fails_only_what_is_for_it(cluster, size):
     before, victim, after = (Peer(cluster, "n1") for _ in range(3))
     transfer(sender, [before, victim, after], size)
     # With its daemon stopped, the sender can only learn by breaking the QP that all three share.
-    cluster.signal_daemon("n0", signal.SIGSTOP)
-    try:
+    with stopped(cluster.daemon_pid("n0")):
         victim.process.kill()
         cluster.wait_for_objects("n1", srqs=2)
         sender.post("send", [before, victim, after], size, 50)
-    finally:
-        cluster.signal_daemon("n0", signal.SIGCONT)
     receive(sender, [before, after], size, 50)
     assert sender.wait(victim) == tally(failed=50)
     assert re.match(r"cannot reach xrcm://n1:\d+: .* has ended", sender.ask("error"))
@@ -248,12 +242,9 @@ def test_the_sender_of_a_large_message_hears_that_its_receiver_gave_up(cluster):
     sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_TIMEOUT_MS=2000)
     sender.post("send", [receiver], RENDEZVOUS)
     cluster.wait_until(lambda: receiver.ask("extra") == "yes", "the announcement")
-    cluster.signal_daemon("n0", signal.SIGSTOP)
-    try:
+    with stopped(cluster.daemon_pid("n0")):
         receiver.post("recv", [sender], RENDEZVOUS)
         assert receiver.wait(sender) == tally(failed=1)
-    finally:
-        cluster.signal_daemon("n0", signal.SIGCONT)
     assert sender.wait(receiver) == tally(failed=1)
     assert "could not take a message" in sender.ask("error")
 

@@ -32,17 +32,16 @@ void PostBuffer(size_t index) {
   Check(xrcm_post_receive(state().queues[buffer.queue].handle, &wr, nullptr));
 }
 
-Json PostReceives(const Json& in) {
+void PostReceives(const Json& in) {
   const size_t count = in.value("receives", 64U);
   const uint32_t size = in.value("size", 256U);
-  if (count == 0) return nullptr;
+  if (count == 0) return;
   const ibv_mr* mr = Register(count * size, IBV_ACCESS_LOCAL_WRITE).mr;
   for (size_t i = 0; i < count; ++i) {
     state().buffers.push_back({in.value("queue", state().queues.size() - 1),
                                {reinterpret_cast<uintptr_t>(mr->addr) + i * size, size, mr->lkey}});
     PostBuffer(state().buffers.size() - 1);
   }
-  return nullptr;
 }
 
 Json CreateQueue(const Json& in) {
@@ -303,7 +302,6 @@ auto Plain(int (*call)(const Json&)) {
 Commands DataCommands() {
   return {
       {"create_queue", CreateQueue},
-      {"post_receives", PostReceives},
       {"publish", Publish},
       {"arm_queue",
        Plain([](const Json& in) { return xrcm_arm_queue(QueueOf(in).handle, in.at("limit")); })},

@@ -38,16 +38,14 @@ void Count(const std::string& what) {
   ++traffic().counts[what];
 }
 
+constexpr uint32_t kBurst = 4;
+
 // Does what the client guide asks of a sender: it posts again what was not delivered.
 class Sender {
  public:
   explicit Sender(const Json& in)
-      : count_(in.value("count", UINT64_MAX)),
-        burst_(in.value("burst", 4U)),
-        pause_us_(in.value("pause_us", 1000U)) {
-    const xrcm_endpoint_options options{.size = sizeof options,
-                                        .depth = in.value("depth", 0U),
-                                        .cq_entries = in.value("cq_entries", 0U)};
+      : count_(in.value("count", UINT64_MAX)), pause_us_(in.value("pause_us", 1000U)) {
+    const xrcm_endpoint_options options{.size = sizeof options};
     Check(xrcm_create_endpoint(state().domain, &options, &endpoint_));
     const std::vector<xrcm_address> addresses = ToAddresses(in.at("addresses"));
     std::vector<xrcm_destination*> handles(addresses.size());
@@ -90,7 +88,7 @@ class Sender {
       Target& target = targets_[at];
       if (xrcm_destination_state(target.handle) == XRCM_STATE_FAILED) continue;
       more |= target.next.number < count_;
-      for (uint32_t sent = 0; sent < burst_ && target.next.number < count_; ++sent) {
+      for (uint32_t sent = 0; sent < kBurst && target.next.number < count_; ++sent) {
         const int code = PostOne(target);
         if (code == 0) continue;
         Count(code == EAGAIN ? "again" : "refused");
@@ -132,7 +130,7 @@ class Sender {
   }
 
   const uint64_t count_;
-  const uint32_t burst_, pause_us_;
+  const uint32_t pause_us_;
   xrcm_endpoint* endpoint_ = nullptr;
   std::deque<Target> targets_;
   size_t turn_ = 0;
