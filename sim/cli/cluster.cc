@@ -109,6 +109,12 @@ void Cluster::Apply(const Fault& fault, const Done& done) {
     fabric_->CorruptNext(node.name);
   } else if (kind == "lose-ack") {
     fabric_->LoseNextAck(node.name);
+  } else if (kind == "lose-tail") {
+    fabric_->LoseNextTail(node.name);
+  } else if (kind == "remove-device" || kind == "add-device") {
+    fabric_->SetPresent(node.name, fault.rail, kind == "add-device");
+  } else if (kind == "refuse-modify" || kind == "accept-modify") {
+    fabric_->RefuseModify(node.name, fault.rail, kind == "refuse-modify");
   } else if (kind != "daemon-env") {
     throw std::runtime_error("the cluster knows no fault '" + kind + "'");
   }

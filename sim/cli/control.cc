@@ -50,7 +50,10 @@ Json Status(Cluster& cluster) {
   Json nodes = Json::array();
   for (const Cluster::Node& node : cluster.nodes()) {
     const int index = static_cast<int>(nodes.size());
-    Json status = {{"delivered_bytes", cluster.Counts(node).delivered_bytes}};
+    const softhca::NodeCounts counts = cluster.Counts(node);
+    Json status = {{"delivered_bytes", counts.delivered_bytes},
+                   {"held_receives", counts.held_receives},
+                   {"lost_receives", counts.lost_receives}};
     if (const Service* daemon = node.daemon.get()) {
       std::vector<std::string> stored;
       for (const auto& entry : daemon->store().entries()) stored.push_back(entry.name);

@@ -30,7 +30,7 @@ constexpr char kExamples[] = R"(Examples:
 struct ClusterFlags {
   int nodes = 0;
   std::string link = "ib";
-  std::vector<std::string> mtu, read_depth, qp_limit, no_xrc, no_device, config;
+  std::vector<std::string> mtu, read_depth, qp_limit, no_xrc, no_last_wqe, no_device, config;
   bool cost_model = false;
   std::optional<int> create_us, modify_us, destroy_us;
   int restart_delay_ms = 0, watchdog_ms = 0;
@@ -66,7 +66,13 @@ void AddClusterFlags(CLI::App& app, ClusterFlags& flags) {
   Repeatable(app.add_option("--qp-limit", flags.qp_limit, "Run out of QPs below the stated max_qp"),
              "[NODE=]N");
   Repeatable(app.add_option("--no-xrc", flags.no_xrc, "This node's devices lack XRC"), "NODE");
+  Repeatable(app.add_option("--no-last-wqe", flags.no_last_wqe,
+                            "This node's XRC receive QPs raise no last-WQE event"),
+             "NODE");
   Repeatable(app.add_option("--no-device", flags.no_device, "This node has no device"), "NODE");
+  app.add_option("--in-flight", options.fabric.in_flight_seed,
+                 "Requests take time and overlap, as on a wire; SEED decides how")
+      ->type_name("SEED");
   app.add_flag("--cost-model", flags.cost_model, "Control verbs take as long as an adapter's");
   app.add_option("--create-us", flags.create_us, "Time to create a QP")->check(second_in_us);
   app.add_option("--modify-us", flags.modify_us, "Time to modify a QP")->check(second_in_us);
@@ -148,6 +154,9 @@ ClusterOptions Interpret(const ClusterFlags& flags) {
   set("--read-depth", flags.read_depth, CLI::Range(1, 255), &softhca::NodeSpec::read_depth);
   set("--qp-limit", flags.qp_limit, CLI::Range(0, 1 << 24), &softhca::NodeSpec::qp_limit);
   for (const auto& name : flags.no_xrc) nodes[NodeIndex("--no-xrc", name, count)].xrc = false;
+  for (const auto& name : flags.no_last_wqe) {
+    nodes[NodeIndex("--no-last-wqe", name, count)].last_wqe = false;
+  }
   for (const auto& name : flags.no_device) {
     nodes[NodeIndex("--no-device", name, count)].has_device = false;
   }
@@ -209,11 +218,16 @@ void AddFaults(CLI::App& app, Fault& fault) {
   add("fabric-cut", "Drop the node's packets while its ports stay up", kRail);
   add("fabric-heal", "End a fabric-cut", kRail);
   add("change-address", "Give the node's ports a new LID or GID", kRail);
+  add("remove-device", "Take the node's devices away, as unloading their driver does", kRail);
+  add("add-device", "Bring them back", kRail);
+  add("refuse-modify", "Make ibv_modify_qp fail on the node", kRail);
+  add("accept-modify", "End a refuse-modify", kRail);
   add("slow-destroy", "Make the node's QPs slow to destroy", kRail)
       ->add_option("--ms", fault.milliseconds, "Time for each QP; 0 ends it (10)")
       ->check(CLI::Range(0, 10'000));
   add("corrupt", "Flip a bit in the next payload delivered to the node");
   add("lose-ack", "Deliver the next request to the node, but lose its acknowledgement");
+  add("lose-tail", "Deliver only the first half of the next long send to the node");
   app.require_subcommand(0, 1);
 }
 

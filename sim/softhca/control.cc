@@ -66,6 +66,16 @@ void Control::CorruptNext(const std::string& node) { Command(socket_, Op::kCorru
 
 void Control::LoseNextAck(const std::string& node) { Command(socket_, Op::kLoseAck, node); }
 
+void Control::LoseNextTail(const std::string& node) { Command(socket_, Op::kLoseTail, node); }
+
+void Control::RefuseModify(const std::string& node, int rail, bool refuse) {
+  Command(socket_, Op::kRefuseModify, node, rail, refuse);
+}
+
+void Control::SetPresent(const std::string& node, int rail, bool present) {
+  Command(socket_, Op::kSetPresent, node, rail, present);
+}
+
 void Control::SetDestroyTime(const std::string& node, int rail, std::chrono::microseconds time) {
   Command(socket_, Op::kSetDestroyTime, node, rail, time.count());
 }

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,9 +31,10 @@ struct NodeSpec {
   std::string name;        // At most 63 bytes.
   bool has_device = true;  // False: the device list is empty.
   bool xrc = true;
-  int mtu = 4096;       // The port's active MTU in bytes: 256, 512, 1024, 2048 or 4096.
-  int read_depth = 16;  // max_qp_rd_atom and max_qp_init_rd_atom.
-  int qp_limit = 0;     // Where a device really runs out of QPs; 0 is at its stated max_qp.
+  bool last_wqe = true;  // False: its XRC receive QPs never raise IBV_EVENT_QP_LAST_WQE_REACHED.
+  int mtu = 4096;        // The port's active MTU in bytes: 256, 512, 1024, 2048 or 4096.
+  int read_depth = 16;   // max_qp_rd_atom and max_qp_init_rd_atom.
+  int qp_limit = 0;      // Where a device really runs out of QPs; 0 is at its stated max_qp.
   // Further IP addresses of this node, such as that of its daemon. rdma_resolve_addr takes them to
   // the node's port on the caller's rail, as if they were on the fabric.
   std::vector<std::string> addresses;
@@ -56,6 +58,9 @@ struct FabricSpec {
   Link link = Link::kInfiniBand;
   int rails = 1;
   bool ip = true;  // False: librdmacm resolves no IP address, as on InfiniBand without IPoIB.
+  // With a seed, requests take time to arrive and to be answered, and several are under way at
+  // once.
+  std::optional<uint32_t> in_flight_seed;
   CostModel costs;
 };
 
@@ -78,6 +83,10 @@ struct NodeCounts {
   uint64_t cqs = 0;
   // Payload that was sent or written to this node, or read from it. A reboot does not reset it.
   uint64_t delivered_bytes = 0;
+  // Receives of SRQs that a QP has taken for a message that has not arrived whole. They are lost if
+  // that QP is destroyed or reset without having gone to ERR.
+  uint64_t held_receives = 0;
+  uint64_t lost_receives = 0;
 };
 
 // A connection to a running broker, for one thread at a time. Each call returns once it has taken
@@ -111,6 +120,17 @@ class Control {
   // The next request that the node accepts from another node takes effect but is never
   // acknowledged, so its sender gets IBV_WC_RETRY_EXC_ERR.
   void LoseNextAck(const std::string& node);
+
+  // The next send to the node that has more than one packet takes a receive, and the rest of it
+  // never arrives. Its sender gets IBV_WC_RETRY_EXC_ERR.
+  void LoseNextTail(const std::string& node);
+
+  // While set, ibv_modify_qp gives EBUSY and changes nothing, as when firmware is overloaded.
+  void RefuseModify(const std::string& node, int rail, bool refuse);
+
+  // Takes the device away under running programs, as unloading its driver does, or brings it back.
+  // Its contexts get IBV_EVENT_DEVICE_FATAL, lose their objects, and give EIO from then on.
+  void SetPresent(const std::string& node, int rail, bool present);
 
   // Each QP on the rail takes this long to destroy; zero goes back to the fabric's cost model.
   void SetDestroyTime(const std::string& node, int rail, std::chrono::microseconds time);

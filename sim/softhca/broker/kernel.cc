@@ -136,6 +136,13 @@ int Kernel::HandleReport(Context& context, Call& call) {
         Establish(*device, request.number, request.serial);
       }
       return 0;
+    case Op::kHoldReceive:
+    case Op::kResumeReceive: {
+      Device* device = FindDevice(request.node, request.rail);
+      if (device == nullptr) return ENODEV;
+      return request.op == Op::kHoldReceive ? HoldReceive(*device, request)
+                                            : ResumeReceive(context, *device, call);
+    }
     case Op::kNotifyCq:
       NotifyCq(request.page, request.value, request.number != 0);
       return 0;
@@ -187,7 +194,8 @@ int Kernel::Copy(const Context& sender, const Request& request) {
 int Kernel::OpenDevice(const ucred& peer, Context*& context, Call& call) {
   Device* device = FindDevice(call.request.node, call.request.rail);
   if (context != nullptr) return EINVAL;
-  if (device == nullptr || !arena_.NodeOf(*device->record).has_device) return ENODEV;
+  if (device == nullptr) return ENODEV;
+  if (!device->record->present) return ENOENT;  // Its file in /dev has gone.
   DeviceRecord& tables = *device->record;
   if (tables.srqs == 0) tables.srqs = pages_.Allocate(kMaxSrqs * sizeof(Page));
   if (tables.mrs == 0) tables.mrs = pages_.Allocate(kMaxMrs * sizeof(MrRecord));

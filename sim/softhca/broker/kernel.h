@@ -55,6 +55,12 @@ class Kernel {
     uint32_t handles = 0;
   };
 
+  // The receive that a QP has taken for a message that has not arrived whole.
+  struct HeldReceive {
+    Sink sink;
+    SharedQueue::Claimed taken;
+  };
+
   struct Qp {
     Context* creator;  // Null once its handle is gone; no other handle gets events.
     uint32_t creator_handle;
@@ -62,6 +68,7 @@ class Kernel {
     Page send_cq;
     bool owns_queue;
     uint32_t established = 0;  // The serial of the life that has raised IBV_EVENT_COMM_EST.
+    std::optional<HeldReceive> held;
   };
 
   struct Cq {
@@ -87,7 +94,11 @@ class Kernel {
     std::set<Context*> contexts;
     Clock::time_point busy_until;
     Clock::duration destroy_time;
+    bool fitted;  // False on a node without devices.
+    bool raises_last_wqe;
+    bool refuses_modify = false;
     uint32_t address_changes = 0;
+    uint64_t lost_receives = 0;
   };
 
   // These give 0 or an errno.
@@ -119,6 +130,11 @@ class Kernel {
   int DestroyQp(Context& context, uint32_t handle, Reply* reply);
   void Establish(Device& device, uint32_t qpn, uint32_t serial);
   void FailQp(Device& device, uint32_t qpn, uint32_t serial, int64_t event);
+  Qp* FindQp(Device& device, uint32_t qpn, uint32_t serial);
+  int HoldReceive(Device& device, const Request& request);
+  int ResumeReceive(const Context& sender, Device& device, Call& call);
+  void LoseHeldReceive(Device& device, Qp& qp);
+  void Flush(const Sink& sink, const SharedQueue::Claimed& taken, uint32_t qpn);
 
   // kernel_control.cc: the fabric's description, counts and faults.
   void AddNode(const NodeSpec& spec, int index);
@@ -126,7 +142,8 @@ class Kernel {
   void ControlDevice(Device& device, Call& call);
   void AssignAddress(Device& device);
   void Count(const Device& device, NodeCounts& counts) const;
-  void Reboot(Device& device);
+  void Remove(Device& device);
+  void Add(Device& device);
 
   Device* FindDevice(int node, int rail);
   // Queues a command behind the device's others, and says when it will be done.

@@ -40,6 +40,7 @@ Kernel::Kernel(const FabricSpec& spec, int backlog_epoll)
   CheckRange("the number of rails", spec.rails, 1, kMaxRails);
   fabric_.link = spec.link;
   fabric_.ip = spec.ip;
+  fabric_.in_flight_seed = spec.in_flight_seed;
   fabric_.rails = spec.rails;
   fabric_.pid_namespace = PidNamespace();
   devices_.reserve(spec.nodes.size() * spec.rails);
@@ -65,7 +66,6 @@ void Kernel::AddNode(const NodeSpec& spec, int index) {
     }
   }
   spec.name.copy(node.name, spec.name.size());
-  node.has_device = spec.has_device;
   node.xrc = spec.xrc;
   node.mtu = static_cast<ibv_mtu>(std::countr_zero(mtu / 128));
   node.read_depth = spec.read_depth;
@@ -76,12 +76,15 @@ void Kernel::AddNode(const NodeSpec& spec, int index) {
     record.rail = rail;
     // Different on each node, so that mixing up the two ends' numbers cannot work by luck.
     record.first_qpn = 0x100 * (index + 1);
+    record.present = spec.has_device;
     record.up = true;
     InitRobustLock(&record.atomics);
     const uint32_t qps = spec.qp_limit != 0 ? spec.qp_limit : kMaxQps;
     devices_.push_back({.record = &record,
                         .qpns = NumberPool(record.first_qpn, qps),
-                        .destroy_time = costs_.destroy});
+                        .destroy_time = costs_.destroy,
+                        .fitted = spec.has_device,
+                        .raises_last_wqe = spec.last_wqe});
     AssignAddress(devices_.back());
   }
 }
@@ -94,11 +97,10 @@ int Kernel::HandleControl(Call& call) {
     return ERANGE;
   }
   NodeRecord& node = fabric_.nodes[found->second];
-  if (request.op == Op::kCorrupt || request.op == Op::kReboot) {
-    node.corrupt = request.op == Op::kCorrupt;
-  }
-  if (request.op == Op::kLoseAck || request.op == Op::kReboot) {
-    node.lose_ack = request.op == Op::kLoseAck;
+  for (const auto& [op, fault] :
+       {std::pair(Op::kCorrupt, &node.corrupt), std::pair(Op::kLoseAck, &node.lose_ack),
+        std::pair(Op::kLoseTail, &node.lose_tail)}) {
+    if (request.op == op || request.op == Op::kReboot) *fault = request.op == op;
   }
   for (const auto& counter : node.delivered) call.reply.counts.delivered_bytes += counter.bytes;
   for (int rail = 0; rail < fabric_.rails; ++rail) {
@@ -145,9 +147,15 @@ void Kernel::ControlDevice(Device& device, Call& call) {
     case Op::kSetDestroyTime:
       device.destroy_time = value > 0 ? std::chrono::microseconds(value) : costs_.destroy;
       break;
+    case Op::kRefuseModify:
+      device.refuses_modify = value != 0;
+      break;
+    case Op::kSetPresent:
+      value != 0 ? Add(device) : Remove(device);
+      break;
     case Op::kReboot:
-      announce(IBV_EVENT_DEVICE_FATAL);
-      Reboot(device);
+      Remove(device);
+      if (device.fitted) Add(device);
       break;
     default:
       break;
@@ -166,11 +174,13 @@ void Kernel::AssignAddress(Device& device) {
 
 void Kernel::Count(const Device& device, NodeCounts& counts) const {
   counts.domains += device.domains.size();
+  counts.lost_receives += device.lost_receives;
   for (const auto& [qpn, qp] : device.qps) {
     const ibv_qp_type type = arena_.Qp(*device.record, qpn)->type;
     counts.send_qps += type == IBV_QPT_XRC_SEND;
     counts.recv_qps += type == IBV_QPT_XRC_RECV;
     counts.rc_qps += type == IBV_QPT_RC;
+    counts.held_receives += qp.held && !qp.owns_queue && queues_.contains(qp.held->sink.queue);
   }
   for (const Context* context : device.contexts) {
     if (context->record->destroyed) continue;
@@ -182,14 +192,28 @@ void Kernel::Count(const Device& device, NodeCounts& counts) const {
   }
 }
 
-void Kernel::Reboot(Device& device) {
+void Kernel::Remove(Device& device) {
+  device.record->present = false;
+  ++fabric_.epoch;
+  // The SRQs go too, so no receive is lost to them.
+  for (auto& [qpn, qp] : device.qps) qp.held.reset();
   // A survivor keeps its record and its memory keys, which no QP can reach, until it closes.
   for (Context* context : device.contexts) {
-    context->record->destroyed = true;
+    if (context->record->destroyed.exchange(true)) continue;
     DestroyObjects(*context);
+    context->channels.clear();
+    context->events.Push({.type = IBV_EVENT_DEVICE_FATAL});
+    context->events.Close();
   }
+}
+
+void Kernel::Add(Device& device) {
+  if (device.record->present) return;
   device.busy_until = {};
+  device.refuses_modify = false;
+  ++device.record->lives;
   device.record->up = true;
+  device.record->present = true;
   ++fabric_.epoch;
 }
 

@@ -45,7 +45,9 @@ bool HasGid(const FabricRecord& fabric, const DeviceRecord& device, const ibv_gi
 }
 
 bool Linked(const DeviceRecord& from, const DeviceRecord& to) {
-  return from.rail == to.rail && from.up && to.up && (&from == &to || (!from.cut && !to.cut));
+  const auto active = [](const DeviceRecord& device) { return device.present && device.up; };
+  return from.rail == to.rail && active(from) && active(to) &&
+         (&from == &to || (!from.cut && !to.cut));
 }
 
 bool Addresses(const FabricRecord& fabric, const ibv_ah_attr& path, const DeviceRecord& device) {
@@ -57,7 +59,7 @@ bool Addresses(const FabricRecord& fabric, const ibv_ah_attr& path, const Device
 DeviceRecord* Route(FabricRecord& fabric, const DeviceRecord& from, const ibv_ah_attr& path) {
   for (NodeRecord& node : std::span(fabric.nodes, fabric.node_count)) {
     DeviceRecord& to = node.devices[from.rail];
-    if (node.has_device && Addresses(fabric, path, to)) return Linked(from, to) ? &to : nullptr;
+    if (to.present && Addresses(fabric, path, to)) return Linked(from, to) ? &to : nullptr;
   }
   return nullptr;
 }

@@ -16,6 +16,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "sim/softhca/control.h"
 
@@ -34,7 +35,7 @@ inline constexpr uint32_t kMaxMrs = 1 << 17;
 inline constexpr uint32_t kMaxWrs = 1 << 15;
 inline constexpr uint32_t kMaxCqes = (1 << 22) - 1;
 inline constexpr uint32_t kMaxSges = 30;
-inline constexpr uint32_t kMaxInline = 828;
+inline constexpr uint32_t kMaxSrqSges = 31;
 inline constexpr uint32_t kMaxMessage = 1 << 30;
 inline constexpr uint8_t kPort = 1;
 
@@ -94,7 +95,7 @@ struct ContextRecord {
   uint32_t serial;
   pid_t pid;                    // In the broker's PID namespace.
   std::atomic<bool> running;    // False once the broker has seen the process end.
-  std::atomic<bool> destroyed;  // By a reboot.
+  std::atomic<bool> destroyed;  // By a reboot, or with its device.
   alignas(64) std::atomic<uint32_t> pds;
   std::atomic<uint32_t> mrs;
   alignas(64) std::atomic<uint32_t> transfers_used;
@@ -116,6 +117,8 @@ struct DeviceRecord {
   std::atomic<Page> qps;
   Page srqs;
   Page mrs;
+  std::atomic<bool> present;    // False on a node without devices, and after a removal.
+  std::atomic<uint32_t> lives;  // How often it has come back after a removal.
   std::atomic<bool> up;
   std::atomic<bool> cut;
   std::atomic<uint16_t> lid;
@@ -125,13 +128,13 @@ struct DeviceRecord {
 
 struct NodeRecord {
   char name[64];
-  bool has_device;
   bool xrc;
   ibv_mtu mtu;
   uint8_t read_depth;
   // Faults that the next sender takes.
   std::atomic<bool> corrupt;
   std::atomic<bool> lose_ack;
+  std::atomic<bool> lose_tail;
   // Senders spread over the counters, so that they seldom share a cache line.
   struct alignas(64) {
     std::atomic<uint64_t> bytes;
@@ -143,6 +146,7 @@ struct NodeRecord {
 struct FabricRecord {
   Link link;
   bool ip;
+  std::optional<uint32_t> in_flight_seed;
   int rails;
   int node_count;
   uint64_t pid_namespace;

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "sim/softhca/common/layout.h"
 
@@ -138,6 +139,12 @@ class SharedQueue {
   bool Finish(Claimed taken, Claim::State state) const {
     const Claim finished = {state, taken.claim.position, taken.claim.context};
     return slot(taken.index).claim.compare_exchange_strong(taken.claim, finished);
+  }
+
+  // Passes a claim on to another context, or to the broker, which is context 0.
+  bool HandOver(Claimed& taken, uint32_t context) const {
+    Claim old = std::exchange(taken.claim, {Claim::kClaimed, taken.claim.position, context});
+    return slot(taken.index).claim.compare_exchange_strong(old, taken.claim);
   }
 
   // Fetches the slot that the next sender will take, while nobody is waiting for it.

@@ -46,7 +46,7 @@ class Fd {
 using Clock = std::chrono::steady_clock;
 
 // Changes with the messages or the arena's layout. Library and broker must agree.
-inline constexpr uint32_t kWireVersion = 2;
+inline constexpr uint32_t kWireVersion = 3;
 
 enum class Op : uint8_t {
   // On any connection.
@@ -62,6 +62,9 @@ enum class Op : uint8_t {
   kSetCut,
   kCorrupt,
   kLoseAck,
+  kLoseTail,
+  kRefuseModify,
+  kSetPresent,
   kSetDestroyTime,
   kReboot,
   // Verbs, on a context. A destroy brings the descriptor that the object's events are read from.
@@ -79,14 +82,16 @@ enum class Op : uint8_t {
   kModifyQp,  // value: the mask.
   kDestroyQp,
   // What a sender reports or asks, on its context, about objects of any context.
-  kSync,       // Returns once the broker has acted on every death so far.
-  kFailQp,     // node, number and serial name it; value: an ibv_event_type, or kNoEvent.
-  kEstablish,  // A packet has reached a QP in RTR, which is named likewise.
-  kNotifyCq,   // value: the position; number: whether it is solicited.
-  kOverrunCq,  // page.
-  kSrqLimit,   // page.
-  kCopy,       // With the owner of sink.queue. Gives ENOKEY if refused, ESRCH if it is dead.
-  kIsStopped,  // page: a context.
+  kSync,           // Returns once the broker has acted on every death so far.
+  kFailQp,         // node, number and serial name it; value: an ibv_event_type, or kNoEvent.
+  kEstablish,      // A packet has reached a QP in RTR, which is named likewise.
+  kHoldReceive,    // That QP keeps `receive` of `sink` for a message that has begun to arrive.
+  kResumeReceive,  // Takes it back from that QP, for the message's end. ENOENT if it was flushed.
+  kNotifyCq,       // value: the position; number: whether it is solicited.
+  kOverrunCq,      // page.
+  kSrqLimit,       // page.
+  kCopy,           // With the owner of sink.queue. Gives ENOKEY if refused, ESRCH if it is dead.
+  kIsStopped,      // page: a context.
 };
 
 inline constexpr int64_t kNoEvent = -1;
@@ -118,6 +123,7 @@ struct Request {
   QueueShape shape;
   ibv_qp_attr attr;
   CopyRequest copy;
+  SharedQueue::Claimed receive;
 
   void SetName(std::string_view text) { text.copy(name, sizeof(name) - 1); }
 };
@@ -133,6 +139,7 @@ struct Reply {
   // does.
   Clock::time_point done_at;
   NodeCounts counts;
+  SharedQueue::Claimed receive;
 };
 
 // What async_fd and a completion channel carry.

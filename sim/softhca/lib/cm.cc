@@ -9,6 +9,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "sim/softhca/common/address.h"
 #include "sim/softhca/lib/node.h"
@@ -36,15 +37,16 @@ Node* NodeWithDevice() {
   std::string problem;
   Node* node = Node::Current(&problem);
   if (!problem.empty()) Warn("%s", problem.c_str());
-  return node != nullptr && !node->devices.empty() ? node : NullWith(ENODEV);
+  return node != nullptr && !node->PresentDevices().empty() ? node : NullWith(ENODEV);
 }
 
-// As in librdmacm, all ids share one context for each device, and it stays open.
+// As in librdmacm, all ids share one context for each device, and it stays open. A device that
+// has been removed and added again is another device.
 ibv_context* SharedContext(Device& device) {
   static std::mutex mutex;
-  static auto& contexts = *new std::map<std::pair<pid_t, Device*>, ibv_context*>;
+  static auto& contexts = *new std::map<std::tuple<pid_t, Device*, uint32_t>, ibv_context*>;
   const std::lock_guard lock(mutex);
-  ibv_context*& context = contexts[{getpid(), &device}];
+  ibv_context*& context = contexts[{getpid(), &device, device.record->lives.load()}];
   if (context == nullptr) context = ibv_open_device(&device);
   return context;
 }
@@ -74,15 +76,15 @@ const DeviceRecord* PortAt(const Node& here, const sockaddr* address, int rail) 
   if (address->sa_family == AF_INET) {
     const uint32_t ip = ntohl(reinterpret_cast<const sockaddr_in*>(address)->sin_addr.s_addr);
     for (const NodeRecord& node : std::span(fabric.nodes, fabric.node_count)) {
-      for (const DeviceRecord& port : std::span(node.devices, node.has_device ? fabric.rails : 0)) {
-        if (port.ip == ip) return &port;
+      for (const DeviceRecord& port : std::span(node.devices, fabric.rails)) {
+        if (port.present && port.ip == ip) return &port;
       }
     }
   }
   Request request = {Op::kFindAddress};
   request.SetName(IpText(address));
   const Reply reply = here.Ask(request);
-  if (reply.error != 0 || !fabric.nodes[reply.number].has_device) return nullptr;
+  if (reply.error != 0 || !fabric.nodes[reply.number].devices[rail].present) return nullptr;
   return &fabric.nodes[reply.number].devices[rail];
 }
 
@@ -91,6 +93,7 @@ ibv_gid RouteGid(const FabricRecord& fabric, const DeviceRecord& port) {
 }
 
 int BindToRail(CmId& id, int rail) {
+  if (!id.node->devices[rail].record->present) return ENODEV;
   id.verbs = SharedContext(id.node->devices[rail]);
   if (id.verbs == nullptr) return errno;
   id.device = &id.node->devices[rail];
@@ -135,7 +138,9 @@ ibv_context** rdma_get_devices(int* count) {
   if (node == nullptr) return nullptr;
   auto* list = new ibv_context*[kMaxRails + 1]();
   int found = 0;
-  for (Device& device : node->devices) found += (list[found] = SharedContext(device)) != nullptr;
+  for (Device* device : node->PresentDevices()) {
+    found += (list[found] = SharedContext(*device)) != nullptr;
+  }
   if (count != nullptr) *count = found;
   return list;
 }

@@ -6,6 +6,7 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
@@ -59,7 +60,10 @@ class Context : private verbs_context {
   Retrier& retrier() { return retrier_; }
   RemoteMemory& remote_memory() { return remote_memory_; }
 
-  // 0, or the errno that any command would give: after a reboot, or in a forked child.
+  // Numbers the context's send queues, in the order of their creation.
+  uint32_t NextSendQueue() { return send_queues_++; }
+
+  // 0, or the errno that any command would give: once the device has gone, or in a forked child.
   int CheckUsable() const;
 
   // Has the broker run a command, and takes as long as the cost model says.
@@ -102,6 +106,7 @@ class Context : private verbs_context {
   Fd socket_;
   Fd events_;
   std::mutex socket_mutex_;
+  std::atomic<uint32_t> send_queues_ = 0;
 
   std::mutex mutex_;
   std::condition_variable acknowledged_;

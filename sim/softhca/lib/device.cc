@@ -52,7 +52,7 @@ int QueryDevice(ibv_context* verbs, const ibv_query_device_ex_input* /*input*/,
                     .atomic_cap = IBV_ATOMIC_HCA,
                     .max_srq = kMaxSrqs,
                     .max_srq_wr = kMaxWrs - 1,
-                    .max_srq_sge = kMaxSges,
+                    .max_srq_sge = kMaxSrqSges,
                     .max_pkeys = static_cast<uint16_t>(Pkeys(context.arena().fabric()).size()),
                     .local_ca_ack_delay = 16,
                     .phys_port_cnt = 1},
@@ -94,6 +94,7 @@ int QueryGid(ibv_context* verbs, uint32_t port, uint32_t index, ibv_gid_entry& e
   entry = {.gid_index = index, .port_num = port};
   if (port != kPort || index >= kGidTableLength) return EINVAL;
   const Context& context = Context::Of(verbs);
+  if (context.record().destroyed) return EIO;
   const std::optional<Gid> gid =
       GidAt(context.arena().fabric(), context.device(), static_cast<int>(index));
   if (!gid) return ENODATA;
@@ -121,8 +122,9 @@ ibv_device** ibv_get_device_list(int* count) {
   }
   auto* list = new ibv_device*[kMaxRails + 1]();
   if (node == nullptr) return list;
-  std::ranges::transform(node->devices, list, [](Device& device) { return &device; });
-  if (count != nullptr) *count = static_cast<int>(node->devices.size());
+  const std::vector<Device*> present = node->PresentDevices();
+  std::ranges::copy(present, list);
+  if (count != nullptr) *count = static_cast<int>(present.size());
   return list;
 }
 
@@ -134,7 +136,11 @@ __be64 ibv_get_device_guid(ibv_device* device) {
   return Guid(*static_cast<Device*>(device)->record);
 }
 
-int ibv_get_device_index(ibv_device* device) { return static_cast<Device*>(device)->record->rail; }
+// Linux gives a device that comes back a new index.
+int ibv_get_device_index(ibv_device* device) {
+  const DeviceRecord& record = *static_cast<Device*>(device)->record;
+  return static_cast<int>(record.lives * kMaxRails + record.rail);
+}
 
 ibv_context* ibv_open_device(ibv_device* device) {
   Context* context = Context::Open(*static_cast<Device*>(device));
@@ -157,7 +163,8 @@ int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* at
 
 int ibv_query_gid(ibv_context* context, uint8_t port, int index, ibv_gid* gid) {
   ibv_gid_entry entry;
-  if (QueryGid(context, port, index, entry) == EINVAL) return MinusOneIf(EINVAL);
+  const int error = QueryGid(context, port, index, entry);
+  if (error != 0 && error != ENODATA) return MinusOneIf(error);
   *gid = entry.gid;
   return 0;
 }
@@ -165,7 +172,8 @@ int ibv_query_gid(ibv_context* context, uint8_t port, int index, ibv_gid* gid) {
 // Private to rdma-core, but ibv_devinfo and pyverbs call it. `type` is 1 for RoCE v2, else 0.
 int ibv_query_gid_type(ibv_context* context, uint8_t port, unsigned index, int* type) {
   ibv_gid_entry entry;
-  if (QueryGid(context, port, index, entry) == EINVAL) return MinusOneIf(EINVAL);
+  const int error = QueryGid(context, port, index, entry);
+  if (error != 0 && error != ENODATA) return MinusOneIf(error);
   *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
   return 0;
 }
@@ -182,6 +190,7 @@ int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t index, ibv_g
 ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* out, size_t room, uint32_t flags,
                              size_t size) {
   if (flags != 0 || size < sizeof(*out)) return -EINVAL;
+  if (Context::Of(context).record().destroyed) return -EIO;
   size_t count = 0;
   for (ibv_gid_entry entry; QueryGid(context, kPort, count, entry) == 0; ++count) {
     if (count == room) return -EINVAL;
@@ -193,6 +202,7 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* out, size_t ro
 int ibv_query_pkey(ibv_context* context, uint8_t port, int index, __be16* pkey) {
   const std::span<const uint16_t> table = Pkeys(Context::Of(context).arena().fabric());
   if (port != kPort || static_cast<size_t>(index) >= table.size()) return MinusOneIf(EINVAL);
+  if (!Context::Of(context).device().present) return MinusOneIf(ENOENT);  // It comes from sysfs.
   *pkey = htobe16(table[index]);
   return 0;
 }

@@ -61,19 +61,21 @@ void Describe(const Node& node, const DeviceRecord& device, Interface& out, ifad
 // They are never freed, which suits glibc: its freeifaddrs frees only its own block.
 ifaddrs* IpoibInterfaces() {
   std::string problem;
-  const Node* node = Node::Current(&problem);
-  if (node == nullptr || node->devices.empty() || !node->arena.fabric().ip ||
+  Node* node = Node::Current(&problem);
+  if (node == nullptr || !node->arena.fabric().ip ||
       node->arena.fabric().link != Link::kInfiniBand) {
     return nullptr;
   }
+  const std::vector<Device*> devices = node->PresentDevices();
+  if (devices.empty()) return nullptr;
   static std::mutex mutex;
-  static auto& by_node = *new std::map<const Node*, std::array<Interface, kMaxRails>>;
+  static auto& lists = *new std::map<std::vector<Device*>, std::array<Interface, kMaxRails>>;
   const std::lock_guard lock(mutex);
-  const auto [entry, fresh] = by_node.try_emplace(node);
+  const auto [entry, fresh] = lists.try_emplace(devices);
   auto& interfaces = entry->second;
-  for (size_t rail = 0; fresh && rail < node->devices.size(); ++rail) {
-    Describe(*node, *node->devices[rail].record, interfaces[rail],
-             rail + 1 < node->devices.size() ? interfaces[rail + 1].entries : nullptr);
+  for (size_t index = 0; fresh && index < devices.size(); ++index) {
+    Describe(*node, *devices[index]->record, interfaces[index],
+             index + 1 < devices.size() ? interfaces[index + 1].entries : nullptr);
   }
   return interfaces[0].entries;
 }

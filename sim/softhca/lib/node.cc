@@ -27,7 +27,7 @@ Node* FindNode(KnownFabric& known, const char* socket_path, const std::string& n
   for (NodeRecord& record : std::span(fabric.nodes, fabric.node_count)) {
     if (name != record.name) continue;
     Node& node = known.nodes.emplace(name, Node{socket_path, arena, &record}).first->second;
-    node.devices.resize(record.has_device ? fabric.rails : 0);
+    node.devices.resize(fabric.rails);
     for (int rail = 0; Device & device : node.devices) {
       device.node_type = IBV_NODE_CA;
       device.transport_type = IBV_TRANSPORT_IB;
@@ -81,6 +81,14 @@ Node* Node::Current(std::string* problem) {
   return node != nullptr
              ? node
              : fail(ENODEV, std::string(kNodeVariable) + " names no node of the fabric");
+}
+
+std::vector<Device*> Node::PresentDevices() {
+  std::vector<Device*> present;
+  for (Device& device : devices) {
+    if (device.record->present) present.push_back(&device);
+  }
+  return present;
 }
 
 Reply Node::Ask(const Request& request) const {

@@ -27,13 +27,15 @@ struct Node {
   // found, and then `problem` says so.
   static Node* Current(std::string* problem);
 
+  std::vector<Device*> PresentDevices();
+
   // One request on a connection of its own.
   Reply Ask(const Request& request) const;
 
   std::string socket_path;
   Arena arena;
   NodeRecord* record;
-  std::vector<Device> devices;
+  std::vector<Device> devices;  // By rail, present or not.
 };
 
 // Tells the user, on standard error, what an errno or a status cannot.

@@ -1,15 +1,12 @@
 #include "sim/softhca/lib/qp.h"
 
-#include <bit>
 #include <cstdlib>
 
 #include "sim/softhca/lib/domains.h"
+#include "sim/softhca/lib/queue_sizes.h"
 
 namespace softhca {
 namespace {
-
-// Adapters have some room for inline data whatever was asked, and programs count on it.
-constexpr uint32_t kMinInline = 28;
 
 bool IsShared(const ibv_qp* qp) { return qp->qp_type == IBV_QPT_XRC_RECV; }
 
@@ -59,17 +56,13 @@ int CheckWorkQpRequest(ibv_context* verbs, const ibv_qp_init_attr_ex& init) {
   const auto ours = [verbs](const auto* object) {
     return object != nullptr && object->context == verbs;
   };
-  const ibv_qp_cap& cap = init.cap;
-  if ((init.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || !ours(init.pd) || !ours(init.send_cq) ||
-      cap.max_send_wr > kMaxWrs || cap.max_send_sge > kMaxSges ||
-      cap.max_inline_data > kMaxInline) {
+  if ((init.comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || !ours(init.pd) || !ours(init.send_cq)) {
     return EINVAL;
   }
   if (init.qp_type == IBV_QPT_RC) {
-    const bool fits = init.srq != nullptr
-                          ? ours(init.srq) && static_cast<Srq*>(init.srq)->cq == nullptr
-                          : cap.max_recv_wr <= kMaxWrs && cap.max_recv_sge <= kMaxSges;
-    if (!fits || !ours(init.recv_cq)) return EINVAL;
+    const bool plain =
+        init.srq == nullptr || (ours(init.srq) && static_cast<Srq*>(init.srq)->cq == nullptr);
+    if (!plain || !ours(init.recv_cq)) return EINVAL;
   }
   return Context::Of(verbs).CheckUsable();
 }
@@ -77,6 +70,8 @@ int CheckWorkQpRequest(ibv_context* verbs, const ibv_qp_init_attr_ex& init) {
 ibv_qp* CreateWorkQp(ibv_context* verbs, ibv_qp_init_attr_ex& init) {
   Context& context = Context::Of(verbs);
   if (const int error = CheckWorkQpRequest(verbs, init)) return NullWith(error);
+  const std::optional<QpSizes> sizes = SizeQp(init);
+  if (!sizes) return NullWith(EINVAL);
   if (const int error = context.retrier().Start()) return NullWith(error);
   const bool rc = init.qp_type == IBV_QPT_RC;
   Cq* send_cq = Cq::Of(init.send_cq);
@@ -85,12 +80,7 @@ ibv_qp* CreateWorkQp(ibv_context* verbs, ibv_qp_init_attr_ex& init) {
   const bool owns_queue = rc && srq == nullptr;
 
   auto qp = std::make_unique<WorkQp>();
-  const auto rounded = [](uint32_t count) { return count == 0 ? 0 : std::bit_ceil(count); };
-  qp->cap = {.max_send_wr = rounded(init.cap.max_send_wr),
-             .max_recv_wr = owns_queue ? rounded(init.cap.max_recv_wr) : 0,
-             .max_send_sge = std::max(init.cap.max_send_sge, 1U),
-             .max_recv_sge = owns_queue ? std::max(init.cap.max_recv_sge, 1U) : 0,
-             .max_inline_data = std::max(init.cap.max_inline_data, kMinInline)};
+  qp->cap = sizes->cap;
   const uint32_t depth = qp->cap.max_recv_wr;
   Request request = {.op = Op::kCreateQp,
                      .page = send_cq->page(),

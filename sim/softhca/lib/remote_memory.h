@@ -21,6 +21,9 @@ class Context;
 
 // A receive queue and what belongs with it: whose memory a request reaches, and under which PD.
 struct Target {
+  // The same, for reaching the buffers of its receives.
+  Target ForReceives() const { return {device, queue, sink, owner, queue_pd, queue_pd}; }
+
   const DeviceRecord* device;
   SharedQueue queue;
   Sink sink;

@@ -65,7 +65,11 @@ SendQueue::SendQueue(Context& context, Cq& cq, const Reply& created, const ibv_q
       signal_all_(signal_all),
       serial_(created.serial),
       progress_{created.number, 0},
-      transport_(context, record_, created.number) {}
+      transport_(context, record_, created.number) {
+  if (const std::optional<uint32_t> seed = context.arena().fabric().in_flight_seed) {
+    plan_.emplace(*seed, context.device().node, context.NextSendQueue());
+  }
+}
 
 int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
   std::unique_lock lock(lock_);
@@ -75,7 +79,7 @@ int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
       if (const int error = Check(*each, ahead++)) return Result(error);
     }
   }
-  const bool was_waiting = !waiting_.empty();
+  const bool was_idle = Idle();
   int error = 0;
   for (; wr != nullptr; wr = wr->next) {
     error = Check(*wr, 0);
@@ -84,12 +88,21 @@ int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
       break;
     }
     ++posted_;
-    if (!waiting_.empty() || !Advance(*wr)) Store(*wr);
+    if (Idle() && !plan_ && State() == IBV_QPS_RTS) {
+      RunAtOnce(*wr);
+    } else {
+      Store(*wr);
+    }
   }
-  const bool starts_waiting = !was_waiting && !waiting_.empty();
+  const bool starts_waiting = was_idle && !Idle();
   lock.unlock();
-  if (starts_waiting) context_.retrier().Watch(this);
+  if (starts_waiting) StartWaiting();
   return Result(error);
+}
+
+// An error or a flush needs no waiting, so it completes here.
+void SendQueue::StartWaiting() {
+  if (plan_ || Retry(Clock::now())) context_.retrier().Watch(this);
 }
 
 int SendQueue::Check(const ibv_send_wr& wr, uint32_t ahead) const {
@@ -105,37 +118,18 @@ int SendQueue::Check(const ibv_send_wr& wr, uint32_t ahead) const {
   return length > cap_.max_inline_data ? ENOMEM : 0;
 }
 
-bool SendQueue::Advance(const ibv_send_wr& wr) {
+void SendQueue::RunAtOnce(const ibv_send_wr& wr) {
   uint32_t length = 0;
-  ibv_wc_status status = IBV_WC_WR_FLUSH_ERR;
-  if (State() == IBV_QPS_RTS) {
-    status = Execute(wr, &length);
-    if ((status == kNoAnswer || status == kReceiverNotReady) && MayRetry(status)) return false;
-    if (status != IBV_WC_SUCCESS) {
-      context_.Command({.op = Op::kFailQp,
-                        .node = context_.device().node,
-                        .rail = context_.device().rail,
-                        .number = progress_.qpn,
-                        .serial = serial_,
-                        .value = kNoEvent});
-    }
-  }
-  NoteWork();
-  wait_.reason = IBV_WC_SUCCESS;
-  ++finished_;
-  if (status != IBV_WC_SUCCESS || signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0) {
-    // An adapter reports a length only for data that came in.
-    cq_.Push({.wr_id = wr.wr_id,
-              .queue = &progress_,
-              .retired = finished_,
-              .length = Fetches(wr.opcode) ? length : 0,
-              .status = status,
-              .opcode = *CompletionOpcode(wr.opcode)});
-  }
-  return true;
+  const ibv_wc_status answer = Deliver(wr, &length);
+  if (answer == IBV_WC_SUCCESS && !transport_.answers_lost()) return Complete(wr, answer, length);
+  Pending& pending = Store(wr);
+  pending.length = length;
+  Record(pending, answer);
 }
 
-ibv_wc_status SendQueue::Execute(const ibv_send_wr& wr, uint32_t* length) {
+template <typename Action>
+ibv_wc_status SendQueue::WithMessage(const ibv_send_wr& wr, uint32_t* length,
+                                     const Action& action) {
   const uint32_t access = Fetches(wr.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0;
   const bool atomic = IsAtomic(wr.opcode);
   iovec parts[kMaxSges];
@@ -153,7 +147,94 @@ ibv_wc_status SendQueue::Execute(const ibv_send_wr& wr, uint32_t* length) {
   }
   if (total > kMaxMessage || (atomic && count != 1)) return IBV_WC_LOC_LEN_ERR;
   *length = total;
-  return transport_.Transmit({wr, {parts, count}, *length});
+  return action(Message{wr, {parts, count}, *length});
+}
+
+ibv_wc_status SendQueue::Deliver(const ibv_send_wr& wr, uint32_t* length) {
+  return WithMessage(wr, length, [this](const Message& all) { return transport_.Deliver(all); });
+}
+
+bool SendQueue::DeliverNext(Clock::time_point now) {
+  if (undelivered_.empty() || State() != IBV_QPS_RTS) return false;
+  Pending& next = undelivered_.front();
+  const bool blocked = !unanswered_.empty() &&
+                       (!next.flight.pipelined || unanswered_.back().answer != IBV_WC_SUCCESS);
+  if (blocked || now < next.due) return false;
+
+  if (const Clock::duration gap = std::exchange(next.flight.to_finish, {}); gap.count() != 0) {
+    WithMessage(next.request.wr, &next.length, [&](const Message& message) {
+      if (transport_.DeliverHead(message, next.flight.head_in_256ths)) next.due = now + gap;
+      return IBV_WC_SUCCESS;
+    });
+    return true;
+  }
+  return Record(next, Deliver(next.request.wr, &next.length));
+}
+
+bool SendQueue::Record(Pending& pending, ibv_wc_status answer) {
+  const bool local = answer == IBV_WC_LOC_PROT_ERR || answer == IBV_WC_LOC_LEN_ERR;
+  const bool lost = !local && transport_.answers_lost();
+  if (answer == kNoAnswer || answer == kReceiverNotReady) {
+    // Only the oldest request uses up retries.
+    if (lost) answer = kNoAnswer;
+    if (!unanswered_.empty() || MayRetry(answer)) return false;
+  } else {
+    pending.answer_lost = lost;
+    if (unanswered_.empty()) wait_ = {};
+  }
+  pending.answer = answer;
+  if (plan_) pending.due = Clock::now() + pending.flight.to_answer;
+  unanswered_.splice(unanswered_.end(), undelivered_, undelivered_.begin());
+  return true;
+}
+
+std::optional<ibv_wc_status> SendQueue::Outcome(Pending& oldest, Clock::time_point now) {
+  if (State() != IBV_QPS_RTS) return IBV_WC_WR_FLUSH_ERR;
+  if (!oldest.answer || now < oldest.due) return std::nullopt;
+  if (plan_ && oldest.answer == IBV_WC_SUCCESS && !oldest.answer_lost) {
+    // An answer that meets a broken link is lost. The requester then sends the request again, and
+    // the responder acknowledges the duplicate if it still receives.
+    const bool resent = wait_.reason == kNoAnswer;
+    if (resent ? transport_.Reach() : transport_.Routed()) return IBV_WC_SUCCESS;
+  } else if (!oldest.answer_lost) {
+    return oldest.answer;
+  }
+  return MayRetry(kNoAnswer) ? std::nullopt : std::optional(kNoAnswer);
+}
+
+bool SendQueue::CompleteOldest(Clock::time_point now) {
+  std::list<Pending>& list = !unanswered_.empty() ? unanswered_ : undelivered_;
+  if (list.empty()) return false;
+  const std::optional<ibv_wc_status> status = Outcome(list.front(), now);
+  if (!status) return false;
+  if (status != IBV_WC_SUCCESS && status != IBV_WC_WR_FLUSH_ERR) MoveToErr();
+  Complete(list.front().request.wr, *status, list.front().length);
+  list.pop_front();
+  wait_ = {};
+  return true;
+}
+
+void SendQueue::MoveToErr() {
+  context_.Command({.op = Op::kFailQp,
+                    .node = context_.device().node,
+                    .rail = context_.device().rail,
+                    .number = progress_.qpn,
+                    .serial = serial_,
+                    .value = kNoEvent});
+}
+
+void SendQueue::Complete(const ibv_send_wr& wr, ibv_wc_status status, uint32_t length) {
+  NoteWork();
+  ++finished_;
+  if (status != IBV_WC_SUCCESS || signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0) {
+    // An adapter reports a length only for data that came in.
+    cq_.Push({.wr_id = wr.wr_id,
+              .queue = &progress_,
+              .retired = finished_,
+              .length = Fetches(wr.opcode) ? length : 0,
+              .status = status,
+              .opcode = *CompletionOpcode(wr.opcode)});
+  }
 }
 
 // Attempts are made more often than an adapter's, but only one in each period counts. However long
@@ -180,22 +261,32 @@ bool SendQueue::MayRetry(ibv_wc_status reason) {
   return wait_.periods_left-- > 0;
 }
 
-void SendQueue::Store(const ibv_send_wr& wr) {
-  StoredRequest& stored = waiting_.emplace_back(StoredRequest{wr});
+SendQueue::Pending& SendQueue::Store(const ibv_send_wr& wr) {
+  Pending& pending = undelivered_.emplace_back(Pending{{wr}});
   const std::span sges(wr.sg_list, wr.num_sge);
-  stored.SetSges(sges);
-  if (!IsInline(wr)) return;
-  for (const ibv_sge& sge : sges) {
-    stored.AppendInline(reinterpret_cast<void*>(sge.addr), sge.length);
+  pending.request.SetSges(sges);
+  if (IsInline(wr)) {
+    for (const ibv_sge& sge : sges) {
+      pending.request.AppendInline(reinterpret_cast<void*>(sge.addr), sge.length);
+    }
   }
+  if (plan_) {
+    pending.flight = plan_->Next();
+    pending.due = Clock::now() + pending.flight.to_arrive;
+  }
+  return pending;
 }
 
 std::optional<Clock::time_point> SendQueue::Retry(Clock::time_point now) {
   // Backing off keeps hundreds of waiting processes from filling the cores with wake-ups.
   constexpr Clock::duration kLongestSleep = std::chrono::milliseconds(20);
   const std::lock_guard lock(lock_);
-  while (!waiting_.empty() && Advance(waiting_.front().wr)) waiting_.pop_front();
-  if (waiting_.empty()) return std::nullopt;
+  // A device that has gone completes nothing, not even with an error.
+  if (context_.record().destroyed) return std::nullopt;
+  while (DeliverNext(now) || CompleteOldest(now)) {
+  }
+  if (Idle()) return std::nullopt;
+  if (wait_.reason == IBV_WC_SUCCESS) return now + Retrier::kShortestSleep / 10;
   const auto sleep =
       std::clamp<Clock::duration>(now - wait_.since, Retrier::kShortestSleep, kLongestSleep);
   return std::min(wait_.period_end, now + sleep);
@@ -214,7 +305,8 @@ uint32_t SendQueue::psn() {
 void SendQueue::Reset(uint32_t serial) {
   const std::lock_guard lock(lock_);
   serial_ = serial;
-  waiting_.clear();
+  unanswered_.clear();
+  undelivered_.clear();
   wait_ = {};
   transport_.Restart(0);
   cq_.DiscardSends(&progress_);
@@ -222,7 +314,7 @@ void SendQueue::Reset(uint32_t serial) {
 }
 
 ibv_qp_state SendQueue::State() const {
-  // After a reboot the record may be another QP's.
+  // Once the device has gone, the record may be another QP's.
   const QpStatus status = record_.status.load(std::memory_order_acquire);
   return status.serial == serial_ ? static_cast<ibv_qp_state>(status.state) : IBV_QPS_ERR;
 }

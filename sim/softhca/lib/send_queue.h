@@ -1,5 +1,8 @@
-// A QP's send queue. A request runs inside the post that brings it, unless it must be retried or is
-// behind one that must. Any thread may use it.
+// A QP's send queue. Any thread may use it.
+//
+// A request has two steps: it is delivered to the responder, and it completes when the answer is
+// back. Both happen inside the post that brings it, unless it must be retried, is behind one that
+// must, or the fabric is in its in-flight mode. Then it is stored, and the Retrier moves it on.
 
 #ifndef SIM_SOFTHCA_LIB_SEND_QUEUE_H_
 #define SIM_SOFTHCA_LIB_SEND_QUEUE_H_
@@ -13,6 +16,7 @@
 
 #include "sim/softhca/lib/context.h"
 #include "sim/softhca/lib/cq.h"
+#include "sim/softhca/lib/flight_plan.h"
 #include "sim/softhca/lib/spin_lock.h"
 #include "sim/softhca/lib/transport.h"
 
@@ -54,13 +58,40 @@ class SendQueue {
     int periods_left;
   };
 
+  // A request that has not completed.
+  struct Pending {
+    StoredRequest request;
+    Flight flight;
+    Clock::time_point due;  // Of its next step.
+    uint32_t length = 0;
+    // Set once it needs no further delivery: it has taken effect, or has failed for good.
+    std::optional<ibv_wc_status> answer;
+    bool answer_lost = false;
+  };
+
   int Check(const ibv_send_wr& wr, uint32_t ahead) const;
-  // Makes one attempt at the oldest request. False if it must be tried again.
-  bool Advance(const ibv_send_wr& wr);
-  ibv_wc_status Execute(const ibv_send_wr& wr, uint32_t* length);
-  [[gnu::noinline]] bool MayRetry(ibv_wc_status reason);
-  [[gnu::noinline]] void Store(const ibv_send_wr& wr);
+  // Runs a request that has none before it, and stores it unless it completes.
+  void RunAtOnce(const ibv_send_wr& wr);
+  [[gnu::noinline]] Pending& Store(const ibv_send_wr& wr);
+  [[gnu::noinline]] void StartWaiting();
+  // Checks the request's own keys, and then calls `action` with its Message.
+  template <typename Action>
+  ibv_wc_status WithMessage(const ibv_send_wr& wr, uint32_t* length, const Action& action);
+  ibv_wc_status Deliver(const ibv_send_wr& wr, uint32_t* length);
+
+  // Each makes one step if it can, and says whether it did.
+  bool DeliverNext(Clock::time_point now);
+  bool CompleteOldest(Clock::time_point now);
+  // Keeps what came of an attempt at delivery. False if the request must be tried again.
+  [[gnu::noinline]] bool Record(Pending& pending, ibv_wc_status answer);
+  // What the oldest request ends with, or nothing while it waits.
+  std::optional<ibv_wc_status> Outcome(Pending& oldest, Clock::time_point now);
+
+  bool MayRetry(ibv_wc_status reason);
+  void Complete(const ibv_send_wr& wr, ibv_wc_status status, uint32_t length);
+  [[gnu::noinline]] void MoveToErr();
   ibv_qp_state State() const;
+  bool Idle() const { return unanswered_.empty() && undelivered_.empty(); }
 
   Context& context_;
   Cq& cq_;
@@ -73,7 +104,10 @@ class SendQueue {
   uint32_t finished_ = 0;
   SendProgress progress_;
   Transport transport_;
-  std::list<StoredRequest> waiting_;
+  std::optional<FlightPlan> plan_;  // In the in-flight mode.
+  // Oldest first. All of `unanswered_` were posted before all of `undelivered_`.
+  std::list<Pending> unanswered_;
+  std::list<Pending> undelivered_;
   Wait wait_;
 };
 

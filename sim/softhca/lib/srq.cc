@@ -1,9 +1,8 @@
 // The verbs of plain and XRC SRQs.
 
-#include <bit>
-
 #include "sim/softhca/lib/cq.h"
 #include "sim/softhca/lib/domains.h"
+#include "sim/softhca/lib/queue_sizes.h"
 #include "sim/softhca/lib/receive_queue.h"
 
 namespace softhca {
@@ -13,9 +12,6 @@ int CheckSrqRequest(const Context& context, const ibv_srq_init_attr_ex& init, ib
   constexpr uint32_t kForXrc = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
   if (init.comp_mask >= IBV_SRQ_INIT_ATTR_TM || type > IBV_SRQT_XRC) return EOPNOTSUPP;
   if ((init.comp_mask & IBV_SRQ_INIT_ATTR_PD) == 0 || init.pd == nullptr) return EINVAL;
-  if (init.attr.max_wr == 0 || init.attr.max_wr >= kMaxWrs || init.attr.max_sge > kMaxSges) {
-    return EINVAL;
-  }
   if (type == IBV_SRQT_XRC &&
       ((init.comp_mask & kForXrc) != kForXrc || init.xrcd == nullptr || init.cq == nullptr ||
        init.xrcd->context != init.pd->context || init.cq->context != init.pd->context)) {
@@ -29,14 +25,15 @@ ibv_srq* CreateSrq(ibv_context* verbs, ibv_srq_init_attr_ex* init) {
   const ibv_srq_type type =
       (init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE) != 0 ? init->srq_type : IBV_SRQT_BASIC;
   if (const int error = CheckSrqRequest(context, *init, type)) return NullWith(error);
+  const std::optional<SrqSizes> sizes = SizeSrq(init->attr);
+  if (!sizes) return NullWith(EINVAL);
   if (const int error = context.retrier().Start()) return NullWith(error);
 
   auto srq = std::make_unique<Srq>();
-  // mlx5 rounds up so, and keeps one entry for itself.
-  const uint32_t depth = std::bit_ceil(init->attr.max_wr + 1) - 1;
+  const uint32_t depth = sizes->attr.max_wr;
   Request request = {.op = Op::kCreateSrq,
                      .pd = init->pd->handle,
-                     .shape = ReceiveQueue::Shape(depth, init->attr.max_wr, init->attr.max_sge)};
+                     .shape = ReceiveQueue::Shape(depth, init->attr.max_wr, sizes->attr.max_sge)};
   auto* xrcd = type == IBV_SRQT_XRC ? static_cast<Xrcd*>(init->xrcd) : nullptr;
   if (xrcd != nullptr) {
     srq->cq = Cq::Of(init->cq);
@@ -53,8 +50,9 @@ ibv_srq* CreateSrq(ibv_context* verbs, ibv_srq_init_attr_ex* init) {
   srq->handle = reply.handle;
   srq->number = reply.number;
   srq->queue = std::make_unique<ReceiveQueue>(context, reply.page, depth);
-  srq->sizes = {.max_wr = init->attr.max_wr = depth,
-                .max_sge = init->attr.max_sge = request.shape.sges};
+  srq->sizes = sizes->attr;
+  init->attr.max_wr = srq->sizes.max_wr;
+  init->attr.max_sge = srq->sizes.max_sge;
   Cq* cq = srq->cq;
   if (cq != nullptr) cq->AddSink(srq->sink, srq->queue.get(), srq->number);
   return context.Keep(std::move(srq), reply.handle, {static_cast<Pd*>(init->pd), xrcd, cq});

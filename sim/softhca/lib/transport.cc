@@ -27,30 +27,79 @@ void Gather(const Message& message, char* to) {
 
 void FlipBit(char* payload, uint32_t length) { payload[length / 2] ^= 0x10; }
 
+// For an RDMA read or write.
+ibv_sge RemoteRange(const Message& message) {
+  return {message.wr.wr.rdma.remote_addr, message.length, message.wr.wr.rdma.rkey};
+}
+uint32_t RemoteAccess(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+}
+
 }  // namespace
 
 void Transport::Restart(uint32_t psn) {
   psn_ = psn & kMask24;
-  acks_lost_ = false;
+  acks_lost_ = tail_lost_ = receive_is_held_ = false;
   epoch_.reset();
 }
 
-ibv_wc_status Transport::Transmit(const Message& message) {
+uint32_t Transport::Packets(const Message& message) const {
+  return message.length == 0 ? 1 : ((message.length - 1) >> (7 + own_.attr.path_mtu)) + 1;
+}
+
+ibv_wc_status Transport::Deliver(const Message& message) {
   target_is_dying_ = false;
   if (!Reach() || message.length > longest_carried_) return kNoAnswer;
-  const uint32_t packets =
-      message.length == 0 ? 1 : ((message.length - 1) >> (7 + own_.attr.path_mtu)) + 1;
-  const ibv_wc_status answer = Respond(message, packets);
-  if (answer == IBV_WC_SUCCESS && !acks_lost_ && device_->node != context_.device().node) {
-    acks_lost_ = TakeFault(arena_.NodeOf(*device_).lose_ack);
+  NodeRecord& node = arena_.NodeOf(*device_);
+  const uint32_t packets = Packets(message);
+  if (packets > 1 && IsSend(message.wr.opcode)) {
+    if (!tail_lost_ && TakeFault(node.lose_tail)) {
+      tail_lost_ = receive_is_held_ || DeliverHead(message, /*part=*/128);
+      if (!tail_lost_) node.lose_tail = true;  // It took no receive, so the fault waits on.
+    }
+    if (tail_lost_) return kNoAnswer;
   }
-  // A request does not name its QP, so the responder answers whichever QP it was connected to.
-  if (acks_lost_ || !answers_us_) return kNoAnswer;
-  if (answer == IBV_WC_SUCCESS) psn_ = (psn_ + packets) & kMask24;
+  const ibv_wc_status answer = Respond(message, packets);
+  if (answer != IBV_WC_SUCCESS) return answer;
+  psn_ = (psn_ + packets) & kMask24;
+  if (!acks_lost_ && device_->node != context_.device().node) acks_lost_ = TakeFault(node.lose_ack);
   return answer;
 }
 
-bool Transport::Reach() {
+bool Transport::DeliverHead(const Message& message, uint8_t part) {
+  const ibv_wr_opcode opcode = message.wr.opcode;
+  const uint32_t packets = Packets(message);
+  Target target;
+  if (packets == 1 || !Reach() || psn_ != status_.expected_psn || !Enabled(opcode) ||
+      message.length > std::min(longest_carried_, longest_agreed_) ||
+      !FindTarget(message.wr.qp_type.xrc.remote_srqn, target)) {
+    return false;
+  }
+  const uint32_t head = (1 + (packets - 1) * part / 256) * MtuBytes(own_.attr.path_mtu);
+  if (!IsSend(opcode)) {
+    const ibv_sge remote = RemoteRange(message);
+    const uint32_t access = RemoteAccess(opcode);
+    return arena_.Translate(*device_, remote.lkey, target.pd, remote.addr, remote.length, access) &&
+           MoveBytes(target, message.data, head, &remote, access) == Copied::kDone;
+  }
+
+  own_.delivering = target.sink;
+  const std::optional<SharedQueue::Claimed> taken = target.queue.Take(context_.serial());
+  if (!taken) return false;
+  if (head <= target.queue.slot(taken->index).usable) {
+    MoveBytes(target.ForReceives(), message.data, head, target.queue.sges(taken->index),
+              IBV_ACCESS_LOCAL_WRITE);
+  }
+  Request hold = AboutPeer(Op::kHoldReceive);
+  hold.sink = target.sink;
+  hold.receive = *taken;
+  receive_is_held_ = context_.Command(hold).error == 0;
+  if (!receive_is_held_) Abandon(target, *taken);
+  own_.delivering.queue = 0;
+  return receive_is_held_;
+}
+
+bool Transport::Routed() {
   FabricRecord& fabric = arena_.fabric();
   const uint32_t epoch = fabric.epoch.load(std::memory_order_acquire);
   if (epoch_ != epoch || peer_ == nullptr) {
@@ -58,8 +107,12 @@ bool Transport::Reach() {
     peer_serial_ = 0;
     device_ = Route(fabric, context_.device(), own_.attr.ah_attr);
     peer_ = device_ != nullptr ? arena_.Qp(*device_, own_.attr.dest_qp_num) : nullptr;
-    if (peer_ == nullptr) return false;
   }
+  return peer_ != nullptr;
+}
+
+bool Transport::Reach() {
+  if (!Routed()) return false;
   status_ = peer_->status.load(std::memory_order_acquire);
   return Receives(status_) && (status_.serial == peer_serial_ || Inspect());
 }
@@ -106,8 +159,7 @@ ibv_wc_status Transport::Respond(const Message& message, uint32_t packets) {
                                                            : kNoAnswer;
   }
 
-  const bool send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
-  const ibv_wc_status answer = send ? Send(target, message) : Rdma(target, message);
+  const ibv_wc_status answer = IsSend(opcode) ? Send(target, message) : Rdma(target, message);
   if (answer == IBV_WC_SUCCESS) {
     auto& counters = arena_.NodeOf(*device_).delivered;
     counters[context_.serial() % std::size(counters)].bytes.fetch_add(message.length,
@@ -135,7 +187,7 @@ bool Transport::FindTarget(uint32_t srqn, Target& target) const {
 }
 
 bool Transport::Enabled(ibv_wr_opcode opcode) const {
-  if (opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM) return true;
+  if (IsSend(opcode)) return true;
   const unsigned access = peer_->attr.qp_access_flags;
   if (!Fetches(opcode)) return (access & IBV_ACCESS_REMOTE_WRITE) != 0;
   // mlx5 silently turns both off when there is no read depth.
@@ -159,10 +211,8 @@ ibv_wc_status Transport::Send(const Target& target, const Message& message) {
       FlipBit(payload, message.length);
     }
   } else {
-    Target buffers = target;
-    buffers.pd = target.queue_pd;
-    const Copied copied =
-        Move(buffers, message, target.queue.sges(taken->index), IBV_ACCESS_LOCAL_WRITE);
+    const Copied copied = Move(target.ForReceives(), message, target.queue.sges(taken->index),
+                               IBV_ACCESS_LOCAL_WRITE);
     if (copied == Copied::kRefused || copied == Copied::kFailed) status = IBV_WC_LOC_PROT_ERR;
   }
   return CompleteReceive(target, *taken, message, status, flags);
@@ -170,8 +220,8 @@ ibv_wc_status Transport::Send(const Target& target, const Message& message) {
 
 ibv_wc_status Transport::Rdma(const Target& target, const Message& message) {
   const bool read = message.wr.opcode == IBV_WR_RDMA_READ;
-  const uint32_t access = read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
-  const ibv_sge remote = {message.wr.wr.rdma.remote_addr, message.length, message.wr.wr.rdma.rkey};
+  const uint32_t access = RemoteAccess(message.wr.opcode);
+  const ibv_sge remote = RemoteRange(message);
   if (remote.length != 0 && arena_.Translate(*device_, remote.lkey, target.pd, remote.addr,
                                              remote.length, access) == nullptr) {
     return Refuse(IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
@@ -192,7 +242,7 @@ ibv_wc_status Transport::Rdma(const Target& target, const Message& message) {
                                    Slot::kWrite | Slot::kImmediate)
                  : IBV_WC_SUCCESS;
   }
-  if (taken && target.queue.Finish(*taken, Claim::kAbandoned)) Publish(target, *taken, false);
+  if (taken) Abandon(target, *taken);
   return AnswerTo(target, copied);
 }
 
@@ -230,23 +280,46 @@ bool Transport::Accept() {
                                                {status_.serial, status_.state, next_expected_});
 }
 
-std::optional<SharedQueue::Claimed> Transport::AcceptWithReceive(const Target& target,
-                                                                 ibv_wc_status* answer) {
-  arena_.At<CompletionRing>(target.sink.cq)->PrefetchTail();
-  own_.delivering = target.sink;
+std::optional<SharedQueue::Claimed> Transport::TakeReceive(const Target& target,
+                                                           ibv_wc_status* answer) {
   const std::optional<SharedQueue::Claimed> taken = target.queue.Take(context_.serial());
   if (!taken) {
     *answer = target.queue.header().alive ? kReceiverNotReady
                                           : Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR);
-    return std::nullopt;
   }
+  return taken;
+}
+
+std::optional<SharedQueue::Claimed> Transport::ResumeReceive(const Target& target,
+                                                             ibv_wc_status* answer) {
+  receive_is_held_ = false;
+  Request resume = AboutPeer(Op::kResumeReceive);
+  resume.sink = target.sink;
+  const Reply reply = context_.Command(resume);
+  if (reply.error == 0) return reply.receive;
+  *answer =
+      reply.error == ESTALE ? Refuse(IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR) : kNoAnswer;
+  return std::nullopt;
+}
+
+void Transport::Abandon(const Target& target, const SharedQueue::Claimed& taken) {
+  if (target.queue.Finish(taken, Claim::kAbandoned)) Publish(target, taken, false);
+}
+
+std::optional<SharedQueue::Claimed> Transport::AcceptWithReceive(const Target& target,
+                                                                 ibv_wc_status* answer) {
+  arena_.At<CompletionRing>(target.sink.cq)->PrefetchTail();
+  own_.delivering = target.sink;
+  const std::optional<SharedQueue::Claimed> taken =
+      receive_is_held_ ? ResumeReceive(target, answer) : TakeReceive(target, answer);
+  if (!taken) return std::nullopt;
   // A receive that is given back loses its place, so a mere move from RTR to RTS must not cause it.
   const uint32_t expected = status_.expected_psn;
   while (!Accept()) {
     if (status_.serial == peer_serial_ && Receives(status_) && status_.expected_psn == expected) {
       continue;
     }
-    if (target.queue.Finish(*taken, Claim::kAbandoned)) Publish(target, *taken, false);
+    Abandon(target, *taken);
     *answer = kNoAnswer;
     return std::nullopt;
   }
@@ -308,20 +381,27 @@ Copied Transport::Move(const Target& target, const Message& message, const ibv_s
     whole = {damaged.data(), damaged.size()};
     data = {&whole, 1};
   }
+  return MoveBytes(target, data, message.length, remote, access);
+}
 
+Copied Transport::MoveBytes(const Target& target, std::span<const iovec> data, uint32_t length,
+                            const ibv_sge* remote, uint32_t access) {
+  const bool read = access == IBV_ACCESS_REMOTE_READ;
   ibv_sge rest = {};
   for (const iovec& part : data) {
-    for (uint32_t done = 0; done < part.iov_len;) {
+    const uint32_t wanted = std::min<size_t>(part.iov_len, length);
+    length -= wanted;
+    for (uint32_t done = 0; done < wanted;) {
       if (rest.length == 0) rest = *remote++;
       // Only the list of a queue that has just been destroyed has an empty entry.
       if (rest.length == 0) return Copied::kRefused;
-      const uint32_t length = std::min<uint32_t>(rest.length, part.iov_len - done);
+      const uint32_t step = std::min(rest.length, wanted - done);
       const Copied copied =
-          context_.remote_memory().Copy(target, {rest.addr, length, rest.lkey}, access,
+          context_.remote_memory().Copy(target, {rest.addr, step, rest.lkey}, access,
                                         static_cast<char*>(part.iov_base) + done, read);
       if (copied != Copied::kDone) return copied;
-      done += length;
-      rest = {rest.addr + length, rest.length - length, rest.lkey};
+      done += step;
+      rest = {rest.addr + step, rest.length - step, rest.lkey};
     }
   }
   return Copied::kDone;

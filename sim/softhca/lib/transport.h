@@ -22,6 +22,9 @@ inline constexpr ibv_wc_status kReceiverNotReady = IBV_WC_RNR_RETRY_EXC_ERR;
 inline bool IsAtomic(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
+inline bool IsSend(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
+}
 // Whether data comes back into the request's own buffers.
 inline bool Fetches(ibv_wr_opcode opcode) { return opcode == IBV_WR_RDMA_READ || IsAtomic(opcode); }
 
@@ -41,8 +44,19 @@ class Transport {
   void Restart(uint32_t psn);
   uint32_t psn() const { return psn_; }
 
-  // One attempt at a request.
-  ibv_wc_status Transmit(const Message& message);
+  // One attempt to get a request to the responder. Gives its answer, which has yet to come back.
+  ibv_wc_status Deliver(const Message& message);
+  // Lets only the first packets of the request arrive, about so many 256ths of them. Deliver brings
+  // the rest. False if nothing arrived: the request is one packet, or Deliver would not succeed.
+  [[gnu::noinline]] bool DeliverHead(const Message& message, uint8_t part);
+
+  // Whether the responder's answers have stopped reaching this QP for good. A request does not name
+  // its QP, so the responder answers whichever QP it was connected to.
+  bool answers_lost() const { return acks_lost_ || !answers_us_; }
+  // Whether the link carries packets just now.
+  bool Routed();
+  // Whether packets reach a QP that takes them. It sets `status_`.
+  bool Reach();
 
   // The timer code that came with the last kReceiverNotReady.
   uint8_t rnr_timer() const { return peer_->attr.min_rnr_timer; }
@@ -51,9 +65,8 @@ class Transport {
   bool target_is_dying() const { return target_is_dying_; }
 
  private:
-  // Whether packets reach a QP that takes them. It sets `status_`.
-  bool Reach();
   [[gnu::noinline]] bool Inspect();
+  uint32_t Packets(const Message& message) const;
   ibv_wc_status Respond(const Message& message, uint32_t packets);
   bool FindTarget(uint32_t srqn, Target& target) const;
   bool Enabled(ibv_wr_opcode opcode) const;
@@ -65,6 +78,11 @@ class Transport {
   // Moves the responder's PSN on, which is the instant at which it accepts the request. False if
   // the QP has been changed since `status_` was read.
   bool Accept();
+  std::optional<SharedQueue::Claimed> TakeReceive(const Target& target, ibv_wc_status* answer);
+  [[gnu::noinline]] std::optional<SharedQueue::Claimed> ResumeReceive(const Target& target,
+                                                                      ibv_wc_status* answer);
+  // The queue's owner posts it again, and sees nothing of it.
+  void Abandon(const Target& target, const SharedQueue::Claimed& taken);
   // Accepts the request together with a receive, or else gives the answer.
   std::optional<SharedQueue::Claimed> AcceptWithReceive(const Target& target,
                                                         ibv_wc_status* answer);
@@ -74,6 +92,9 @@ class Transport {
   // Between the message's buffers and `remote`, which is at least as long.
   [[gnu::noinline]] Copied Move(const Target& target, const Message& message, const ibv_sge* remote,
                                 uint32_t access);
+  // Moves only the first `length` bytes, and suffers no fault.
+  Copied MoveBytes(const Target& target, std::span<const iovec> data, uint32_t length,
+                   const ibv_sge* remote, uint32_t access);
   ibv_wc_status AnswerTo(const Target& target, Copied failure);
   // Moves the responder to ERR, and gives `answer`.
   [[gnu::noinline]] ibv_wc_status Refuse(ibv_wc_status answer, int64_t event);
@@ -85,6 +106,8 @@ class Transport {
   const uint32_t qpn_;
   uint32_t psn_ = 0;
   bool acks_lost_ = false;
+  bool tail_lost_ = false;
+  bool receive_is_held_ = false;  // By the responder, for the head of the next request.
 
   // The route, which holds while the fabric's epoch and the peer's serial stay the same.
   std::optional<uint32_t> epoch_;

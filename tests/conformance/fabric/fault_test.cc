@@ -106,6 +106,26 @@ TEST_P(Faults, ARebootDestroysWhatAnyoneHoldsAndReusesItsNumbers) {
   EXPECT_EQ(link_.Run(kWrite), IBV_WC_RETRY_EXC_ERR);
 }
 
+TEST_P(Faults, ARemovedDeviceIsSilentUntilItIsAddedAgain) {
+  ASSERT_EQ(link_.Connect(Impatient).Run(kWrite), IBV_WC_SUCCESS);
+  control().SetPresent("n1", kAllRails, false);
+  EXPECT_EQ(link_.Run(kWrite), IBV_WC_RETRY_EXC_ERR);
+  EXPECT_EQ(control().Counts("n1").contexts, 0U);
+  EXPECT_THROW(On(1), std::runtime_error);
+
+  control().SetPresent("n1", kAllRails, true);
+  EXPECT_EQ(Link(a_, On(1), kXrc).Connect().Run(kWrite), IBV_WC_SUCCESS);
+}
+
+TEST_P(Faults, ARefusedModifyChangesNothing) {
+  link_.Connect();
+  control().RefuseModify("n1", kAllRails, true);
+  EXPECT_EQ(Move(link_.receiver, IBV_QPS_ERR), EBUSY);
+  EXPECT_EQ(link_.Run(kWrite), IBV_WC_SUCCESS);
+  control().RefuseModify("n1", kAllRails, false);
+  EXPECT_EQ(Move(link_.receiver, IBV_QPS_ERR), 0);
+}
+
 TEST_F(Fabric, CountsFollowObjectsAndPayload) {
   End &a = On(0), &b = On(1);
   Link link(a, b, kXrc), rc(a, b, IBV_QPT_RC);

@@ -51,6 +51,14 @@ class Fabric : public testing::Test {
     return *control_;
   }
 
+  // Ends the fabric, so that the next call starts another.
+  void Restart() {
+    ends_.clear();
+    control_.reset();
+    broker_.reset();
+    unlink(socket().c_str());
+  }
+
   // Puts this process on a node.
   void Enter(int node) {
     control();
