@@ -22,7 +22,8 @@ struct DeviceList {
   std::span<ibv_device*> devices;
 };
 
-Result<DeviceList> GetDevices() {
+// `wanted` is for the error, and may be empty.
+Result<DeviceList> GetDevices(const std::string& wanted = "") {
   int count = 0;
   DeviceList list{{ibv_get_device_list(&count), ibv_free_device_list}};
   // ENOSYS is how libibverbs says that the kernel has no uverbs.
@@ -30,10 +31,10 @@ Result<DeviceList> GetDevices() {
     return SystemError(code, "list RDMA devices");
   }
   if (!list.owner || count == 0) {
-    return Error{ENODEV,
-                 "no RDMA device found. Check that the adapter's driver and ib_uverbs are loaded, "
-                 "that ibverbs-providers is installed and that /dev/infiniband is visible "
-                 "(`ibv_devices` should list it)"};
+    return Error{ENODEV, "no RDMA device found" + (wanted.empty() ? "" : ", so no " + wanted) +
+                             ". Check that the adapter's driver and ib_uverbs are loaded, that "
+                             "ibverbs-providers is installed and that /dev/infiniband is visible "
+                             "(`ibv_devices` should list it)"};
   }
   list.devices = {list.owner.get(), static_cast<size_t>(count)};
   return list;
@@ -88,7 +89,7 @@ Result<std::vector<std::string>> ListDevices() {
 }
 
 Result<Context> Context::Open(const std::string& device) {
-  XRCM_ASSIGN_OR_RETURN(const DeviceList list, GetDevices());
+  XRCM_ASSIGN_OR_RETURN(const DeviceList list, GetDevices(device));
   std::string others;
   for (ibv_device* candidate : list.devices) {
     const std::string name = ibv_get_device_name(candidate);

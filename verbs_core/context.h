@@ -55,7 +55,11 @@ class Context : public Handle<ibv_context> {
   // Whether the device has ibv_open_qp, so that a restarted daemon can take over receive QPs.
   Result<bool> CanAdopt() const;
 
-  // Never blocks. A borrowed context has no events.
+  // See DeviceRemoved.
+  bool Removed() const { return DeviceRemoved(get()); }
+
+  // Never blocks. A borrowed context has no events. IBV_EVENT_DEVICE_FATAL or an error is the end
+  // of the context: stop watching async_fd then, since it may stay readable for ever.
   Result<std::optional<AsyncEvent>> NextEvent() const;
 
  private:

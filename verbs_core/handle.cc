@@ -9,6 +9,12 @@ std::string On(const std::string& what, ibv_context* context) {
 
 }  // namespace
 
+bool DeviceRemoved(ibv_context* context) {
+  ibv_device_attr ignored;
+  const int result = ibv_query_device(context, &ignored);
+  return result != 0 && ErrnoOf(result) == EIO;
+}
+
 std::string Describe(ibv_context* object) { return ibv_get_device_name(object->device); }
 std::string Describe(ibv_pd* object) { return On("protection domain", object->context); }
 std::string Describe(ibv_mr* object) { return On("memory region", object->context); }

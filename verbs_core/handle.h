@@ -33,6 +33,16 @@ std::string Describe(ibv_xrcd* object);
 std::string Describe(ibv_srq* object);
 std::string Describe(ibv_qp* object);
 
+// Whether the kernel has taken the device from under this context, as when its driver is unloaded.
+// All objects of the context are gone then, for good: a device that returns needs a new context.
+bool DeviceRemoved(ibv_context* context);
+template <typename T>
+bool DeviceRemovedUnder(T* object) {
+  return DeviceRemoved(object->context);
+}
+// ibv_close_device frees the context whatever it returns.
+inline bool DeviceRemovedUnder(ibv_context*) { return false; }
+
 template <typename T>
 class Handle {
  public:
@@ -55,12 +65,15 @@ class Handle {
   // False for an object that was borrowed from the application, and is never destroyed here.
   bool owned() const { return owned_; }
 
-  // Empties the handle. After a failure, such as EBUSY, it is as usable as before.
+  // Empties the handle. After a failure, such as EBUSY, it is as usable as before. An object that
+  // went with its device counts as destroyed, though the verb may give EIO for it.
   Status Destroy() {
     if (object_ != nullptr && owned_) {
       if (const int result = DestroyObject(object_); result != 0) {
         const int code = ErrnoOf(result);
-        return SystemError(code, "destroy " + Describe(object_));
+        if (code != EIO || !DeviceRemovedUnder(object_)) {
+          return SystemError(code, "destroy " + Describe(object_));
+        }
       }
     }
     object_ = nullptr;

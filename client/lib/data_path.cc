@@ -62,7 +62,9 @@ inline void Fill(xrcm_completion& out, const ibv_wc& wc, Destination* destinatio
   connection.ring.head = connection.ring.limit = first;
   return Report(verbs::SystemError(
       code, "post to " + Quote(*connection.node),
-      "Check the request's opcode, and its sizes against the endpoint's max_sge and max_inline"));
+      code == EIO ? "The device has failed or was removed"
+                  : "Check the request's opcode, and its sizes against the endpoint's max_sge and "
+                    "max_inline"));
 } catch (const std::exception&) {
   return ReportException();
 }
@@ -86,6 +88,7 @@ inline void Fill(xrcm_completion& out, const ibv_wc& wc, Destination* destinatio
 
 [[gnu::cold, gnu::noinline]] int OnReceiveRefusal(int result) {
   const int code = verbs::ErrnoOf(result);
+  if (code == EIO) return Report(code, "post a receive: the device has failed or was removed");
   return Report(code, code == ENOMEM ? "post a receive: the queue is full"
                                      : "post a receive: the device refuses it; check max_sge");
 }
@@ -273,14 +276,20 @@ bool Endpoint::Flush() {
   }
 }
 
-// mlx5 leaves the completions of a destroyed XRC SRQ in the CQ. Each fails the poll that meets it,
-// and that loses whatever else the call had taken, so this takes one at a time.
 void Endpoint::SweepCq(verbs::Srqn destroyed) {
   // An earlier sweep may have set some of them aside.
   std::erase_if(verdicts_, [destroyed](const xrcm_completion& done) {
     return done.destination == nullptr && done.wc.status == IBV_WC_SUCCESS &&
            (done.wc.opcode & IBV_WC_RECV) != 0 && done.wc.src_qp == Value(destroyed);
   });
+  EmptyCq();
+  UpdateMailbox();
+}
+
+// mlx5 leaves the completions of a destroyed XRC SRQ in the CQ. Each fails the poll that meets it,
+// and that loses whatever else the call had taken, so this takes one at a time.
+void Endpoint::EmptyCq() {
+  if (device_lost_) return;
   for (int left = raw_cq_->cqe; left >= 0; --left) {
     xrcm_completion done;
     const int count = HarvestMore(&done, 1, 0);
@@ -289,7 +298,6 @@ void Endpoint::SweepCq(verbs::Srqn destroyed) {
     verdicts_.push_back(done);
     if (auto* to = static_cast<Destination*>(done.destination)) ++to->connection->untaken;
   }
-  UpdateMailbox();
 }
 
 [[gnu::noinline]] int Endpoint::PollSlowly(xrcm_completion* out, int max) {
@@ -298,6 +306,7 @@ void Endpoint::SweepCq(verbs::Srqn destroyed) {
   const int taken = TakeVerdicts(out, max);
   StartQueued();
   UpdateMailbox();
+  if (device_lost_) return taken != 0 || !verdicts_.empty() ? taken : -Report(*lost_);
   return HarvestMore(out, max, taken);
 }
 

@@ -84,6 +84,8 @@ Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
                                Quote(attached.port.rail) + " is on " +
                                Printable(attached.port.device) + ". Name that device's rail"};
     }
+    const std::lock_guard lock(mutex_);
+    on_callers_context_ = true;
   } else {
     XRCM_ASSIGN_OR_RETURN(context_, verbs::Context::Open(attached.port.device));
     KeepFromChildren(context_.cmd_fd());
@@ -96,13 +98,20 @@ Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
     XRCM_ASSIGN_OR_RETURN(pd_, verbs::Pd::Create(context_));
   }
   XRCM_ASSIGN_OR_RETURN(file_, FetchDomainFile(daemon_.socket(), attached.client_id, deadline));
-  XRCM_ASSIGN_OR_RETURN(xrcd_, verbs::XrcDomain::Open(context_, file_.get(), 0));
+  Result<verbs::XrcDomain> xrcd = verbs::XrcDomain::Open(context_, file_.get(), 0);
+  if (xrcd.code() == ENOENT) {
+    return Error{ESTALE, "open domain: " + Quote(name_) + " has just ended, or " + context_.name() +
+                             " was removed and has returned. Open the domain again"};
+  }
+  XRCM_ASSIGN_OR_RETURN(xrcd_, std::move(xrcd));
   return {};
 }
 
 Status Domain::Close() {
+  bool known_to_daemon = false;
   {
     const std::lock_guard lock(mutex_);
+    known_to_daemon = known_to_daemon_;
     if (!queues_.empty() || !endpoints_.empty()) {
       return Error{EBUSY, "close domain " + Quote(name_) + ": destroy its " +
                               std::to_string(queues_.size()) + " queues and " +
@@ -111,7 +120,12 @@ Status Domain::Close() {
   }
   // Only the device knows of the SRQs that the caller made by hand.
   XRCM_RETURN_IF_ERROR(xrcd_.Destroy());
-  Status detached = Alive() ? daemon_.Detach(DeadlineIn()) : Status();
+  if (!Alive()) {
+    // A daemon that does not answer finds out for itself that the device has gone.
+    if (known_to_daemon) (void)daemon_.Detach(Clock::now() + Daemon::kGrace);
+    return {};
+  }
+  Status detached = daemon_.Detach(DeadlineIn());
   if (!detached) {
     if (auto again = verbs::XrcDomain::Open(context_, file_.get(), 0)) xrcd_ = *std::move(again);
   }
@@ -227,8 +241,9 @@ bool Domain::ReadDeviceEvents() {
   const std::lock_guard lock(mutex_);
   for (;;) {
     const auto next = context_.NextEvent();
-    if (!next.ok() || !next->has_value()) return next.ok();
-    const verbs::AsyncEvent& event = **next;
+    if (next.ok() && !next->has_value()) return true;
+    const verbs::AsyncEvent event =
+        next.ok() ? **next : verbs::AsyncEvent{.type = IBV_EVENT_DEVICE_FATAL};
     const auto found = queues_.find(event.srq);
     xrcm_queue* queue = found == queues_.end() ? nullptr : found->second;
     // The daemon reports on the port, and completions on the send QPs.
@@ -238,6 +253,10 @@ bool Domain::ReadDeviceEvents() {
                event.type == IBV_EVENT_DEVICE_FATAL) {
       events_.Push({.type = XRCM_EVENT_DEVICE_ERROR, .queue = queue, .verbs_event = event.type},
                    context_.name() + ": " + verbs::ToString(event.type));
+    }
+    if (event.type == IBV_EVENT_DEVICE_FATAL) {
+      LoseDevice();
+      return false;
     }
   }
 }
@@ -295,12 +314,34 @@ void Domain::OnConnectionEnding(const ConnectionId& id, const std::optional<Erro
 
 void Domain::OnClientLost(const Error& reason) {
   const std::lock_guard lock(mutex_);
+  if (!std::exchange(known_to_daemon_, false)) return;
+  Lose(reason.message);
+  if (on_callers_context_) worker_.Run([this] { LookForRemoval(); });
+}
+
+// The kernel takes a device from one context after another, and may reach the daemon's first.
+void Domain::LookForRemoval() {
+  if (!context_.Removed()) return worker_.After(kRecheckPause, [this] { LookForRemoval(); });
+  const std::lock_guard lock(mutex_);
+  LoseDevice();
+}
+
+void Domain::Lose(const std::string& reason) {
   if (lost_) return;
-  lost_ = Error{ESTALE, "domain " + Quote(name_) + " is lost: " + reason.message};
+  lost_ = Error{ESTALE, "domain " + Quote(name_) + " is lost: " + reason};
   for (const auto& [number, endpoint] : endpoints_) {
     endpoint->mailbox().Post([error = *lost_](Endpoint& self) { self.OnDomainLost(error); });
   }
   events_.Push({.type = XRCM_EVENT_DOMAIN_LOST, .error = ESTALE}, lost_->message);
+}
+
+// This does not wait for the daemon's word, since the daemon may be down.
+void Domain::LoseDevice() {
+  Lose(context_.name() +
+       " has failed or was removed. Close the domain, and open it again once the device is back");
+  for (const auto& [number, endpoint] : endpoints_) {
+    endpoint->mailbox().Post([](Endpoint& self) { self.OnDeviceLost(); });
+  }
 }
 
 }  // namespace xrcm::client

@@ -72,6 +72,11 @@ class Domain final : public xrcm_domain, private DaemonListener {
   Endpoint* FindEndpoint(const ibv_cq* cq) const;
   void RecheckLater(const std::string* node);
   bool ReadDeviceEvents();
+  // For a caller's context, whose events the library does not see. On the worker's thread.
+  void LookForRemoval();
+  // These two need the lock.
+  void Lose(const std::string& reason);
+  void LoseDevice();
   void ChangePort(const LocalPort& port, bool only_if_different);
 
   void OnResumed(const Attached& attached) override;
@@ -94,6 +99,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   std::mutex mutex_;
   std::optional<xrcm_port> port_;
   std::optional<Error> lost_;
+  bool known_to_daemon_ = true;
+  bool on_callers_context_ = false;
   std::set<std::string> nodes_;
   std::set<const std::string*> recheck_due_;
   std::map<const ibv_srq*, xrcm_queue*> queues_;

@@ -30,6 +30,7 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
                  "create endpoint: MLX5_SINGLE_THREADED turns off the locks that the library's "
                  "own thread needs; unset it"};
   }
+  XRCM_RETURN_IF_ERROR(domain.Alive());
   const verbs::Context& context = domain.context();
   const ibv_device_attr& limits = context.limits();
   if (options.depth == 0) options.depth = kDefaultEndpointDepth;
@@ -104,7 +105,8 @@ bool Endpoint::HasQueued() const {
 }
 
 void Endpoint::UpdateMailbox() {
-  const bool needs_poll = HasQueued() || !verdicts_.empty() || released_since_poll_;
+  // Without a device every poll takes the slow path, which has the error.
+  const bool needs_poll = HasQueued() || !verdicts_.empty() || released_since_poll_ || device_lost_;
   needs_poll ? mailbox_->Raise() : mailbox_->LowerIfEmpty();
 }
 

@@ -52,6 +52,8 @@ class Endpoint final : public xrcm_endpoint {
   void OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason);
   void OnResumed(const std::map<std::string, uint64_t>& generations, Deadline asked_at);
   void OnPortUp();
+  // After OnDomainLost. The device will complete nothing more, so the endpoint does that for it.
+  void OnDeviceLost();
 
   // data_path.cc, beside xrcm_post and xrcm_poll. These give an errno, negative for a poll.
   int PostSlowly(Destination& destination, ibv_send_wr* wr, ibv_send_wr** bad_wr);
@@ -141,6 +143,8 @@ class Endpoint final : public xrcm_endpoint {
   void Settle(Connection& connection);
   void RequestCompletion(Connection& connection);
   Batch Harvest(xrcm_completion* out, int max);
+  // Moves all that the CQ holds to `verdicts_`.
+  void EmptyCq();
   int PollSlowly(xrcm_completion* out, int max);
   int HarvestMore(xrcm_completion* out, int max, int taken);
 
@@ -164,6 +168,8 @@ class Endpoint final : public xrcm_endpoint {
   // For the next polls, ahead of the CQ.
   std::deque<xrcm_completion> verdicts_;
   std::optional<Error> lost_;
+  // The CQ is no longer polled: a late completion would name a request that has had its verdict.
+  bool device_lost_ = false;
 
   // Of options_.cq_entries, by all connections.
   size_t reserved_ = 0;

@@ -109,6 +109,26 @@ void Endpoint::OnPortUp() {
   }
 }
 
+void Endpoint::OnDeviceLost() {
+  EmptyCq();
+  device_lost_ = true;
+  for (Connection* connection : closing_) {
+    if (connection->ring.empty()) continue;
+    if (connection->state != Connection::State::kBroken) {
+      connection->state = Connection::State::kBroken;
+      connection->verdict_of_flushed = XRCM_VERDICT_UNKNOWN;
+    }
+    OnFailedRequest(*connection, {.wr_id = reinterpret_cast<uintptr_t>(&connection->ring.newest()),
+                                  .status = IBV_WC_WR_FLUSH_ERR,
+                                  .qp_num = Value(connection->send_qpn)});
+  }
+  RetireDrained();
+  // No verdict may come after a poll has given the error.
+  for (auto& [node, connection] : connections_) {
+    if (connection.checking != 0) OnChecked(connection, false);
+  }
+}
+
 void Endpoint::OnFailedRequest(Connection& connection, const ibv_wc& wc) {
   Slot* const failed = reinterpret_cast<Slot*>(wc.wr_id);
   const bool first = connection.state != Connection::State::kBroken;

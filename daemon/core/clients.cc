@@ -19,7 +19,8 @@ Result<Session> FindSession(Node& node, const Caller& caller, ClientId id) {
       domain->clients.at(id).process != caller.process) {
     return Error{ESTALE, StrCat("xrcmd on ", node.settings.node,
                                 " has no such client of this process: it was closed, an operator "
-                                "destroyed its domain, or the daemon lost its state")};
+                                "destroyed its domain, its device went away, or the daemon lost "
+                                "its state")};
   }
   return Session{*domain, id, domain->clients.at(id)};
 }

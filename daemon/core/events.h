@@ -55,6 +55,8 @@ void StreamEnded(Node& node, StreamId stream, const std::string& why);
 
 void QpEvent(Node& node, DomainId domain, uint32_t qpn, ibv_event_type type);
 void PortChanged(Node& node, DomainId domain, const v1::Port& port);
+// The domain's device has failed for good or was removed. `sign` says how that showed.
+void DeviceLost(Node& node, DomainId domain, const std::string& sign);
 
 void Reconfigure(Node& node, Settings settings);
 

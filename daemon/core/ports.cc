@@ -1,4 +1,4 @@
-// What follows when a domain's port changes.
+// What follows when a domain's port changes, or its device goes away.
 #include "daemon/core/rules.h"
 
 namespace xrcm::daemon {
@@ -41,6 +41,18 @@ void PortChanged(Node& node, DomainId id, const v1::Port& port) {
   for (auto& [qp_id, qp] : domain->qps) {
     if (qp.sender) DeclareLost(node, *qp.sender, ENETRESET);
   }
+}
+
+// Nothing can be saved: the clients' SRQs and send QPs have gone too. Once the device is back, the
+// next open makes a new domain, whose incarnation keeps senders from using the old SRQ numbers.
+void DeviceLost(Node& node, DomainId id, const std::string& sign) {
+  Domain* domain = node.FindDomain(id);
+  if (!domain || !domain->open) return;
+  const std::string reason =
+      StrCat(domain->port.device(), " has failed or was removed (", sign, ")");
+  node.Log(Severity::kError, "device",
+           StrCat(Describe(domain->key), ": ", reason, "; see the kernel's log"));
+  EndDomain(node, *domain, reason, {});
 }
 
 }  // namespace xrcm::daemon

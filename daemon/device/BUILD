@@ -7,6 +7,7 @@ cc_unity_library(
     srcs = [
         "device_domain.cc",
         "executor.cc",
+        "inspector.cc",
         "parked.cc",
         "probes.cc",
         "wire.cc",
@@ -15,6 +16,7 @@ cc_unity_library(
     hdrs = [
         "device_domain.h",
         "executor.h",
+        "inspector.h",
         "parked.h",
         "probes.h",
     ],

@@ -30,6 +30,13 @@ Result<verbs::Fd> CreateDomainFile() {
   return file;
 }
 
+// An empty list may be a passing fault of libibverbs. One that has other devices shows that this
+// one has gone, and waiting for it would only hold up the rails that work.
+bool OnlyOthersAreListed(const std::string& device) {
+  const Result<std::vector<std::string>> listed = verbs::ListDevices();
+  return listed.ok() && std::ranges::count(*listed, device) == 0;
+}
+
 // Moves out the entries for which `chosen` holds.
 template <typename Predicate>
 std::vector<Parked> Extract(std::vector<Parked>& parked, Predicate chosen) {
@@ -64,7 +71,7 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Create(DomainId id,
 
 Status DeviceDomain::Start() {
   XRCM_ASSIGN_OR_RETURN(file_, CreateDomainFile());
-  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder());
+  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder(O_CREAT));
   // Read again, since only now would a change come as an event.
   XRCM_ASSIGN_OR_RETURN(port_, verbs::ReadPort(creating_->context, rail_.port, rail_));
   XRCM_RETURN_IF_ERROR(verbs::CheckActive(port_));
@@ -138,8 +145,9 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
   XRCM_ASSIGN_OR_RETURN(adopting_, OpenHolder(patience));
   for (const auto& [id, qpn] : OpenInParallel(qps)) {
     auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
-    while (!opened.ok() && opened.code() != EINVAL && opened.code() != EOPNOTSUPP &&
-           patience.TryAgainAfter(opened.error())) {
+    while (!opened.ok() && opened.code() != EINVAL && opened.code() != EOPNOTSUPP) {
+      if (adopting_->context.Removed()) return LostWithDevice();
+      if (!patience.TryAgainAfter(opened.error())) break;
       opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
     }
     if (opened.ok()) {
@@ -213,17 +221,27 @@ Status DeviceDomain::Close() {
   return {};
 }
 
-Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder() const {
+Error DeviceDomain::LostWithDevice() const {
+  return {ESTALE, rail_.device + " was removed, and took the XRC domain with it"};
+}
+
+// A parked context holds the XRC domain at all times, so only the removal of the device ends it.
+// Creating it again would give an empty domain, in which the clients have no SRQ.
+Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder(int oflag) const {
   auto holder = std::make_unique<Holder>();
   XRCM_ASSIGN_OR_RETURN(holder->context, verbs::Context::Open(rail_.device));
-  XRCM_ASSIGN_OR_RETURN(holder->domain, verbs::XrcDomain::Open(holder->context, file_.get()));
+  Result<verbs::XrcDomain> domain = verbs::XrcDomain::Open(holder->context, file_.get(), oflag);
+  if (domain.code() == ENOENT) return LostWithDevice();
+  XRCM_ASSIGN_OR_RETURN(holder->domain, std::move(domain));
   return holder;
 }
 
 Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder(Patience& patience) const {
   while (true) {
     auto holder = OpenHolder();
-    if (holder.ok() || !patience.TryAgainAfter(holder.error())) return holder;
+    if (holder.ok() || holder.code() == ESTALE) return holder;
+    if (OnlyOthersAreListed(rail_.device)) return LostWithDevice();
+    if (!patience.TryAgainAfter(holder.error())) return holder;
   }
 }
 

@@ -107,8 +107,10 @@ class DeviceDomain {
                   std::vector<QpId>& missing, Patience& patience);
   // Gives those that it could not open.
   std::map<QpId, verbs::Qpn> OpenInParallel(const std::map<QpId, verbs::Qpn>& qps);
-  Result<std::unique_ptr<Holder>> OpenHolder() const;
+  // Without O_CREAT, ESTALE says that the device has lost the domain.
+  Result<std::unique_ptr<Holder>> OpenHolder(int oflag = 0) const;
   Result<std::unique_ptr<Holder>> OpenHolder(Patience& patience) const;
+  Error LostWithDevice() const;
   bool TakeAbandoned(QpId id);
   Status ParkHolder(Holder& holder, Role role);
   static Status DiscardHolder(std::unique_ptr<Holder> holder);

@@ -17,6 +17,8 @@ namespace {
 
 // libibverbs keeps about 0.7 KB for each handle that a rotation replaces.
 constexpr size_t kMostLeakedHandles = 500'000;
+// So that a flood of events neither takes a turn of the loop each, nor keeps it from other work.
+constexpr int kDeviceEventsPerTurn = 256;
 
 JobResult WithoutValue(const Status& status) {
   return status.ok() ? JobResult(JobValue()) : status.error();
@@ -41,20 +43,6 @@ JobResult Modify(DeviceDomain& domain, const job::ModifyQp& work) {
     if (now.ok() && change.MovesTo(now->qp_state)) return JobValue();
   }
   return WithoutValue(modified);
-}
-
-Result<v1::DeviceInfo> Inspect(const verbs::RailSpec& rail,
-                               std::map<std::string, bool>& can_adopt) {
-  XRCM_ASSIGN_OR_RETURN(const verbs::Port port, verbs::ChoosePort(rail));
-  if (!can_adopt.contains(port.device)) {
-    XRCM_ASSIGN_OR_RETURN(const verbs::Context context, verbs::Context::Open(port.device));
-    XRCM_ASSIGN_OR_RETURN(can_adopt[port.device], context.CanAdopt());
-  }
-  v1::DeviceInfo info;
-  *info.mutable_port() = ToWire(rail.name, port);
-  info.set_max_qp(port.max_qp);
-  info.set_can_adopt(can_adopt[port.device]);
-  return info;
 }
 
 }  // namespace
@@ -236,19 +224,8 @@ void Executor::Start(const effect::RunJob& job, const job::ResolvePath& work) {
 }
 
 void Executor::Start(const effect::RunJob& job, const job::InspectRails&) {
-  Submit(inspector_, job.id, [this, rails = specs_] {
-    v1::ListDevicesReply reply;
-    for (const verbs::RailSpec& rail : rails) {
-      v1::DeviceInfo& info = *reply.add_devices();
-      if (Result<v1::DeviceInfo> found = Inspect(rail, can_adopt_); found.ok()) {
-        info = *std::move(found);
-      } else {
-        info.mutable_port()->set_rail(rail.name);
-        *info.mutable_error() = ToWire(found.error());
-      }
-    }
-    return JobValue(std::move(reply));
-  });
+  Submit(inspecting_, job.id,
+         [this, rails = specs_] { return JobValue(inspector_.Inspect(rails)); });
 }
 
 void Executor::Start(const effect::RunJob& job, const job::OpenProbe& work) {
@@ -340,19 +317,31 @@ void Executor::Add(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> devi
 
 // A QP's event is handled in the turn in which it is read, so its number is not yet another's.
 void Executor::ReadEvents(DomainId id) {
+  const DeviceDomain& device = *domains_.at(id).device;
+  for (int read = 0; read < kDeviceEventsPerTurn; ++read) {
+    const auto next = device.NextEvent();
+    if (!next.ok()) return LoseDevice(id, next.error().message);
+    if (!*next) return;
+    const verbs::AsyncEvent& event = **next;
+    if (event.type == IBV_EVENT_DEVICE_FATAL) return LoseDevice(id, verbs::ToString(event.type));
+    if (event.qpn) {
+      QpEvent(node_, id, Value(*event.qpn), event.type);
+    } else if (event.port == device.rail().port) {
+      RefreshPort(id);
+    }
+  }
+}
+
+// Each domain has a context of its own, so each hears of this for itself.
+void Executor::LoseDevice(DomainId id, const std::string& sign) {
   OpenDomain& domain = domains_.at(id);
-  const auto next = domain.device->NextEvent();
-  if (!next.ok()) {
-    Log(Severity::kError, "device", next.error().message);
-    domain.events.reset();
-    return RefreshPort(id);
-  }
-  if (!*next) return;
-  const verbs::AsyncEvent& event = **next;
-  if (event.qpn) return QpEvent(node_, id, Value(*event.qpn), event.type);
-  if (event.port == domain.device->rail().port || event.type == IBV_EVENT_DEVICE_FATAL) {
-    RefreshPort(id);
-  }
+  domain.events.reset();
+  // The device may return with the same address, while the routes to it have changed.
+  domain.rail->paths.Clear();
+  DeviceLost(node_, id, sign);
+  inspecting_.Submit(
+      0, [this, rail = domain.device->rail()] { inspector_.NoteDevice(rail.name, rail.device); });
+  InspectRails(node_, [](Node&) {});
 }
 
 void Executor::RefreshPort(DomainId id) {

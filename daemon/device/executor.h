@@ -13,6 +13,7 @@
 
 #include "daemon/core/restore.h"
 #include "daemon/device/device_domain.h"
+#include "daemon/device/inspector.h"
 #include "daemon/device/probes.h"
 #include "daemon/system/loop.h"
 #include "daemon/system/worker_pool.h"
@@ -96,6 +97,7 @@ class Executor {
   void Add(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device);
   void CountLeakedHandles(size_t count);
   void ReadEvents(DomainId id);
+  void LoseDevice(DomainId id, const std::string& sign);
   void RefreshPort(DomainId id);
   void LookAgainIfDown(DomainId id);
 
@@ -107,8 +109,8 @@ class Executor {
   size_t domains_in_store_ = 0;  // With those that are being opened or closed.
   size_t leaked_handles_ = 0;
   Probes probes_;
-  std::map<std::string, bool> can_adopt_;  // By device. The inspector's thread only.
-  WorkerPool inspector_{1};
+  Inspector inspector_;  // For the thread of `inspecting_` only.
+  WorkerPool inspecting_{1};
 };
 
 }  // namespace xrcm::daemon

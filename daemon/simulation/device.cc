@@ -16,6 +16,7 @@ uint32_t LowestFree(const auto& by_number) {
 JobResult Device::Run(DomainId domain, const JobWork& work) {
   if (std::holds_alternative<job::OpenDomain>(work)) {
     domains.insert(domain);
+    opened.insert(domain);
     return JobValue(port());
   }
   if (!domains.contains(domain)) return Error{ECANCELED, "the domain has ended"};

@@ -35,6 +35,8 @@ class Device {
   v1::Port port() const;
 
   std::set<DomainId> domains;
+  std::set<DomainId> opened;   // Since the driver was loaded, with those that have ended.
+  std::set<DomainId> removed;  // Before that. The contexts of their ranks are dead.
   std::map<uint32_t, DeviceQp> qps;
   std::map<uint32_t, DeviceSrq> srqs;
   uint32_t lid = 1;

@@ -39,6 +39,23 @@ void Host::EmptyDescriptorStore() {
   device.qps.clear();
 }
 
+void Host::ReloadDriver() {
+  for (const DomainId id : std::exchange(device.domains, {})) ReportDeviceLost(id);
+  device.removed.merge(std::exchange(device.opened, {}));
+  device.qps.clear();
+  device.srqs.clear();
+}
+
+void Host::ReportDeviceLost(DomainId id) {
+  if (down) return;
+  Later([this, id] {
+    // The real daemon reads a domain's events only once its open has finished.
+    const Domain* domain = node_->FindDomain(id);
+    if (domain && !domain->open) return ReportDeviceLost(id);
+    Tell([&](Node& core) { DeviceLost(core, id, "reloaded"); });
+  });
+}
+
 void Host::Tell(const std::function<void(Node&)>& event) {
   if (down) return;
   node_->now = agenda_.now;

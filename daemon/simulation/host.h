@@ -33,6 +33,8 @@ class Host {
   // These two need the daemon to be down.
   void EmptyDescriptorStore();
   void DamageDatabase() { rows_.clear(); }
+  // The device loses all that it had, and is back at once. A running daemon hears of it later.
+  void ReloadDriver();
 
   // Does nothing while the daemon is down. The batch may gather more events before it is taken.
   void Tell(const std::function<void(Node&)>& event);
@@ -83,6 +85,7 @@ class Host {
   // Runs later, unless this run of the daemon is over by then.
   void Later(std::function<void()> task);
   void ReportExit(ClientId client);
+  void ReportDeviceLost(DomainId id);
 
   Agenda& agenda_;
   Network& network_;

@@ -113,6 +113,7 @@ void Rank::DetachAs(const Caller& stranger) {
 void Rank::AddQueue() { Reserve({}); }
 
 void Rank::Reserve(std::vector<uint32_t> refused) {
+  if (host.device.removed.contains(domain)) return;
   const uint32_t srqn = host.device.CreateSrq(domain);
   srqs_.insert(srqn);
   v1::ReserveQueueRequest request;
@@ -123,7 +124,7 @@ void Rank::Reserve(std::vector<uint32_t> refused) {
     if (error == 0 && reply.incarnation() == 0) return Reserve(refused);
     for (const uint32_t number : refused) DestroySrq(number);
     if (error != 0) return;
-    host.device.srqs.at(srqn).incarnation = reply.incarnation();
+    if (DeviceSrq* srq = OwnSrq(srqn)) srq->incarnation = reply.incarnation();
     Publish(reply.incarnation(), srqn);
   });
 }
@@ -153,9 +154,15 @@ void Rank::Withdraw(uint64_t incarnation, uint32_t srqn) {
   Ask<v1::WithdrawQueueReply>(request, [=, this](int, const auto&) { DestroySrq(srqn); });
 }
 
+// After a reload of the driver, the number may be another rank's.
+DeviceSrq* Rank::OwnSrq(uint32_t srqn) {
+  DeviceSrq* srq = Find(host.device.srqs, srqn);
+  return srq && srq->domain == domain ? srq : nullptr;
+}
+
 void Rank::DestroySrq(uint32_t srqn) {
   srqs_.erase(srqn);
-  host.device.srqs.erase(srqn);
+  if (OwnSrq(srqn)) host.device.srqs.erase(srqn);
 }
 
 void Rank::Resolve(Host& target) {

@@ -82,6 +82,7 @@ class Rank {
   void Reserve(std::vector<uint32_t> refused);
   void Publish(uint64_t incarnation, uint32_t srqn);
   void Withdraw(uint64_t incarnation, uint32_t srqn);
+  DeviceSrq* OwnSrq(uint32_t srqn);
   void DestroySrq(uint32_t srqn);
   void Registered(uint32_t qpn);
 

@@ -114,6 +114,9 @@ class Schedule {
       Evict(host, agenda_.OneOf(world_.hosts));
     } else if (roll < 95) {
       DestroyDomains(host);
+    } else if (roll < 97) {
+      Doom(host);
+      host.ReloadDriver();
     } else {
       LoseState(host);
     }

@@ -249,12 +249,16 @@ def test_the_sender_of_a_large_message_hears_that_its_receiver_gave_up(cluster):
     assert "could not take a message" in sender.ask("error")
 
 
-def test_a_lost_domain_fails_receives_and_sends(cluster):
+@pytest.mark.parametrize("cause", ["operator", "device"])
+def test_a_lost_domain_fails_receives_and_sends(cluster, cause):
     peer, other = Peer(cluster, "n0"), Peer(cluster, "n1")
     transfer(other, [peer])
     peer.post("recv", [other])
     peer.post("send", [other], RENDEZVOUS)
-    cluster.run("n0", "xrcctl", "domain", "destroy", "libfabric")
+    if cause == "operator":
+        cluster.run("n0", "xrcctl", "domain", "destroy", "libfabric")
+    else:
+        cluster.fault("remove-device", "n0")
     assert peer.wait(other) == tally(failed=2)
     other.post("send", [peer])
     assert other.wait(peer) == tally(failed=1)

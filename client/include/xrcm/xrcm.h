@@ -263,7 +263,8 @@ struct xrcm_completion {
 /* Takes up to `max` completions, and advances resolves, connects and repairs. Returns their number,
  * or a NEGATIVE errno. Every request that fails completes, signalled or not. The requests to one
  * node complete in the order of their posts; after a failure, posts to that node give EAGAIN until
- * the last of its verdicts has been taken. */
+ * the last of its verdicts has been taken. Once the device has gone, requests in flight complete
+ * as unknown, and after that it gives -ESTALE. */
 int xrcm_poll(struct xrcm_endpoint* endpoint, struct xrcm_completion* completions, int max);
 /* 0 if every request, signalled or not, has finished. Else EAGAIN: poll, then ask again. */
 int xrcm_flush(struct xrcm_endpoint* endpoint);

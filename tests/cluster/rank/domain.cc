@@ -74,9 +74,11 @@ Json Close(const Json&) {
   const bool busy = std::ranges::any_of(all.queues, &Queue::handle) ||
                     std::ranges::any_of(all.endpoints, std::identity());
   if (!busy) {
-    for (ibv_qp* qp : std::exchange(all.raw_qps, {})) CheckVerb(ibv_destroy_qp(qp));
-    for (ibv_cq* cq : std::exchange(all.cqs, {})) CheckVerb(ibv_destroy_cq(cq));
-    for (const Memory& memory : all.memory) CheckVerb(ibv_dereg_mr(memory.mr));
+    // EIO is for an object that went with its device.
+    const auto check = [](int code) { CheckVerb(code == EIO ? 0 : code); };
+    for (ibv_qp* qp : std::exchange(all.raw_qps, {})) check(ibv_destroy_qp(qp));
+    for (ibv_cq* cq : std::exchange(all.cqs, {})) check(ibv_destroy_cq(cq));
+    for (const Memory& memory : all.memory) check(ibv_dereg_mr(memory.mr));
     all = {.domain = all.domain, .other_context = all.other_context};
   }
   Check(xrcm_close_domain(all.domain));

@@ -1,0 +1,46 @@
+#include "daemon/device/inspector.h"
+
+#include "daemon/core/words.h"
+#include "daemon/device/wire.h"
+#include "verbs_core/port.h"
+#include "verbs_core/try.h"
+
+namespace xrcm::daemon {
+
+v1::ListDevicesReply Inspector::Inspect(const std::vector<verbs::RailSpec>& rails) {
+  v1::ListDevicesReply reply;
+  for (const verbs::RailSpec& rail : rails) {
+    v1::DeviceInfo& info = *reply.add_devices();
+    if (Result<v1::DeviceInfo> found = InspectRail(rail); found.ok()) {
+      info = *std::move(found);
+    } else {
+      info.mutable_port()->set_rail(rail.name);
+      *info.mutable_error() = ToWire(WithLastDevice(rail, found.error()));
+    }
+  }
+  return reply;
+}
+
+Result<v1::DeviceInfo> Inspector::InspectRail(const verbs::RailSpec& rail) {
+  XRCM_ASSIGN_OR_RETURN(const verbs::Port port, verbs::ChoosePort(rail));
+  NoteDevice(rail.name, port.device);
+  if (!can_adopt_.contains(port.device)) {
+    XRCM_ASSIGN_OR_RETURN(const verbs::Context context, verbs::Context::Open(port.device));
+    XRCM_ASSIGN_OR_RETURN(const bool can_adopt, context.CanAdopt());
+    can_adopt_[port.device] = can_adopt;
+  }
+  v1::DeviceInfo info;
+  *info.mutable_port() = ToWire(rail.name, port);
+  info.set_max_qp(port.max_qp);
+  info.set_can_adopt(can_adopt_[port.device]);
+  return info;
+}
+
+Error Inspector::WithLastDevice(const verbs::RailSpec& rail, Error error) const {
+  const auto last = last_device_.find(rail.name);
+  if (!rail.device.empty() || last == last_device_.end()) return error;
+  if (verbs::Context::Open(last->second).code() != ENODEV) return error;
+  return {ENODEV, StrCat(last->second, " has gone from ", error.message)};
+}
+
+}  // namespace xrcm::daemon
