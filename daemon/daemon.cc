@@ -43,8 +43,8 @@ verbs::Fd CatchSignals() {
 }
 
 void PassCommitFaultPoints(const std::vector<RowChange>& rows, const char* side) {
-  static constexpr const char* kKinds[] = {"node",       "domain", "client",    "queue",
-                                           "quarantine", "qp",     "connection"};
+  static constexpr const char* kKinds[] = {"node",       "domain", "client",     "queue",
+                                           "quarantine", "qp",     "connection", "release"};
   if (!FaultPointArmed()) return;
   for (const RowChange& row : rows) {
     FaultPoint(StrCat(row.body ? "save-" : "erase-", kKinds[static_cast<int>(row.key.kind)], side));

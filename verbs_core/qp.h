@@ -39,6 +39,8 @@ class Qp : public Handle<ibv_qp> {
   Result<QpAttributes> Query(int mask = kAllAttributes);
   // From the device.
   Result<ibv_qp_state> State();
+  // As this handle last set or read it, which misses what errors and other handles have done.
+  ibv_qp_state cached_state() const { return get()->state; }
 
  protected:
   using Handle::Handle;
@@ -95,6 +97,7 @@ class OpenedReceiveQp {
   Status Modify(const QpChange& change);
   Result<QpAttributes> Query(int mask = kAllAttributes) { return qp_.Query(mask); }
   Result<ibv_qp_state> State() { return qp_.State(); }
+  ibv_qp_state cached_state() const { return qp_.cached_state(); }
 
  private:
   struct Unowned : Qp {

@@ -42,7 +42,11 @@ static void offer(struct xrcm_domain* domain) {
 
   struct ibv_wc wc;
   int count;
-  while ((count = ibv_poll_cq(xrcm_queue_cq(queue), 1, &wc)) == 0) {
+  for (;;) {
+    if ((count = ibv_poll_cq(xrcm_queue_cq(queue), 1, &wc)) == 0) continue;
+    if (count < 0 || wc.status != IBV_WC_WR_FLUSH_ERR) break;
+    /* A connection ended in the middle of a message, and gave the receive back. */
+    check(xrcm_post_receive(queue, &(struct ibv_recv_wr){0}, NULL));
   }
   if (count < 0 || wc.status != IBV_WC_SUCCESS) fail("the receive failed");
   printf("%s got %s\n", xrcm_node(domain), buffer);

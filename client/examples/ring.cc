@@ -59,7 +59,11 @@ int main() try {
   }
 
   ibv_wc received[1];
-  while (queue.Poll(received).empty()) {
+  for (;;) {
+    if (queue.Poll(received).empty()) continue;
+    if (received[0].status != IBV_WC_WR_FLUSH_ERR) break;
+    // A connection ended in the middle of a message, and gave the buffer back.
+    queue.PostReceive(0, region.Slice(0, sizeof inbox)).value();
   }
   if (received[0].status != IBV_WC_SUCCESS) throw std::runtime_error("the receive failed");
   std::cout << "rank " + std::to_string(rank) + " got " + std::string(inbox, received[0].byte_len) +

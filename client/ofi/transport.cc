@@ -197,6 +197,7 @@ bool Transport::Progress() {
   return count > 0 || must_look_again_;
 }
 
+// A flushed buffer is one whose connection ended in the middle of a packet, which is sent again.
 void Transport::OnReceived(const ibv_wc& wc) {
   if (wc.status == IBV_WC_SUCCESS && wc.byte_len >= sizeof(Header)) {
     const Bytes packet(session_.received(wc.wr_id), wc.byte_len);
@@ -208,7 +209,7 @@ void Transport::OnReceived(const ibv_wc& wc) {
       peer.last_received = header.sequence;
       listener_.OnPacket(peer, header, packet.subspan(sizeof(header)));
     }
-  } else {
+  } else if (wc.status != IBV_WC_WR_FLUSH_ERR) {
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a packet of %u bytes: %s\n", wc.byte_len,
                    ibv_wc_status_str(wc.status));
   }

@@ -36,6 +36,7 @@ cc_unity_library(
         "ports.cc",
         "queues.cc",
         "receive_qps.cc",
+        "releases.cc",
         "restore.cc",
         "rules.h",
         "senders.cc",

@@ -183,11 +183,11 @@ void CutOff(Node& node, const Session& session, std::optional<Error> stream_erro
 void EndClient(Node& node, const Session& session, const char* how,
                const std::function<void(Node&)>& done) {
   Domain& domain = session.domain;
+  CutOff(node, session, std::nullopt);
   if (domain.clients.size() == 1) {
-    EndStream(node, session.client, std::nullopt);
+    domain.clients.clear();
     return EndDomain(node, domain, StrCat("its last client ", how), done);
   }
-  CutOff(node, session, std::nullopt);
   for (auto& [peer, directory] : domain.directories) directory.readers.erase(session.id);
   while (!session.client.queues.empty()) Withdraw(node, domain, *session.client.queues.begin());
 
@@ -267,9 +267,12 @@ void EndDomain(Node& node, Domain& domain, const std::string& reason,
                   ", connections ", totals.connections, ", repairs ", totals.repairs,
                   ", failed connects ", totals.failures));
   EraseRow(node, domain.id, RowKind::kDomain, 0);
-  node.Run(domain, job::CloseDomain{}, [done = std::move(done)](Node& n, const JobResult&) {
-    if (done) done(n);
-  });
+  node.Run(domain, job::CloseDomain{.srqs_remain = !domain.clients.empty()},
+           [done = std::move(done), waiting = std::move(domain.after_release)](Node& n,
+                                                                               const JobResult&) {
+             for (const auto& [qp, then] : waiting) then(n);
+             if (done) done(n);
+           });
   const DomainKey key = domain.key;
   Forget(node, domain);
   SendTableToWatchers(node, key);

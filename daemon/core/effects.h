@@ -27,7 +27,10 @@ namespace job {
 struct OpenDomain {  // Gives the Port.
   uint32_t uid = 0;
 };
-struct CloseDomain {};  // Takes every QP with it.
+struct CloseDomain {  // Takes every QP with it.
+  // If so, the QPs first give back the receive buffers that they hold, which takes longer.
+  bool srqs_remain = false;
+};
 struct RemoteSender {
   std::string node;
   v1::PortAddress address;
@@ -44,6 +47,7 @@ struct AbandonQp {  // Its CreateQp fails with ECANCELED, unless that has begun.
 };
 struct ModifyQp {
   QpId qp;
+  uint32_t qpn = 0;
   v1::QpAttributes attributes;
   uint32_t mask = 0;
   bool repeated = false;
@@ -51,8 +55,11 @@ struct ModifyQp {
 struct QueryQp {  // Gives QpAttributes.
   QpId qp;
 };
-struct DestroyQp {  // An adopted QP only goes to ERR; Rotate frees it.
+// Moves it to ERR, lets it give back its receive buffers, and destroys it. An adopted QP stays
+// until Rotate. After a failure the QP may still receive.
+struct DestroyQp {
   QpId qp;
+  uint32_t qpn = 0;
 };
 struct FindFailedQps {  // Gives those that are in ERR.
   std::vector<QpId> qps;

@@ -94,6 +94,13 @@ void SaveQuarantine(Node& node, const Domain& domain, uint64_t withdrawal, uint3
   Put(node, {domain.id, RowKind::kQuarantine, withdrawal}, record);
 }
 
+void SaveRelease(Node& node, const Domain& domain, QpId id, const Qp& qp) {
+  records::Release record;
+  record.set_qpn(qp.qpn);
+  record.set_withdrawals(qp.withdrawals);
+  Put(node, {domain.id, RowKind::kRelease, Raw(id)}, record);
+}
+
 void EraseRow(Node& node, DomainId domain, RowKind kind, uint64_t id) {
   node.batch.rows.push_back({{domain, kind, id}, std::nullopt});
 }

@@ -65,7 +65,8 @@ Status CheckRoomForQueue(const Node& node, const Domain& domain) {
     const Qp& oldest = domain.qps.begin()->second;
     absl::StrAppend(&error.message, "; they wait for the end of receive QP ", oldest.qpn,
                     oldest.sender ? StrCat(", which serves ", oldest.sender->node)
-                                  : ", which a local client holds");
+                    : oldest.phase == Qp::kDestroying ? ", which the device has yet to stop"
+                                                      : ", which a local client holds");
     return error;
   }
   return {};

@@ -32,44 +32,6 @@ std::optional<Target> EnterQp(Node& node, const Call& call, const Request& reque
   return session ? TargetIn(node, call, *session, request.qpn()) : std::nullopt;
 }
 
-void RemoveQp(Node& node, Domain& domain, QpId id) {
-  domain.qps.erase(id);
-  ReleaseQuarantine(node, domain);
-}
-
-void ScheduleRotation(Node& node, Domain& domain) {
-  if (std::exchange(domain.rotation_due, true)) return;
-  node.At(node.now + node.settings.timers.rotation, [id = domain.id](Node& n) {
-    Domain* due = n.FindDomain(id);
-    if (!due) return;
-    due->rotation_due = false;
-    n.Run(*due, job::Rotate{}, [id](Node& after, const JobResult& result) {
-      Domain* rotated = after.FindDomain(id);
-      if (!rotated) return;
-      if (result.ok()) return after.Emit(effect::Count{effect::Count::kRotation});
-      after.Log(Severity::kWarning, "rotate",
-                StrCat("cannot free the released QPs of ", Describe(rotated->key),
-                       " yet: ", result.error().message));
-      ScheduleRotation(after, *rotated);
-    });
-  });
-}
-
-void QpDestroyed(Node& node, QpRef ref, const JobResult& result) {
-  Domain* domain = node.FindDomain(ref.domain);
-  if (!domain) return;
-  const Qp& qp = domain->qps.at(ref.qp);
-  if (!result.ok()) {
-    node.Log(Severity::kWarning, "destroy",
-             StrCat(Describe(domain->key), ": ", result.error().message));
-  }
-  if (qp.adopted) {
-    --domain->adopted_qps;
-    ScheduleRotation(node, *domain);
-  }
-  RemoveQp(node, *domain, ref.qp);
-}
-
 Error WithCounts(const Node& node, const Domain& domain, Error error) {
   size_t held = 0;
   for (const auto& [id, each] : node.domains) held += each.live_qp_by_number.size();
@@ -178,26 +140,6 @@ Result<Qp*> FinishCreating(Node& node, QpRef ref, const JobResult& result) {
   return &qp;
 }
 
-void RegistrationDropped(Node& node, Domain& domain, QpId id, std::function<void(Node&)> done) {
-  Qp& qp = domain.qps.at(id);
-  if (qp.phase == Qp::kLive && qp.clients.empty() && !qp.sender) {
-    qp.phase = Qp::kDestroying;
-    domain.live_qp_by_number.erase(qp.qpn);
-    EraseRow(node, domain.id, RowKind::kQp, Raw(id));
-    return node.Run(
-        domain, job::DestroyQp{id},
-        [ref = QpRef{domain.id, id}, done = std::move(done)](Node& n, const JobResult& result) {
-          QpDestroyed(n, ref, result);
-          if (done) done(n);
-        });
-  }
-  // One that is still being created has no row; FinishCreating looks at it again.
-  if (qp.phase == Qp::kLive) Save(node, domain, id, qp);
-  // Otherwise attempts that time out behind a backlog would keep that backlog from ever clearing.
-  if (qp.phase == Qp::kCreating) node.Run(domain, job::AbandonQp{id}, {});
-  if (done) done(node);
-}
-
 void TellRegistered(Node& node, Domain& domain, const Qp& qp, ibv_event_type type) {
   v1::Event event;
   event.mutable_receive_qp()->set_qpn(qp.qpn);
@@ -270,7 +212,8 @@ void Handle(Node& node, const Call& call, const v1::ModifyReceiveQpRequest& requ
   auto target = EnterQp(node, call, request);
   if (!target || !node.HoldOrFail(call)) return;
   node.Run(target->session.domain,
-           job::ModifyQp{target->id, request.attributes(), request.mask(), request.repeated()},
+           job::ModifyQp{target->id, target->qp.qpn, request.attributes(), request.mask(),
+                         request.repeated()},
            [ref = target->ref(), id = call.id, mask = request.mask(),
             state = request.attributes().qp_state(),
             peer_qpn = request.attributes().dest_qp_num()](Node& n, const JobResult& result) {
@@ -309,8 +252,10 @@ void Handle(Node& node, const Call& call, const v1::RegisterReceiveQpRequest& re
 void Handle(Node& node, const Call& call, const v1::UnregisterReceiveQpRequest& request) {
   auto session = Enter(node, call, request.client_id());
   if (!session) return;
-  const auto answer = [id = call.id](Node& n) { n.Reply(id, v1::UnregisterReceiveQpReply()); };
-  if (EarlierAnswer(session->client, request.request_id())) return answer(node);
+  if (auto earlier = EarlierAnswer(session->client, request.request_id())) {
+    if (node.HoldOrFail(call)) AnswerUnregister(node, session->domain, QpId{*earlier}, call);
+    return;
+  }
   auto target = TargetIn(node, call, *session, request.qpn());
   if (!target) return;
   if (!target->qp.clients.erase(session->id)) {
@@ -319,8 +264,9 @@ void Handle(Node& node, const Call& call, const v1::UnregisterReceiveQpRequest& 
                                                        request.qpn())});
   }
   session->client.qps.erase(target->id);
-  RememberAnswer(node, *session, request.request_id(), 0);
-  RegistrationDropped(node, session->domain, target->id, answer);
+  RememberAnswer(node, *session, request.request_id(), Raw(target->id));
+  RegistrationDropped(node, session->domain, target->id);
+  AnswerUnregister(node, session->domain, target->id, call);
 }
 
 }  // namespace xrcm::daemon

@@ -116,6 +116,23 @@ bool Add(Node& node, RowKey key, const records::Connection& record) {
       .second;
 }
 
+bool Add(Node& node, RowKey key, const records::Release& record) {
+  Domain& domain = node.domains.at(key.domain);
+  const QpId id{key.id};
+  // The QP is gone if another has its number, or its id: a release that skips these rows reuses it.
+  if (domain.live_qp_by_number.contains(record.qpn()) || domain.qps.contains(id)) {
+    EraseRow(node, key.domain, key.kind, key.id);
+    return true;
+  }
+  domain.qps[id] = {.phase = Qp::kDestroying,
+                    .qpn = record.qpn(),
+                    .adopted = true,
+                    .withdrawals = record.withdrawals()};
+  domain.last_qp = std::max(domain.last_qp, key.id);
+  ++domain.adopted_qps;
+  return true;
+}
+
 template <typename Record>
 bool AddAs(Node& node, const Row& row) {
   Record record;
@@ -140,13 +157,16 @@ bool AddRow(Node& node, const Row& row) {
       return AddAs<records::Qp>(node, row);
     case RowKind::kConnection:
       return AddAs<records::Connection>(node, row);
+    case RowKind::kRelease:
+      return AddAs<records::Release>(node, row);
   }
   return true;  // A kind that a later release added, and that this one can do without.
 }
 
 std::string Contents(const Domain& domain) {
   return StrCat(domain.clients.size(), " clients, ", domain.queues.size(), " queues, ",
-                domain.qps.size(), " receive QPs and ", domain.connection_count, " connections");
+                domain.live_qp_by_number.size(), " receive QPs and ", domain.connection_count,
+                " connections");
 }
 
 void DropMissingQp(Node& node, Domain& domain, QpId id) {
@@ -156,19 +176,23 @@ void DropMissingQp(Node& node, Domain& domain, QpId id) {
   if (qp.sender) node.links.at(qp.sender->node).in.served.erase(qp.sender->endpoint);
   domain.live_qp_by_number.erase(qp.qpn);
   --domain.adopted_qps;
-  EraseRow(node, domain.id, RowKind::kQp, Raw(id));
+  EraseRow(node, domain.id, qp.phase == Qp::kLive ? RowKind::kQp : RowKind::kRelease, Raw(id));
 }
 
 void ResumeDomain(Node& node, Domain& domain, const Adoption& adoption) {
+  const size_t recorded = domain.live_qp_by_number.size();
   for (QpId id : adoption.missing) DropMissingQp(node, domain, id);
-  if (!adoption.missing.empty()) {
+  if (const size_t lost = recorded - domain.live_qp_by_number.size(); lost != 0) {
     node.Log(Severity::kWarning, nullptr,
-             StrCat("lost ", adoption.missing.size(), " receive QPs of ", Describe(domain.key),
+             StrCat("lost ", lost, " receive QPs of ", Describe(domain.key),
                     ", which the device would not open again"));
   }
   node.Log(Severity::kInfo, nullptr,
            StrCat("adopted ", Describe(domain.key), " with ", Contents(domain)));
   ReleaseQuarantine(node, domain);
+  for (const auto& [id, qp] : domain.qps) {
+    if (qp.phase == Qp::kDestroying) DestroyReleased(node, {domain.id, id});
+  }
   for (auto& [id, client] : domain.clients) {
     // The device's events went to the daemon that is gone.
     client.events_missed = !client.qps.empty();

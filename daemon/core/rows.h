@@ -18,6 +18,7 @@ enum class RowKind {
   kQuarantine = 4,
   kQp = 5,
   kConnection = 6,
+  kRelease = 7,
 };
 
 struct RowKey {

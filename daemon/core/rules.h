@@ -36,10 +36,19 @@ size_t SumForUser(Node& node, uint32_t uid, size_t (*count)(const Domain&));
 Result<QpId> AddQp(Node& node, Domain& domain);
 // Takes the device's answer to CreateQp. Gives the QP if it now lives, and else why not.
 Result<Qp*> FinishCreating(Node& node, QpRef ref, const JobResult& result);
-// Call after dropping a registration. `done` runs once the QP is gone, or at once if it stays.
-void RegistrationDropped(Node& node, Domain& domain, QpId id, std::function<void(Node&)> done = {});
 void TellRegistered(Node& node, Domain& domain, const Qp& qp, ibv_event_type type);
 void PollAdoptedQps(Node& node, DomainId id);
+
+// releases.cc
+
+// Call after dropping a registration. `done` runs once the QP is gone, or at once if it stays.
+void RegistrationDropped(Node& node, Domain& domain, QpId id, std::function<void(Node&)> done = {});
+// Has the device stop and free a released QP, however many tries that takes.
+void DestroyReleased(Node& node, QpRef ref);
+// Answers an UnregisterReceiveQp call, once the QP is gone if it has been released.
+void AnswerUnregister(Node& node, Domain& domain, QpId id, const Call& call);
+// Forgets a QP that can no longer receive, which may end the quarantine of some SRQ numbers.
+void RemoveQp(Node& node, Domain& domain, QpId id);
 
 // queues.cc
 
@@ -130,6 +139,7 @@ void Save(Node& node, const Domain& domain, QpId id, const Qp& qp);
 void Save(Node& node, const Session& session, const ConnectionSlot& slot,
           const Connection& connection);
 void SaveQuarantine(Node& node, const Domain& domain, uint64_t withdrawal, uint32_t srqn);
+void SaveRelease(Node& node, const Domain& domain, QpId id, const Qp& qp);
 void EraseRow(Node& node, DomainId domain, RowKind kind, uint64_t id);
 
 }  // namespace xrcm::daemon

@@ -8,6 +8,7 @@
 #include <infiniband/verbs.h>
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -23,6 +24,8 @@
 #include "xrcm/v1/client.pb.h"
 
 namespace xrcm::daemon {
+
+class Node;
 
 // When a timer fires, and a serial number.
 using TimerId = std::pair<Time, uint64_t>;
@@ -179,6 +182,8 @@ struct Domain {
 
   std::map<QpId, Qp> qps;
   absl::btree_map<uint32_t, QpId> live_qp_by_number;
+  // What is to happen once a released QP has stopped for good.
+  std::multimap<QpId, std::function<void(Node&)>> after_release;
   uint64_t last_qp = 0;
   size_t adopted_qps = 0;
   QpId poll_cursor{};

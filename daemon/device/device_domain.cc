@@ -9,6 +9,7 @@
 #include <future>
 #include <thread>
 
+#include "daemon/core/effects.h"
 #include "daemon/system/fault_point.h"
 #include "daemon/system/log.h"
 #include "verbs_core/port.h"
@@ -35,6 +36,27 @@ Result<verbs::Fd> CreateDomainFile() {
 bool OnlyOthersAreListed(const std::string& device) {
   const Result<std::vector<std::string>> listed = verbs::ListDevices();
   return listed.ok() && std::ranges::count(*listed, device) == 0;
+}
+
+Error QpEnded() { return {EINVAL, "the receive QP was destroyed meanwhile"}; }
+
+bool HasNeverReceived(ibv_qp_state state) {
+  return state == IBV_QPS_RESET || state == IBV_QPS_INIT;
+}
+
+// After a success the QP receives nothing. True if it may still have a receive to flush.
+template <typename AnyHandle>
+Result<bool> MoveToError(AnyHandle& qp) {
+  // Only a modify takes a QP out of these states towards RTR, so here the cached state will do.
+  if (HasNeverReceived(qp.cached_state())) return false;
+  const Status moved = qp.Modify(verbs::ToError());
+  if (moved.ok()) return true;
+  // An adopted QP may be in RESET, from where it cannot go to ERR. Any QP may have failed by
+  // itself.
+  const Result<ibv_qp_state> state = qp.State();
+  if (state.ok() && (HasNeverReceived(*state) || *state == IBV_QPS_ERR))
+    return *state == IBV_QPS_ERR;
+  return moved.error();
 }
 
 // Moves out the entries for which `chosen` holds.
@@ -303,12 +325,16 @@ Result<T> DeviceDomain::WithQp(QpId id, Action action) {
   Shard& shard = ShardOf(id);
   const std::lock_guard lock(shard.mutex);
   const auto held = shard.qps.find(id);
-  if (held == shard.qps.end()) return Error{EINVAL, "the receive QP was destroyed meanwhile"};
+  if (held == shard.qps.end()) return QpEnded();
   return std::visit(action, held->second);
 }
 
 Status DeviceDomain::ModifyQp(QpId id, const verbs::QpChange& change) {
-  const Status modified = WithQp<void>(id, [&](auto& qp) { return qp.Modify(change); });
+  const Status modified = WithQp<void>(id, [&](auto& qp) -> Status {
+    // Jobs run in any order, and this one could make a released QP receive again.
+    if (ShardOf(id).stopped.contains(id)) return QpEnded();
+    return qp.Modify(change);
+  });
   FaultPoint("modify.modified");
   return modified;
 }
@@ -319,26 +345,57 @@ Result<ibv_qp_attr> DeviceDomain::QueryQp(QpId id) {
   return attributes.attr;
 }
 
-Status DeviceDomain::ReleaseQp(QpId id) {
+Result<bool> DeviceDomain::StopQp(QpId id) {
   TakeAbandoned(id);
+  const Result<bool> stopped = WithQp<bool>(id, [&](auto& qp) {
+    Result<bool> moved = MoveToError(qp);
+    if (moved.ok()) ShardOf(id).stopped.insert(id);
+    return moved;
+  });
+  FaultPoint("release.stopped");
+  return stopped;
+}
+
+Result<bool> DeviceDomain::StopQpForReset(QpId id, const verbs::QpChange& change) {
+  if (!verbs::ExplainRefusal(IBV_QPT_XRC_RECV, IBV_QPS_RTR, change).empty()) return false;
+  return WithQp<bool>(id, Overloaded{
+                              [](verbs::ReceiveQp& created) { return MoveToError(created); },
+                              [](verbs::OpenedReceiveQp&) { return Result<bool>(false); },
+                          });
+}
+
+bool DeviceDomain::StopAllQps() {
+  Cancel();
+  const std::lock_guard alone(in_use_);
+  if (creating_->context.Removed()) return false;
+  bool any = false;
+  for (Shard& shard : shards_) {
+    for (auto& [id, qp] : shard.qps) {
+      const Result<bool> moved = std::visit([](auto& held) { return MoveToError(held); }, qp);
+      if (!moved.ok()) Log(Severity::kWarning, "close", moved.error().message);
+      any |= moved.ok() && *moved;
+    }
+  }
+  return any;
+}
+
+Status DeviceDomain::FreeQp(QpId id) {
   XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
   Shard& shard = ShardOf(id);
   std::unique_lock lock(shard.mutex);
   auto held = shard.qps.extract(id);
-  if (!held) return {};
-  Status released;
-  // A QP in RESET refuses to go to ERR, and receives nothing as it is.
-  if (auto* adopted = std::get_if<verbs::OpenedReceiveQp>(&held.mapped())) {
-    // Still under the lock, which keeps a rotation from closing this handle's context.
-    std::ignore = adopted->Modify(verbs::ToError());
-  } else {
+  if (auto* created = held ? std::get_if<verbs::ReceiveQp>(&held.mapped()) : nullptr) {
     lock.unlock();
-    auto& created = std::get<verbs::ReceiveQp>(held.mapped());
-    released = created.Destroy();
-    if (!released.ok()) std::ignore = created.Modify(verbs::ToError());
+    const Status destroyed = created->Destroy();
+    lock.lock();
+    if (!destroyed.ok()) {
+      shard.qps.insert(std::move(held));
+      return destroyed;
+    }
   }
+  shard.stopped.erase(id);
   FaultPoint("release.freed");
-  return released;
+  return {};
 }
 
 }  // namespace xrcm::daemon

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "daemon/core/types.h"
 #include "daemon/device/parked.h"
 #include "verbs_core/qp.h"
@@ -71,8 +72,21 @@ class DeviceDomain {
   }
   Status ModifyQp(QpId id, const verbs::QpChange& change);
   Result<ibv_qp_attr> QueryQp(QpId id);
-  // The QP receives nothing afterwards. An adopted one stays on the device until Rotate.
-  Status ReleaseQp(QpId id);
+
+  // A QP that is destroyed or reset in the middle of a message keeps the SRQ's buffer for good,
+  // whereas in ERR it gives the buffer back. So one of these three comes first. They give whether a
+  // QP has gone to ERR, and the caller then allows it time to do that.
+  //
+  // After a success the QP receives nothing, and can no longer be modified.
+  Result<bool> StopQp(QpId id);
+  // Does nothing unless `change` is a move to RESET that the QP will accept.
+  Result<bool> StopQpForReset(QpId id, const verbs::QpChange& change);
+  // Includes Cancel. It carries on past a QP that refuses, since Close will end that one too.
+  bool StopAllQps();
+
+  // After StopQp. An adopted QP stays on the device until Rotate. A failure leaves the QP as it
+  // was.
+  Status FreeQp(QpId id);
   // Frees the adopted QPs that were released, by moving the others to a new context. Gives how
   // many it moved.
   Result<size_t> Rotate();
@@ -98,6 +112,7 @@ class DeviceDomain {
   struct Shard {
     std::mutex mutex;
     absl::btree_map<QpId, AnyQp> qps;
+    absl::btree_set<QpId> stopped;
   };
 
   DeviceDomain(DomainId id, verbs::RailSpec rail) : id_(id), rail_(std::move(rail)) {}

@@ -34,12 +34,10 @@ JobResult Create(DeviceDomain& device, QpId qp, const std::vector<verbs::QpChang
                               ", but may run out sooner")};
 }
 
-JobResult Modify(DeviceDomain& domain, const job::ModifyQp& work) {
-  XRCM_ASSIGN_OR_RETURN(const ibv_qp_attr attributes, FromWire(work.attributes));
-  const verbs::QpChange change(attributes, static_cast<int>(work.mask));
-  const Status modified = domain.ModifyQp(work.qp, change);
-  if (!modified.ok() && work.repeated) {
-    const Result<ibv_qp_attr> now = domain.QueryQp(work.qp);
+JobResult Modify(DeviceDomain& domain, QpId qp, const verbs::QpChange& change, bool repeated) {
+  const Status modified = domain.ModifyQp(qp, change);
+  if (!modified.ok() && repeated) {
+    const Result<ibv_qp_attr> now = domain.QueryQp(qp);
     if (now.ok() && change.MovesTo(now->qp_state)) return JobValue();
   }
   return WithoutValue(modified);
@@ -127,18 +125,29 @@ void Executor::Start(const effect::RunJob& job, const job::OpenDomain& work) {
   rails_[job.rail].verbs.Submit(Raw(job.domain), open, work.uid);
 }
 
-void Executor::Start(const effect::RunJob& job, const job::CloseDomain&) {
+void Executor::Start(const effect::RunJob& job, const job::CloseDomain& work) {
   OpenDomain* domain = Find(domains_, job.domain);
   if (!domain) return Finish(job.id, JobValue());
   domain->events.reset();
   node_.Cancel(domain->next_look);
   domain->device->Cancel();
-  OnDomain(job.id, job.domain, [this](DeviceDomain& device) {
-    const Status closed = device.Close();
+  const auto submit = [rail = domain->rail, id = job.domain,
+                       uid = domain->uid](std::function<void()> step) {
+    rail->verbs.Submit(Raw(id), std::move(step), uid);
+  };
+  const auto close = [this, job = job.id, device = domain->device] {
+    const Status closed = device->Close();
     if (!closed.ok()) Log(Severity::kWarning, "close", closed.error().message);
     loop_.Post([this] { --domains_in_store_; });
     malloc_trim(0);
-    return WithoutValue(closed);
+    Finish(job, WithoutValue(closed));
+  };
+  submit([this, submit, close, flush = work.srqs_remain, device = domain->device] {
+    if (!flush || !device->StopAllQps()) return close();
+    // One pause after the last move serves all the QPs.
+    loop_.Post([this, submit, close] {
+      node_.At(node_.now + LastWqeWaits::kLongest, [submit, close](Node&) { submit(close); });
+    });
   });
   domains_.erase(job.domain);
 }
@@ -174,7 +183,17 @@ void Executor::Start(const effect::RunJob& job, const job::AbandonQp& work) {
 }
 
 void Executor::Start(const effect::RunJob& job, const job::ModifyQp& work) {
-  OnDomain(job.id, job.domain, [work](DeviceDomain& device) { return Modify(device, work); });
+  const Result<ibv_qp_attr> attributes = FromWire(work.attributes);
+  if (!attributes.ok()) return Finish(job.id, attributes.error());
+  const verbs::QpChange change(*attributes, static_cast<int>(work.mask));
+  const auto modify = [qp = work.qp, change, repeated = work.repeated](DeviceDomain& device) {
+    return Modify(device, qp, change, repeated);
+  };
+  if (!change.MovesTo(IBV_QPS_RESET)) return OnDomain(job.id, job.domain, modify);
+  AfterFlush(
+      job.id, job.domain, work.qpn,
+      [qp = work.qp, change](DeviceDomain& device) { return device.StopQpForReset(qp, change); },
+      modify);
 }
 
 void Executor::Start(const effect::RunJob& job, const job::QueryQp& work) {
@@ -185,8 +204,10 @@ void Executor::Start(const effect::RunJob& job, const job::QueryQp& work) {
 }
 
 void Executor::Start(const effect::RunJob& job, const job::DestroyQp& work) {
-  OnDomain(job.id, job.domain,
-           [work](DeviceDomain& device) { return WithoutValue(device.ReleaseQp(work.qp)); });
+  AfterFlush(
+      job.id, job.domain, work.qpn,
+      [qp = work.qp](DeviceDomain& device) { return device.StopQp(qp); },
+      [qp = work.qp](DeviceDomain& device) { return WithoutValue(device.FreeQp(qp)); });
 }
 
 void Executor::Start(const effect::RunJob& job, const job::FindFailedQps& work) {
@@ -253,13 +274,32 @@ void Executor::Submit(WorkerPool& pool, JobId job, std::function<JobResult()> wo
   pool.Submit(0, [this, job, work = std::move(work)] { Finish(job, work()); });
 }
 
-void Executor::OnDomain(JobId job, DomainId id, std::function<JobResult(DeviceDomain&)> work) {
+void Executor::OnDomain(JobId job, DomainId id, DomainWork work) {
   const OpenDomain* domain = Find(domains_, id);
   if (!domain) return Finish(job, DomainEnded());
   domain->rail->verbs.Submit(
       Raw(id),
       [this, job, device = domain->device, work = std::move(work)] { Finish(job, work(*device)); },
       domain->uid);
+}
+
+void Executor::AfterFlush(JobId job, DomainId id, uint32_t qpn,
+                          std::function<Result<bool>(DeviceDomain&)> stop, DomainWork work) {
+  const OpenDomain* domain = Find(domains_, id);
+  if (!domain) return Finish(job, DomainEnded());
+  const auto first_step = [this, job, id, ticket = last_wqe_.Expect(id, qpn),
+                           device = domain->device, stop = std::move(stop),
+                           work = std::move(work)] {
+    const Result<bool> flushing = stop(*device);
+    if (flushing.ok() && *flushing) {
+      return loop_.Post([this, job, id, ticket, work] {
+        last_wqe_.Await(ticket, [this, job, id, work] { OnDomain(job, id, work); });
+      });
+    }
+    loop_.Post([this, ticket] { last_wqe_.Forget(ticket); });
+    Finish(job, flushing.ok() ? work(*device) : flushing.error());
+  };
+  domain->rail->verbs.Submit(Raw(id), first_step, domain->uid);
 }
 
 void Executor::WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
@@ -325,7 +365,10 @@ void Executor::ReadEvents(DomainId id) {
     const verbs::AsyncEvent& event = **next;
     if (event.type == IBV_EVENT_DEVICE_FATAL) return LoseDevice(id, verbs::ToString(event.type));
     if (event.qpn) {
-      QpEvent(node_, id, Value(*event.qpn), event.type);
+      const uint32_t qpn = Value(*event.qpn);
+      // The clients have no use for the event of a flush that the daemon started itself.
+      if (event.type == IBV_EVENT_QP_LAST_WQE_REACHED && last_wqe_.Reached(id, qpn)) continue;
+      QpEvent(node_, id, qpn, event.type);
     } else if (event.port == device.rail().port) {
       RefreshPort(id);
     }

@@ -14,6 +14,7 @@
 #include "daemon/core/restore.h"
 #include "daemon/device/device_domain.h"
 #include "daemon/device/inspector.h"
+#include "daemon/device/last_wqe_waits.h"
 #include "daemon/device/probes.h"
 #include "daemon/system/loop.h"
 #include "daemon/system/worker_pool.h"
@@ -71,6 +72,8 @@ class Executor {
     std::map<std::string, std::shared_ptr<RouteLookup>> routes;
   };
 
+  using DomainWork = std::function<JobResult(DeviceDomain&)>;
+
   void Start(const effect::RunJob& job, const job::OpenDomain& work);
   void Start(const effect::RunJob& job, const job::CloseDomain& work);
   void Start(const effect::RunJob& job, const job::CreateQp& work);
@@ -89,7 +92,10 @@ class Executor {
   // Any thread.
   void Finish(JobId job, JobResult result);
   void Submit(WorkerPool& pool, JobId job, std::function<JobResult()> work);
-  void OnDomain(JobId job, DomainId id, std::function<JobResult(DeviceDomain&)> work);
+  void OnDomain(JobId job, DomainId id, DomainWork work);
+  // Runs `stop`, and then `work`. In between it awaits the QP's flush, if `stop` gives true.
+  void AfterFlush(JobId job, DomainId id, uint32_t qpn,
+                  std::function<Result<bool>(DeviceDomain&)> stop, DomainWork work);
   void WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
                  RouteUser user);
   Result<verbs::RailSpec> SpecOf(const std::string& rail) const;
@@ -108,6 +114,7 @@ class Executor {
   std::map<DomainId, OpenDomain> domains_;
   size_t domains_in_store_ = 0;  // With those that are being opened or closed.
   size_t leaked_handles_ = 0;
+  LastWqeWaits last_wqe_{node_};
   Probes probes_;
   Inspector inspector_;  // For the thread of `inspecting_` only.
   WorkerPool inspecting_{1};

@@ -30,6 +30,7 @@ JobResult Device::Run(DomainId domain, const JobWork& work) {
     return JobValue(FailedQps(domain, find->qps));
   }
   if (const auto* destroy = std::get_if<job::DestroyQp>(&work)) {
+    if (refuses_to_stop_qps) return Error{EBUSY, "cannot move the QP to ERR"};
     DestroyQp(domain, destroy->qp);
   } else if (std::holds_alternative<job::Rotate>(work)) {
     std::erase_if(qps, [&](auto& at) { return at.second.domain == domain && at.second.released; });
@@ -78,13 +79,22 @@ std::map<DomainId, Result<Adoption>> Device::Adopt(const Node& node) {
       adoptions.emplace(id, Error{ENOENT, "not in the store"});
       continue;
     }
+    Adoption adoption{port()};
     for (const auto& [qp_id, row] : domain.qps) {
       const DeviceQp* qp = Find(qps, row.qpn);
+      if (row.phase == Qp::kDestroying) {
+        if (qp && qp->domain == id && qp->id == qp_id && !qp->released) {
+          (kept[row.qpn] = *qp).adopted = true;
+        } else {
+          adoption.missing.push_back(qp_id);
+        }
+        continue;
+      }
       Require(qp && qp->domain == id && qp->id == qp_id && !qp->released,
               "7: a row names a QP that is gone");
       (kept[row.qpn] = *qp).adopted = true;
     }
-    adoptions.emplace(id, Adoption{port()});
+    adoptions.emplace(id, std::move(adoption));
   }
   qps = std::move(kept);
   abandoned_.clear();

@@ -41,6 +41,7 @@ class Device {
   std::map<uint32_t, DeviceSrq> srqs;
   uint32_t lid = 1;
   bool out_of_qps = false;
+  bool refuses_to_stop_qps = false;
 
  private:
   JobResult CreateQp(DomainId domain, const job::CreateQp& work);

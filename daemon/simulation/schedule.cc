@@ -102,6 +102,8 @@ class Schedule {
       world_.network.BreakAStream();
     } else if (roll < 67) {
       host.partitioned = true;
+    } else if (roll < 70) {
+      host.device.refuses_to_stop_qps = true;
     } else if (roll < 77) {
       host.BreakAnAttachStream();
     } else if (roll < 81) {
@@ -123,7 +125,7 @@ class Schedule {
   }
 
   static void Mend(Host& host) {
-    host.partitioned = host.device.out_of_qps = false;
+    host.partitioned = host.device.out_of_qps = host.device.refuses_to_stop_qps = false;
     if (host.down) host.Start();
   }
 

@@ -20,10 +20,12 @@ std::atomic<int> passes_left;
 
 std::vector<std::string> ListFaultPoints() {
   std::vector<std::string> names = {
-      "open.opened",    "open.parked",   "handover",       "create.created", "modify.modified",
-      "release.freed",  "close.emptied", "close.unparked", "adopt.opened",   "adopt.parked",
-      "adopt.unparked", "adopt.done",    "rotate.opened",  "rotate.parked",  "rotate.unparked"};
-  for (const char* row : {"domain", "client", "queue", "quarantine", "qp", "connection"}) {
+      "open.opened",     "open.parked",     "handover",      "create.created",
+      "modify.modified", "release.stopped", "release.freed", "close.emptied",
+      "close.unparked",  "adopt.opened",    "adopt.parked",  "adopt.unparked",
+      "adopt.done",      "rotate.opened",   "rotate.parked", "rotate.unparked"};
+  for (const char* row :
+       {"domain", "client", "queue", "quarantine", "qp", "connection", "release"}) {
     for (const char* change : {"save-", "erase-"}) {
       for (const char* side : {".before", ".after"})
         names.push_back(absl::StrCat(change, row, side));

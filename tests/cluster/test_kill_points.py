@@ -13,7 +13,8 @@ FAMILIES = {
     "open and close": ("open.", "close.", "handover", "save-domain", "erase-domain"),
     "clients": ("save-client", "erase-client"),
     "publish": ("save-queue", "erase-queue", "save-quarantine", "erase-quarantine"),
-    "create and release": ("create.", "modify.", "release.", "save-qp", "erase-qp"),
+    "create and release": ("create.", "modify.", "release.", "save-qp", "erase-qp",
+                           "save-release", "erase-release"),
     "connect": ("save-connection", "erase-connection"),
     "adoption and rotation": ("adopt.", "rotate."),
 }

@@ -212,6 +212,18 @@ def test_a_lost_acknowledgement_repeats_no_message(cluster):
         transfer(sender, receivers, size, 100)
 
 
+def test_half_received_packets_cost_no_buffer(start_cluster):
+    cluster = start_cluster(2, config="[timers]\nack_timeout = 11")
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_RX_BUFFERS=16)
+    for _ in range(20):
+        cluster.fault("lose-tail", "n1")
+        transfer(sender, [receiver], EAGER)
+        cluster.wait_until(lambda: cluster.status("n1")["held_receives"] == 0, "the flush")
+        assert cluster.status("n1")["lost_receives"] == 0
+    assert cluster.metrics("n0")["xrcm_repairs_total"] >= 20
+    assert "dropped a packet" not in receiver.process.stderr
+
+
 def test_messages_wait_for_a_port_that_is_down(cluster):
     sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1")
     transfer(sender, [receiver])

@@ -238,8 +238,9 @@ class AllToAll {
     std::array<ibv_wc, 32> slots;
     const std::span<ibv_wc> completions = member_.queue.Poll(slots);
     for (const ibv_wc& completion : completions) {
-      Member::CheckReceived(completion);
-      Receive(member_.inbox[completion.wr_id].first(completion.byte_len), completion.qp_num);
+      if (Member::HasMessage(completion)) {
+        Receive(member_.inbox[completion.wr_id].first(completion.byte_len), completion.qp_num);
+      }
       member_.PostReceive(completion.wr_id);
     }
     return completions.size();

@@ -44,7 +44,7 @@ void AwaitEveryRank(Member& member, const std::vector<Destination>& ranks, doubl
     member.endpoint.Poll(sent);
     for (const ibv_wc& completion : member.queue.Poll(received)) {
       member.PostReceive(completion.wr_id);
-      ++heard;
+      if (Member::HasMessage(completion)) ++heard;
     }
     if (Now() > deadline) throw std::runtime_error("the other ranks did not finish in time");
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -33,8 +33,9 @@ void Member::CheckSent(const Completion& completion) const {
                            " (verdict: " + xrcm_verdict_str(completion.verdict) + ")");
 }
 
-void Member::CheckReceived(const ibv_wc& completion) {
-  if (completion.status == IBV_WC_SUCCESS) return;
+bool Member::HasMessage(const ibv_wc& completion) {
+  if (completion.status == IBV_WC_SUCCESS) return true;
+  if (completion.status == IBV_WC_WR_FLUSH_ERR) return false;
   throw std::runtime_error(std::string("a receive failed: ") +
                            ibv_wc_status_str(completion.status));
 }

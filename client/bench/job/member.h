@@ -35,9 +35,11 @@ class Member {
     return code == 0;
   }
 
-  // These throw unless the request succeeded.
+  // Throws unless the request succeeded.
   void CheckSent(const Completion& completion) const;
-  static void CheckReceived(const ibv_wc& completion);
+  // False for a buffer that has come back unused, and is only to be posted again. Throws if the
+  // receive failed.
+  static bool HasMessage(const ibv_wc& completion);
 
   const Layout& layout;
   Domain domain;

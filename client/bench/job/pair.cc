@@ -39,13 +39,15 @@ class Pair {
 
   // The next message's length. Its buffer is posted again by the call after.
   uint32_t Receive() {
-    if (taken_ == arrived_.size()) {
-      for (const ibv_wc& completion : arrived_) member_.PostReceive(completion.wr_id);
-      taken_ = 0;
-      Spin([&] { return !(arrived_ = member_.queue.Poll(slots_)).empty(); });
+    for (;;) {
+      if (taken_ == arrived_.size()) {
+        for (const ibv_wc& completion : arrived_) member_.PostReceive(completion.wr_id);
+        taken_ = 0;
+        Spin([&] { return !(arrived_ = member_.queue.Poll(slots_)).empty(); });
+      }
+      const ibv_wc& next = arrived_[taken_++];
+      if (Member::HasMessage(next)) return next.byte_len;
     }
-    Member::CheckReceived(arrived_[taken_]);
-    return arrived_[taken_++].byte_len;
   }
 
   // Rank 0 ends the conversation, and rank 1 answers.

@@ -126,7 +126,9 @@ int xrcm_create_queue(struct xrcm_domain* domain, const struct xrcm_queue_option
  * and each fails the poll that meets it: before you create another QP or queue, poll that CQ one
  * entry at a time until it is empty. */
 int xrcm_destroy_queue(struct xrcm_queue* queue);
-/* As ibv_post_srq_recv, but `bad_wr` may be null. */
+/* As ibv_post_srq_recv, but `bad_wr` may be null. A receive that completes with IBV_WC_WR_FLUSH_ERR
+ * holds no message, and the queue is fine: a connection ended half-way through one. Post it again.
+ */
 int xrcm_post_receive(struct xrcm_queue* queue, struct ibv_recv_wr* wr,
                       struct ibv_recv_wr** bad_wr);
 /* Lets others resolve the queue and read `data`, which may be null if `length` is 0. Post receives

@@ -145,6 +145,7 @@ void Receive(const Queue queue, std::vector<Buffer> buffers, uint64_t rank) {
       const Numbered message = *reinterpret_cast<const Numbered*>(place.addr);
       ibv_recv_wr wr{wc.wr_id, nullptr, &place, 1};
       xrcm_post_receive(queue.handle, &wr, nullptr);
+      if (wc.status == IBV_WC_WR_FLUSH_ERR) continue;
       uint64_t& next = expected[message.stream];
       if (wc.status != IBV_WC_SUCCESS || message.rank != rank) Count("misdelivered");
       if (message.number != next) Count(message.number < next ? "repeated" : "gaps");
