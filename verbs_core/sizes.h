@@ -17,8 +17,10 @@ inline Status CheckSize(const Context& context, const char* what, int64_t size, 
                            context.name() + " allows: 1 to " + std::to_string(limit)};
 }
 
-// The rings of CQs, SRQs and send queues are pinned, and count as locked memory.
+// The rings of CQs, SRQs and send queues are pinned, and count as locked memory. Linux gives EPERM
+// for a limit of 0.
 inline const char* MemoryAdvice(int code) {
+  if (code == EPERM) return "Check the locked-memory limit (`ulimit -l`)";
   return code == ENOMEM ? "The device has run out, or the locked-memory limit (`ulimit -l`) is low"
                         : "";
 }

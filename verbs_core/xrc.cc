@@ -45,9 +45,11 @@ Result<XrcSrq> XrcSrq::Create(const Context& context, const XrcDomain& domain, c
   };
   XrcSrq srq(ibv_create_srq_ex(context.get(), &attr));
   if (const int code = errno; !srq) {
-    return SystemError(
-        code, "create an SRQ of " + std::to_string(options.depth) + " entries on " + context.name(),
-        MemoryAdvice(code));
+    return SystemError(code,
+                       "create an SRQ of " + std::to_string(options.depth) +
+                           " entries and max_sge " + std::to_string(options.max_sge) + " on " +
+                           context.name(),
+                       code == EINVAL ? "Ask for less of either" : MemoryAdvice(code));
   }
   uint32_t number = 0;
   if (const int result = ibv_get_srq_num(srq.get(), &number); result != 0) {

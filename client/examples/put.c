@@ -33,7 +33,7 @@ static void offer(struct xrcm_domain* domain) {
   static char buffer[kBytes + 1];
   struct ibv_mr* mr =
       ibv_reg_mr(xrcm_pd(domain), buffer, kBytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-  if (mr == NULL) fail(strerror(errno));
+  if (mr == NULL) fail("cannot register the buffer; check `ulimit -l`");
 
   /* A write with immediate data takes a receive, which needs no buffer. */
   check(xrcm_post_receive(queue, &(struct ibv_recv_wr){0}, NULL));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/lib/endpoint.h"
+#include "client/lib/send_sizes.h"
 #include "proto/constants.h"
 #include "proto/names/escape.h"
 
@@ -115,8 +116,7 @@ void Endpoint::StartConnects() {
 
 void Endpoint::CreateQps(const Steps& steps, Deadline deadline) {
   Offload([this, steps, deadline] {
-    // One more entry than the caller's depth, for RequestCompletion.
-    const verbs::SendQpOptions sizes{options_.depth + 1, options_.max_sge, options_.max_inline};
+    const verbs::SendQpOptions sizes = SendQpSizes(options_);
     std::vector<Ticket> tickets;
     std::vector<ConnectionRequest> requests;
     for (Step& step : *steps) {

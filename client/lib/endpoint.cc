@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "client/lib/names.h"
-#include "verbs_core/sizes.h"
+#include "client/lib/send_sizes.h"
 #include "verbs_core/try.h"
 
 namespace xrcm::client {
@@ -31,24 +31,19 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
                  "own thread needs; unset it"};
   }
   XRCM_RETURN_IF_ERROR(domain.Alive());
-  const verbs::Context& context = domain.context();
-  const ibv_device_attr& limits = context.limits();
   if (options.depth == 0) options.depth = kDefaultEndpointDepth;
   if (options.max_sge == 0) options.max_sge = 1;
   if (options.max_inline == 0) options.max_inline = kDefaultInlineBytes;
   if (options.cq_entries == 0) {
     options.cq_entries = options.cq == nullptr ? kDefaultCqEntries : (options.cq->cqe + 1) / 2;
   }
-  XRCM_RETURN_IF_ERROR(
-      verbs::CheckSize(context, "endpoint depth", options.depth, limits.max_qp_wr - 1));
-  XRCM_RETURN_IF_ERROR(
-      verbs::CheckSize(context, "endpoint max_sge", options.max_sge, limits.max_sge));
   XRCM_ASSIGN_OR_RETURN(verbs::Pd pd, domain.ChoosePd(options.pd));
   XRCM_ASSIGN_OR_RETURN(verbs::Cq cq, domain.ChooseCq(options.cq, options.cq_entries));
   if (options.cq_entries > static_cast<uint32_t>(cq.depth())) {
     return Error{EINVAL, "create endpoint: cq_entries is " + std::to_string(options.cq_entries) +
                              ", but the CQ holds " + std::to_string(cq.depth())};
   }
+  XRCM_RETURN_IF_ERROR(CheckSendQpSizes(domain.context(), pd, cq, options));
   options.pd = pd.get();
   options.cq = cq.get();
   std::unique_ptr<Endpoint> endpoint(new Endpoint(domain, options, std::move(pd), std::move(cq)));

@@ -20,7 +20,8 @@ struct Failure {
 };
 
 inline Failure FromErrno(int code, const std::string& what) {
-  return {code, what + ": " + fi_strerror(code) + (code == ENOMEM ? "; check `ulimit -l`" : "")};
+  return {code, what + ": " + fi_strerror(code) +
+                    (code == ENOMEM || code == EPERM ? "; check `ulimit -l`" : "")};
 }
 
 }  // namespace xrcm::ofi

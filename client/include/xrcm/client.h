@@ -361,8 +361,10 @@ class Domain {
     if (pd() == nullptr) return Error{EINVAL, "register memory: the domain is not open"};
     if (ibv_mr* mr = ibv_reg_mr(pd(), address, length, access)) return Region(mr, owner_);
     const int code = errno > 0 ? errno : EIO;
+    const bool over_limit = code == ENOMEM || code == EPERM;
     return Error{code, "register " + std::to_string(length) +
-                           " bytes of memory: " + std::generic_category().message(code)};
+                           " bytes of memory: " + std::generic_category().message(code) +
+                           (over_limit ? ". Check the locked-memory limit (`ulimit -l`)" : "")};
   }
 
   Result<uint32_t> CreateReceiveQp() {

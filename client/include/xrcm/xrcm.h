@@ -162,8 +162,8 @@ struct xrcm_endpoint_options {
   struct ibv_pd* pd; /* Of local keys. Default: the domain's. */
 };
 
-/* It makes no QP, so sizes that only the driver can refuse, such as `max_inline`, fail the first
- * connect. */
+/* EINVAL for sizes that the device refuses; xrcm_last_error() names the most that would fit. It
+ * keeps no QP, but makes one on trial for unusually large sizes. */
 int xrcm_create_endpoint(struct xrcm_domain* domain, const struct xrcm_endpoint_options* options,
                          struct xrcm_endpoint** out);
 /* Frees its destinations too, and waits for nobody. Requests in flight are cut off without a
