@@ -2,12 +2,13 @@
 only once the device has stopped it."""
 
 import errno
+import json
 import time
 
 import pytest
 
 import by_hand as v
-from harness import Rank
+from harness import AllToAll, Rank, stopped
 
 EVENT_LAST_WQE_REACHED = 16
 LONG = 8000
@@ -131,22 +132,19 @@ def test_without_the_event_qps_wait_side_by_side(start_cluster):
 
 
 def test_the_main_job_posts_a_flushed_receive_again(start_cluster):
-    """The job's own messages fit in one packet, and those of the visitor from n1 do not."""
     cluster = start_cluster(2, mtu={"n1": 1024})
-    job = cluster.spawn_job("xrcm-bench", "alltoall", "--seconds", 100, ranks_per_node=2, nodes=1,
-                            domain="job")
+    job = AllToAll(cluster, nodes=1, domain="job")
     visitor = Rank(cluster, "n1")
     destination = visitor.reach(["n0", 0])
-    cluster.fault("lose-tail", "n0")
-    assert visitor.request(destination, length=2000)["verdict"] == "unknown"
+    clients = json.loads(cluster.run("n0", "xrcctl", "client", "show", "--json").stdout)["clients"]
+    # Otherwise the fault could strike one of the job's own messages.
+    with stopped(*(client["pid"] for client in clients)):
+        cluster.fault("lose-tail", "n0")
+        assert visitor.request(destination, length=2000)["verdict"] == "unknown"
     visitor.event("connection repaired", polling=True)
     cluster.wait_until(lambda: receives(cluster, "n0")["held"] == 0, "the flush")
-    status = cluster.status("n0")
-    assert status["lost_receives"] == 0
-    cluster.wait_until(
-        lambda: cluster.status("n0")["delivered_bytes"] > status["delivered_bytes"] + 100_000,
-        "the job to go on", timeout=60)
-    assert "a receive failed" not in job.stderr
+    assert receives(cluster, "n0")["lost"] == 0
+    job.finish()
 
 
 @pytest.mark.parametrize("case", ["created", "adopted", "restarted meanwhile"])
