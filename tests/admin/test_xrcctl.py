@@ -245,6 +245,8 @@ def test_domain_why_sums_up_a_nodes_ranks_and_the_rounds_of_a_wait(site):
     wanted = [destination("n1", rank) for rank in [*range(128), 200]]
     here.begin("Resolve", destinations=wanted, patience=WAIT_LONG)
     wait_until(lambda: here.caller.call("GetStatus")["waiting_requests"], "the wait")
+    # Until then there is a finding about the peer too.
+    wait_until(lambda: here.caller.call("GetStatus")["peers_up"], "the stream to n1")
     [row] = site.table("n0", "domain", "why")
     assert row["RANKS"] == "0-127,200"
 
