@@ -150,6 +150,8 @@ Result<bool> Context::CanAdopt() const {
 Result<std::optional<AsyncEvent>> Context::NextEvent() const {
   if (!owned()) return std::optional<AsyncEvent>();
   ibv_async_event raw;
+  // At the end of the file the call fails without setting errno, and an old EAGAIN must not show.
+  errno = 0;
   if (ibv_get_async_event(get(), &raw) != 0) {
     const int code = errno;
     if (code == EAGAIN) return std::optional<AsyncEvent>();
