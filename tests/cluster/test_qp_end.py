@@ -12,6 +12,7 @@ from harness import AllToAll, Rank, stopped
 
 EVENT_LAST_WQE_REACHED = 16
 LONG = 8000
+LONGEST_WAIT = 0.05  # Seconds, for that event.
 
 
 def receiver(cluster, node="n1", rank=1):
@@ -115,20 +116,37 @@ def test_the_last_wqe_event_is_no_failure(cluster):
     assert target.events() == sender.events() == []
 
 
+def create_in_rtr(owner, count):
+    port, qpns = owner.port(), [owner.create_rcv_qp() for _ in range(count)]
+    for qpn in qpns:
+        owner.modify_rcv_qp(qpn=qpn, **v.to_init(port))
+        owner.modify_rcv_qp(qpn=qpn, **v.to_rtr(port, port, 1))
+    return qpns
+
+
+def test_a_release_waits_for_the_event_and_no_longer(start_cluster):
+    cluster = start_cluster(2, no_last_wqe="n1")
+
+    def quickest_release(node):
+        owner, times = Rank(cluster, node), []
+        for qpn in create_in_rtr(owner, 20):
+            began = time.monotonic()
+            owner.unreg_rcv_qp(qpn=qpn)
+            times.append(time.monotonic() - began)
+        return min(times)
+    assert quickest_release("n0") < LONGEST_WAIT <= quickest_release("n1")
+
+
 def test_without_the_event_qps_wait_side_by_side(start_cluster):
     count = 600
     cluster = start_cluster(2, no_last_wqe="n1")
     owner, _ = Rank(cluster, "n1"), Rank(cluster, "n1")
-    port = owner.port()
-    for _ in range(count):
-        qpn = owner.create_rcv_qp()
-        owner.modify_rcv_qp(qpn=qpn, **v.to_init(port))
-        owner.modify_rcv_qp(qpn=qpn, **v.to_rtr(port, port, 1))
+    create_in_rtr(owner, count)
     began = time.monotonic()
     owner.kill()
     cluster.wait_for_objects("n1", recv_qps=0)
-    # On the user's 4 verbs threads, waits of 50 ms would take this long at the least.
-    assert time.monotonic() - began < count * 0.05 / 4
+    # On the user's 4 verbs threads, the waits would take this long at the least.
+    assert time.monotonic() - began < count * LONGEST_WAIT / 4
 
 
 def test_the_main_job_posts_a_flushed_receive_again(start_cluster):
