@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_format.h"
 #include "daemon/core/events.h"
 #include "daemon/core/words.h"
 #include "daemon/device/wire.h"
@@ -183,6 +184,13 @@ void Executor::Start(const effect::RunJob& job, const job::AbandonQp& work) {
 }
 
 void Executor::Start(const effect::RunJob& job, const job::ModifyQp& work) {
+  // Linux gives EOPNOTSUPP for these, which callers would take for the refusal of an adopted QP.
+  if (const uint32_t unknown = work.mask & ~(2U * IBV_QP_DEST_QPN - 1); unknown != 0) {
+    return Finish(job.id,
+                  Error{EINVAL, absl::StrFormat("modify receive QP %d: the mask must not have the "
+                                                "bits %#x, which are no attributes of a receive QP",
+                                                work.qpn, unknown)});
+  }
   const Result<ibv_qp_attr> attributes = FromWire(work.attributes);
   if (!attributes.ok()) return Finish(job.id, attributes.error());
   const verbs::QpChange change(*attributes, static_cast<int>(work.mask));
