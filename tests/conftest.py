@@ -7,6 +7,7 @@ makes. Each cluster has a directory and ports of its own, so they can run in par
 import os
 import pathlib
 import tempfile
+import zlib
 
 import pytest
 
@@ -19,12 +20,24 @@ CLUSTERS = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="full counts and the slow tests")
+    parser.addoption("--seed", type=int, default=0, help="varies the in-flight mode's choices")
+    parser.addoption("--in-flight", action="store_true",
+                     help="starts every cluster in softhca's in-flight mode, marked or not")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "asan: also runs on the tree built with ASan and UBSan")
     config.addinivalue_line("markers", "full: runs only with --full")
+    config.addinivalue_line("markers", "in_flight: also runs in softhca's in-flight mode")
     config.addinivalue_line("markers", "root: needs root, to act as other users for instance")
+
+
+def pytest_generate_tests(metafunc):
+    if (metafunc.definition.get_closest_marker("in_flight")
+            and "start_cluster" in metafunc.fixturenames
+            and not metafunc.config.getoption("--in-flight")):
+        metafunc.parametrize("in_flight", [False, True], ids=["at-once", "in-flight"],
+                             indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -43,6 +56,9 @@ def pytest_runtest_makereport(item):
                   if isinstance(value, Cluster)]
         for cluster in dict.fromkeys(item.stash.get(CLUSTERS, []) + shared):
             report.sections += cluster.log_tails()
+        if (seed := getattr(item, "funcargs", {}).get("in_flight")) is not None:
+            report.sections.append(("seed", f"xrcm-sim up --in-flight {seed}, which this test "
+                                            f"gets with --seed {item.config.getoption('--seed')}"))
 
 
 @pytest.fixture(scope="session")
@@ -69,12 +85,20 @@ def stubs(tree):
         yield Stubs(tree, pathlib.Path(directory))
 
 
+@pytest.fixture(autouse=True)
+def in_flight(request):
+    """The seed of the test's clusters, or None if their requests take effect at once."""
+    if not getattr(request, "param", request.config.getoption("--in-flight")):
+        return None
+    return zlib.crc32(request.node.originalname.encode(), request.config.getoption("--seed"))
+
+
 @pytest.fixture
-def start_cluster(tree, request):
+def start_cluster(tree, request, in_flight):
     """Starts clusters that end with the test. It takes the arguments of Cluster after the tree,
     and a subclass as `kind`."""
     def start(*args, kind=Cluster, **options):
-        cluster = kind(tree, *args, **options)
+        cluster = kind(tree, *args, **{"in_flight": in_flight, **options})
         request.addfinalizer(cluster.close)
         request.node.stash.setdefault(CLUSTERS, []).append(cluster)
         return cluster

@@ -70,6 +70,8 @@ void AddClusterFlags(CLI::App& app, ClusterFlags& flags) {
                             "This node's XRC receive QPs raise no last-WQE event"),
              "NODE");
   Repeatable(app.add_option("--no-device", flags.no_device, "This node has no device"), "NODE");
+  app.add_flag("--no-memlock-limit{false}", options.fabric.memlock_limit,
+               "Programs may pin memory past `ulimit -l`");
   app.add_option("--in-flight", options.fabric.in_flight_seed,
                  "Requests take time and overlap, as on a wire; SEED decides how")
       ->type_name("SEED");

@@ -39,11 +39,25 @@ cc_unity_library(
             "lib/*.cc",
             "lib/*.h",
         ],
-        exclude = ["lib/unsupported.cc"],
+        exclude = [
+            "lib/mapping_watch.h",
+            "lib/memory_calls.cc",
+            "lib/unsupported.cc",
+        ],
     ),
+    hdrs = ["lib/mapping_watch.h"],
     copts = ["-fno-semantic-interposition"],
     visibility = ["//visibility:private"],
     deps = [":common"],
+    alwayslink = True,
+)
+
+# Apart, so that the library's own calls of free go to the process's allocator, as its mallocs do.
+cc_library(
+    name = "memory_calls",
+    srcs = ["lib/memory_calls.cc"],
+    visibility = ["//visibility:private"],
+    deps = [":verbs"],
     alwayslink = True,
 )
 
@@ -58,10 +72,12 @@ cc_binary(
         "-static-libgcc",
         "-l:libstdc++.a",
         "-Wl,--as-needed,-Bsymbolic,--version-script=$(location lib/exports.lds)",
+        "-Wl,--export-dynamic-symbol=free,--export-dynamic-symbol=realloc",
     ],
     linkshared = True,
     deps = [
         "lib/exports.lds",
+        ":memory_calls",
         ":unsupported",
         ":verbs",
     ],

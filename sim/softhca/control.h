@@ -58,6 +58,7 @@ struct FabricSpec {
   Link link = Link::kInfiniBand;
   int rails = 1;
   bool ip = true;  // False: librdmacm resolves no IP address, as on InfiniBand without IPoIB.
+  bool memlock_limit = true;  // False: every process may pin as if it had CAP_IPC_LOCK.
   // With a seed, requests take time to arrive and to be answered, and several are under way at
   // once.
   std::optional<uint32_t> in_flight_seed;

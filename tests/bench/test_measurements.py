@@ -27,7 +27,8 @@ def measure(cluster, *arguments):
 
 
 @pytest.mark.parametrize("size", [8, 100_000])
-def test_latency_and_rate_count_messages_that_the_device_carried(cluster, size):
+def test_latency_and_rate_count_messages_that_the_device_carried(start_cluster, size):
+    cluster = start_cluster(2, no_memlock_limit=True)
     latency = measure(cluster, "latency", "--bytes", size)
     assert 0 < latency["min_us"] <= latency["median_us"] <= latency["p99_us"]
     rate = measure(cluster, "rate", "--bytes", size)

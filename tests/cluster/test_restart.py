@@ -13,6 +13,8 @@ from harness import AllToAll, Rank
 from harness.caller import Caller, connection
 from scenario import finish_traffic, start_traffic
 
+pytestmark = pytest.mark.in_flight
+
 EVENT_QP_FATAL = 1
 
 

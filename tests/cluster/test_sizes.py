@@ -32,7 +32,7 @@ def test_an_endpoint_that_cannot_connect_is_not_created(node, name, sizes, most)
 
 def test_modest_sizes_cost_no_qp(start_cluster):
     """Each create takes a second of the device's time here."""
-    cluster = start_cluster(1, create_us=1_000_000)
+    cluster = start_cluster(1, create_us=1_000_000, no_memlock_limit=True)
     rank = Rank(cluster, "n0")
     for sizes in [{}, {"depth": 64, "max_inline": 192}] * 20:
         rank.begin("create_endpoint", **sizes)

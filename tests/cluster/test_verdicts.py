@@ -9,7 +9,7 @@ from harness.rank import MUST_EXIST
 from relay import without_events
 from scenario import finish_traffic, verdicts
 
-pytestmark = pytest.mark.asan
+pytestmark = [pytest.mark.asan, pytest.mark.in_flight]
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_rank_is_not_called_gone_unless_its_daemon_says_so(cluster):
     assert sender.request(destination)["verdict"] == "rejected"
 
 
-def test_a_lost_acknowledgement_is_unknown_and_never_not_delivered(cluster, ranks):
+def test_a_lost_acknowledgement_is_unknown_and_never_not_delivered(cluster, ranks, in_flight):
     sender, target, _ = ranks
     cluster.fault("lose-ack", "n1")
     sender.post(destination=0, requests=[{"text": "arrived"}, {"text": "flushed"}])
@@ -100,7 +100,9 @@ def test_a_lost_acknowledgement_is_unknown_and_never_not_delivered(cluster, rank
     assert done[0]["status"] == v.WC_RETRY_EXC_ERR
     assert verdicts(done) == ["unknown", "unknown"]
     sender.send(0, "next")
-    assert target.texts() == ["arrived", "next"]
+    # On a wire, the flushed request may have arrived too.
+    possible = [["arrived", "next"]] + ([["arrived", "flushed", "next"]] if in_flight else [])
+    assert target.texts() in possible
 
 
 def test_survivors_lose_nothing_while_their_neighbours_die(cluster, full):

@@ -15,6 +15,7 @@ cc_unity_library(
     ],
     hdrs = [
         "child.h",
+        "mapping.h",
         "rig.h",
     ],
     copts = UNOPTIMISED,
@@ -36,6 +37,16 @@ cc_unity_library(
 cc_binary(
     name = "verbs_conformance",
     deps = [":verbs_tests"],
+)
+
+# Apart, because it takes the device away from every program.
+cc_binary(
+    name = "removal_conformance",
+    srcs = ["removal_test.cc"],
+    deps = [
+        ":rig",
+        "@gtest",
+    ],
 )
 
 cc_unity_library(
@@ -60,6 +71,7 @@ cc_binary(
 installed(
     name = "installed",
     files = {
+        ":removal_conformance": "libexec/",
         ":softhca_test": "libexec/",
         ":verbs_conformance": "libexec/",
     },

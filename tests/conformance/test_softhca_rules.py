@@ -1,5 +1,6 @@
 """Runs the GoogleTest programs of this directory, and checks what libsofthca.so exports."""
 
+import errno
 import re
 import subprocess
 
@@ -14,10 +15,40 @@ def check_passed(process):
     assert re.search(r"PASSED  \] [1-9]", process.stdout), process.stdout
 
 
+@pytest.mark.in_flight
 @pytest.mark.parametrize("link", [pytest.param("ib", marks=pytest.mark.asan), "roce"])
 def test_the_kernels_rules_and_the_error_table(start_cluster, link):
     cluster = start_cluster(1, link=link, no_daemons=True)
     check_passed(cluster.spawn("n0", "verbs_conformance", "--gtest_brief=1"))
+
+
+@pytest.mark.asan
+def test_removing_the_device(start_cluster):
+    commands = {"CONFORMANCE_REMOVE_DEVICE": "xrcm-sim fault remove-device n0",
+                "CONFORMANCE_ADD_DEVICE": "xrcm-sim fault add-device n0"}
+    check_passed(start_cluster(1, no_daemons=True).spawn("n0", "removal_conformance", env=commands))
+
+
+REGISTER_16_MIB = """
+import pyverbs.device, pyverbs.mr, pyverbs.pd, pyverbs.pyverbs_error
+try:
+    pyverbs.mr.MR(pyverbs.pd.PD(pyverbs.device.Context(name="softhca0")), 16 << 20, 1)
+    print(0)
+except pyverbs.pyverbs_error.PyverbsRDMAError as error:
+    print(error.error_code)"""
+
+
+@pytest.mark.parametrize("options, prefix, keep_ipc_lock, error", [
+    pytest.param({}, [], False, errno.ENOMEM, id="an ordinary user"),
+    pytest.param({"no_memlock_limit": True}, [], False, 0, id="the flag"),
+    pytest.param({}, [], True, 0, id="CAP_IPC_LOCK", marks=pytest.mark.root),
+    pytest.param({}, ["unshare", "--map-root-user"], True, errno.ENOMEM, id="root of a namespace"),
+])
+def test_who_may_pin_past_the_limit(start_cluster, options, prefix, keep_ipc_lock, error):
+    cluster = start_cluster(1, no_daemons=True, **options)
+    answer = cluster.run("n0", *prefix, "/usr/bin/python3", "-c", REGISTER_16_MIB,
+                         keep_ipc_lock=keep_ipc_lock)
+    assert int(answer.stdout) == error
 
 
 @pytest.mark.parametrize("tests", [
@@ -59,8 +90,10 @@ def test_no_call_that_takes_an_object_reaches_the_real_library(tree, name):
 
 def test_it_adds_nothing_else_to_a_process(tree):
     library = tree / "lib/libsofthca.so"
-    assert [(symbol, version) for symbol, version in exports(library).items()
-            if version or not re.match(r"_?ibv_|rdma_|verbs_open_device|getifaddrs", symbol)] == []
+    assert not any(exports(library).values())
+    assert {symbol for symbol in exports(library) if not re.match(r"_?ibv_|rdma_", symbol)} == {
+        "verbs_open_device", "getifaddrs", "brk", "sbrk", "free", "realloc", "malloc_trim",
+        "madvise", "mmap", "mmap64", "mremap", "munmap", "shmat", "shmdt", "syscall"}
     dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
     assert set(re.findall(r"NEEDED.*\[lib(.*?)\.so", dynamic)) <= {"c", "m"}
 

@@ -62,10 +62,12 @@ class Island:
 def islands(tree):
     made = {}
 
-    def island(link):
-        if link not in made:
-            made[link] = Island(Cluster(tree, 2, link=link, no_daemons=True))
-        return made[link]
+    def island(link, no_memlock_limit=False):
+        key = link, no_memlock_limit
+        if key not in made:
+            made[key] = Island(Cluster(tree, 2, link=link, no_daemons=True,
+                                       no_memlock_limit=no_memlock_limit))
+        return made[key]
 
     yield island
     for each in made.values():
@@ -116,14 +118,15 @@ def perftests():
 
 @pytest.mark.parametrize("link, command", list(perftests()))
 def test_perftest(islands, link, command):
-    output = islands(link).pair(command)
+    # With -a, it registers 16 MiB.
+    output = islands(link, no_memlock_limit="-a" in command.split()).pair(command)
     assert re.search(r"#bytes +#iterations.*\n +\d+ +[1-9]\d* +\d", output), output
 
 
 @pytest.mark.parametrize("link", ["ib", "roce"])
 def test_rdma_cores_own_suite(islands, link):
     """Its six XRC tests pass, and nothing fails. It skips what the device refuses, such as ODP."""
-    island = islands(link)
+    island = islands(link, no_memlock_limit=True)  # One of its CQs takes 128 MiB.
     suite = island.tmp / "tests"
     suite.mkdir()
     for path in PYVERBS_TESTS.glob("*.py*"):

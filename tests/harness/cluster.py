@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import re
+import resource
 import shutil
 import tempfile
 
@@ -13,6 +14,10 @@ from .process import Process
 from .wait import DEADLINE, wait_until
 
 SANITIZER_REPORT = re.compile(r"ERROR: \w+Sanitizer|: runtime error: ")
+
+# Debian's `ulimit -l` for an ordinary user. Root's processes get it too, so that all see the same.
+MEMLOCK_LIMIT = 8 << 20
+WITHOUT_IPC_LOCK = ["setpriv", "--bounding-set", "-ipc_lock"] if os.geteuid() == 0 else []
 
 
 def flags(options):
@@ -41,6 +46,8 @@ class Cluster:
     """
 
     def __init__(self, tree, nodes=2, *, config=None, allow_crashes=False, wrapper=(), **options):
+        hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (MEMLOCK_LIMIT, hard_limit))
         self.tree = tree
         self.nodes = [f"n{index}" for index in range(nodes)]
         self.allow_crashes = allow_crashes
@@ -66,8 +73,9 @@ class Cluster:
 
         # The cluster ends when cat's input does, so it cannot outlive this process.
         self._up = Process(
-            [*wrapper, tree / "bin/xrcm-sim", "up", "--nodes", nodes, "--log-dir", self.scratch,
-             *flags(options), "--", "sh", "-c", 'echo "$XRCM_SIM"; exec cat'], env=self.env)
+            [*WITHOUT_IPC_LOCK, *wrapper, tree / "bin/xrcm-sim", "up", "--nodes", nodes,
+             "--log-dir", self.scratch, *flags(options),
+             "--", "sh", "-c", 'echo "$XRCM_SIM"; exec cat'], env=self.env)
         try:
             self.dir = pathlib.Path(self._up.readline())
         except BaseException:
@@ -82,7 +90,8 @@ class Cluster:
     def __exit__(self, *_):
         self.close()
 
-    # Processes. Each of these takes env (added variables), uid (needs root), cwd, find_leaks.
+    # Processes. Each of these takes env (added variables), uid (needs root), cwd, find_leaks,
+    # and keep_ipc_lock, which leaves root its exemption from the limit on pinned memory.
 
     def spawn(self, node, *command, **how):
         """Starts a command on a node. The Process's pid is the command's own."""
@@ -114,7 +123,8 @@ class Cluster:
             self._processes.remove(process)
         return process
 
-    def _start(self, arguments, command, env=None, uid=None, cwd=None, find_leaks=True):
+    def _start(self, arguments, command, env=None, uid=None, cwd=None, find_leaks=True,
+               keep_ipc_lock=False):
         env = {**self.env, **{name: str(value) for name, value in (env or {}).items()}}
         program = command and shutil.which(command[0], path=env["PATH"])
         # The device brings the sanitizer into other people's programs; their leaks are theirs.
@@ -123,6 +133,8 @@ class Cluster:
             env["ASAN_OPTIONS"] += ":detect_leaks=0"
         user = {} if uid is None else {"user": uid, "group": uid, "extra_groups": []}
         words = [self.tree / "bin/xrcm-sim", *arguments, *(["--", *command] if command else [])]
+        if command and uid is None and not keep_ipc_lock:
+            words = WITHOUT_IPC_LOCK + words
         process = Process(words, env=env, cwd=cwd or self.scratch, **user)
         self._processes.append(process)
         return process
@@ -196,7 +208,8 @@ class Cluster:
             return self._final_logs
         files = sorted([*self.scratch.glob("n*.log"), *self.scratch.glob("sanitizer.log.*")])
         return ([(path.name, path.read_text(errors="replace")) for path in files] +
-                [("stderr of " + " ".join(process.command[1:])[:100], process.stderr)
+                [("stderr of " + " ".join(process.command).partition("xrcm-sim ")[2][:100],
+                  process.stderr)
                  for process in [self._up, *self._processes] if process.stderr])
 
     def log_tails(self):

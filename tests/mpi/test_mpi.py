@@ -48,6 +48,7 @@ def run_checks(cluster, checks, names, carried, **how):
 
 
 @pytest.mark.asan
+@pytest.mark.in_flight
 def test_any_mpi_passes_point_to_point_and_collectives(cluster, checks):
     run_checks(cluster, checks,
                ["ordering", "wildcards", "flood", "probes", "modes", "collectives", "one-sided"],
@@ -112,11 +113,12 @@ def finish_hpcc(cluster, job):
     assert "\nSuccess=1\n" in report and "\nMPIRandomAccess_Errors=0\n" in report
 
 
-def test_hpcc(cluster, full):
-    finish_hpcc(cluster, start_hpcc(cluster, 1000 if full else 400))
+def test_hpcc(roomy_cluster, full):
+    finish_hpcc(roomy_cluster, start_hpcc(roomy_cluster, 1000 if full else 400))
 
 
-def test_hpcc_while_the_daemons_are_killed_every_two_seconds(cluster, full):
+def test_hpcc_while_the_daemons_are_killed_every_two_seconds(roomy_cluster, full):
+    cluster = roomy_cluster
     kills = 0
     while kills < (20 if full else 3):  # A fast machine needs more than one run for that many.
         job = start_hpcc(cluster, 1000 if full else 500)

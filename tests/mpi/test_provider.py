@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from harness import stopped
 
+pytestmark = pytest.mark.in_flight
+
 EAGER, RENDEZVOUS = 8000, 100_000
 WARNINGS = {"FI_LOG_LEVEL": "warn", "FI_LOG_PROV": "xrcm"}
 
@@ -67,11 +69,26 @@ def receive(sender, receivers, size, count):
 @pytest.mark.asan
 @pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*"])
 def test_the_man_pages_hold(start_cluster, suites):
-    cluster = start_cluster(1)
+    cluster = start_cluster(1, no_memlock_limit=True)
     run = cluster.run("n0", "provider_test", "--gtest_brief=1", f"--gtest_filter={suites}",
                       timeout=600)
     assert int(re.search(r"PASSED +\] (\d+) tests", run.stdout)[1]) >= 20
     cluster.wait_until_empty()
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="an endpoint pins 4.6 MiB")
+def test_a_process_can_have_two_endpoints_under_the_default_memlock_limit(start_cluster):
+    start_cluster(1).run("n0", "provider_test", "--gtest_filter=Messages.GoByEveryFormOfSend")
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a message is registered whole")
+def test_a_message_can_be_larger_than_the_memlock_limit(cluster):
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1")
+    receiver.post("recv", [sender], 16 << 20)
+    receiver.begin_wait(sender)
+    sender.post("send", [receiver], 16 << 20)
+    assert sender.wait(receiver) == tally(1)
+    assert receiver.counts() == tally(1)
 
 
 def test_it_exports_only_its_entry_point(tree):
@@ -173,7 +190,8 @@ def test_receive_memory_does_not_grow_with_the_peers(cluster):
 
 @pytest.mark.asan
 @pytest.mark.parametrize("size", [EAGER, RENDEZVOUS])
-def test_a_dead_rank_fails_only_what_is_for_it(cluster, size):
+def test_a_dead_rank_fails_only_what_is_for_it(roomy_cluster, size):
+    cluster = roomy_cluster
     sender = Peer(cluster, "n0")
     before, victim, after = (Peer(cluster, "n1") for _ in range(3))
     transfer(sender, [before, victim, after], size)
@@ -204,7 +222,8 @@ def test_a_rendezvous_fails_when_either_end_dies(cluster):
     assert survivor.wait(sender, receiver) == tally(failed=2)
 
 
-def test_a_lost_acknowledgement_repeats_no_message(cluster):
+def test_a_lost_acknowledgement_repeats_no_message(roomy_cluster):
+    cluster = roomy_cluster
     sender, receivers = Peer(cluster, "n0"), [Peer(cluster, "n1"), Peer(cluster, "n1")]
     transfer(sender, receivers)
     for size, node in [(8, "n1"), (RENDEZVOUS, "n0")]:

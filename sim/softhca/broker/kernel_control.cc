@@ -40,6 +40,7 @@ Kernel::Kernel(const FabricSpec& spec, int backlog_epoll)
   CheckRange("the number of rails", spec.rails, 1, kMaxRails);
   fabric_.link = spec.link;
   fabric_.ip = spec.ip;
+  fabric_.memlock_limit = spec.memlock_limit;
   fabric_.in_flight_seed = spec.in_flight_seed;
   fabric_.rails = spec.rails;
   fabric_.pid_namespace = PidNamespace();

@@ -72,13 +72,20 @@ struct alignas(64) QpRecord {
 
 // Written by the context that holds its block.
 struct MrRecord {
+  // Whether the owner's range has lost its pages. The first time, it tells the user so.
+  [[gnu::noinline]] bool HasLost(uint64_t start, uint64_t bytes);
+
   std::atomic<uint32_t> key;  // Index << 8 | variant, or zero while free.
   uint32_t pd;
   uint32_t access;
   uint8_t variant;
+  std::atomic<bool> loss_reported;
   uint64_t iova;
   uint64_t length;
   uint64_t address;
+  // The owner's addresses at which the registered pages are no longer mapped; see MappingWatch.
+  std::atomic<uint64_t> lost_begin;
+  std::atomic<uint64_t> lost_end;
 };
 
 // A copy in progress to or from a context's memory; see RemoteMemory.
@@ -98,6 +105,7 @@ struct ContextRecord {
   std::atomic<bool> destroyed;  // By a reboot, or with its device.
   alignas(64) std::atomic<uint32_t> pds;
   std::atomic<uint32_t> mrs;
+  std::atomic<uint64_t> pinned_pages;
   alignas(64) std::atomic<uint32_t> transfers_used;
   Transfer transfers[120];
 
@@ -146,6 +154,7 @@ struct NodeRecord {
 struct FabricRecord {
   Link link;
   bool ip;
+  bool memlock_limit;
   std::optional<uint32_t> in_flight_seed;
   int rails;
   int node_count;
@@ -187,14 +196,16 @@ class Arena {
   // Checks a key as an adapter does, and gives the owner's address for `iova`; null if refused.
   char* Translate(const DeviceRecord& device, uint32_t key, uint32_t pd, uint64_t iova,
                   uint64_t length, uint32_t access) const {
-    const MrRecord* mr = Mr(device, key);
+    MrRecord* mr = Mr(device, key);
     if (mr == nullptr || mr->key.load() != key) return nullptr;
     const uint64_t offset = iova - mr->iova;
     if (mr->pd != pd || (mr->access & access) != access || offset > mr->length ||
         length > mr->length - offset) {
       return nullptr;
     }
-    return reinterpret_cast<char*>(mr->address + offset);
+    const uint64_t address = mr->address + offset;
+    if (mr->lost_end.load() != 0 && mr->HasLost(address, length)) return nullptr;
+    return reinterpret_cast<char*>(address);
   }
 
  private:

@@ -67,6 +67,9 @@ void Context::Close(Context* context) {
   const Node& node = context->node_;
   const uint32_t serial = context->serial_;
   context->retrier_.Stop();
+  // They go first, while the context's record and keys are still its own.
+  for (const auto& [key, object] : context->objects_) object->pinned.LeaveToContext();
+  context->objects_.clear();
   context->socket_ = {};
   // As with close(2), the objects are gone on return unless the descriptor has a copy.
   const Reply reply = node.Ask({.op = Op::kAwaitClose, .number = serial});

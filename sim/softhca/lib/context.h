@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "sim/softhca/common/wire.h"
+#include "sim/softhca/lib/locked_memory.h"
 #include "sim/softhca/lib/node.h"
 #include "sim/softhca/lib/remote_memory.h"
 #include "sim/softhca/lib/retrier.h"
@@ -29,6 +30,8 @@ class Object {
 
   // Names this object in an event.
   virtual void Fill(ibv_async_event& /*event*/) {}
+
+  PinnedPages pinned;
 
  private:
   friend class Context;

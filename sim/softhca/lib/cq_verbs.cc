@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "sim/softhca/lib/cq.h"
+#include "sim/softhca/lib/queue_sizes.h"
 
 namespace softhca {
 namespace {
@@ -59,12 +60,18 @@ ibv_cq_ex* CreateCq(ibv_context* verbs, ibv_cq_init_attr_ex* init) {
     return NullWith(EINVAL);
   }
   const int order = std::bit_width(init->cqe);
+  if (const int error = context.CheckUsable()) return NullWith(error);
+  PinnedPages ring;
+  if (const int error = ring.PinQueue(context.arena(), context.record(), kCqEntryBytes << order)) {
+    return NullWith(error);
+  }
   const Reply reply = context.Command(
       {.op = Op::kCreateCq, .handle = channel != nullptr ? channel->handle : 0, .value = order});
   if (reply.error != 0) return NullWith(reply.error);
 
   const uint32_t capacity = (1U << order) - 1;
   auto cq = std::make_unique<Cq>(context, reply.page, capacity);
+  cq->pinned = std::move(ring);
   cq->context = verbs;
   cq->channel = channel;
   cq->cq_context = init->cq_context;

@@ -251,7 +251,7 @@ void ibv_ack_async_event(ibv_async_event* event) {
   }
 }
 
-// Nothing is pinned, so a fork needs no preparation.
+// Since Linux 5.12, a fork leaves pinned pages with the parent.
 int ibv_fork_init() { return 0; }
 ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
 

@@ -1,7 +1,11 @@
 #include "sim/softhca/lib/domains.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+
+#include <optional>
+
+#include "sim/softhca/lib/mapping_watch.h"
+#include "sim/softhca/lib/pinnable.h"
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
@@ -9,19 +13,9 @@
 namespace softhca {
 namespace {
 
-struct Mr : Object, ibv_mr {};
-
-// Whether an adapter could pin the range. Only its ends are faulted in, which keeps this cheap.
-bool CanPin(void* address, size_t length, bool write) {
-  const auto start = reinterpret_cast<uintptr_t>(address);
-  const uintptr_t page_mask = ~uintptr_t(getpagesize() - 1);
-  const auto page_of = [=](uintptr_t byte) { return reinterpret_cast<void*>(byte & page_mask); };
-  if (msync(page_of(start), (start & ~page_mask) + length, MS_ASYNC) != 0) return false;
-  static const bool can_populate = madvise(nullptr, 0, MADV_POPULATE_READ) == 0;  // Linux 5.14.
-  const int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-  return !can_populate || (madvise(page_of(start), 1, advice) == 0 &&
-                           madvise(page_of(start + length - 1), 1, advice) == 0);
-}
+struct Mr : Object, ibv_mr {
+  std::optional<MappingWatch> watch;
+};
 
 ibv_xrcd* OpenXrcd(ibv_context* verbs, ibv_xrcd_init_attr* attr) {
   constexpr uint32_t kRequired = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
@@ -91,7 +85,14 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova
       start + length <= start || (start ^ iova) % getpagesize() != 0) {
     return NullWith(EINVAL);
   }
-  if (!CanPin(address, length, writable)) return NullWith(EFAULT);
+  auto mr = std::make_unique<Mr>();
+  if (const int error = mr->pinned.PinRange(context.arena(), context.record(), start, length)) {
+    return NullWith(error);
+  }
+  const AddressRange pages = AddressRange{start, start + length}.WholePages();
+  const Pinnable kind =
+      FaultIn(pages.begin, pages.end, writable || (access & IBV_ACCESS_MW_BIND) != 0);
+  if (kind == Pinnable::kRefused) return NullWith(EFAULT);
   const uint32_t index = context.TakeMrIndex();
   if (index == 0) return NullWith(ENOMEM);
 
@@ -101,11 +102,13 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova
   record.iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova;
   record.length = length;
   record.address = start;
+  record.lost_begin = record.lost_end = 0;
+  record.loss_reported = false;
   const uint32_t key = index << 8 | ++record.variant;
   record.key = key;
   ++context.record().mrs;
 
-  auto mr = std::make_unique<Mr>();
+  mr->watch.emplace(record, context.remote_memory(), kind == Pinnable::kShared);
   static_cast<ibv_mr&>(*mr) = {pd->context, pd, address, length, index, key, key};
   return context.Keep(std::move(mr), 0, {static_cast<Pd*>(pd)});
 }
@@ -124,6 +127,7 @@ int ibv_dereg_mr(ibv_mr* verbs) {
   if (const int error = context.CheckUsable()) return Result(error);
   context.remote_memory().Revoke(
       context.arena().Mr(context.device(), mr.handle << 8)->key.exchange(0));
+  mr.watch.reset();
   context.GiveMrIndex(mr.handle);
   --context.record().mrs;
   context.Erase(mr);

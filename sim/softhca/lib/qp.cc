@@ -80,6 +80,9 @@ ibv_qp* CreateWorkQp(ibv_context* verbs, ibv_qp_init_attr_ex& init) {
   const bool owns_queue = rc && srq == nullptr;
 
   auto qp = std::make_unique<WorkQp>();
+  if (const int error = qp->pinned.PinQueue(context.arena(), context.record(), sizes->ring_bytes)) {
+    return NullWith(error);
+  }
   qp->cap = sizes->cap;
   const uint32_t depth = qp->cap.max_recv_wr;
   Request request = {.op = Op::kCreateQp,

@@ -17,8 +17,9 @@ Copied CopyFailure(const ContextRecord& owner, int error) {
   if (error == ESRCH || owner.Ended()) return Copied::kGone;
   if (error == ENOKEY) return Copied::kRefused;
   Warn("cannot reach the registered memory of process %d: %s. %s", owner.pid, std::strerror(error),
-       error == EPERM ? "Both ends must be able to open /proc/self/mem"
-                      : "Memory is not pinned here, so it must stay mapped while it is registered");
+       error == EPERM
+           ? "Both ends must be able to open /proc/self/mem"
+           : "Memory is not really pinned here, so it must stay accessible while it is registered");
   return Copied::kFailed;
 }
 

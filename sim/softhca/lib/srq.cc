@@ -30,6 +30,10 @@ ibv_srq* CreateSrq(ibv_context* verbs, ibv_srq_init_attr_ex* init) {
   if (const int error = context.retrier().Start()) return NullWith(error);
 
   auto srq = std::make_unique<Srq>();
+  if (const int error =
+          srq->pinned.PinQueue(context.arena(), context.record(), sizes->ring_bytes)) {
+    return NullWith(error);
+  }
   const uint32_t depth = sizes->attr.max_wr;
   Request request = {.op = Op::kCreateSrq,
                      .pd = init->pd->handle,

@@ -25,6 +25,7 @@ class Fabric : public testing::Test {
             "make a directory");
     setenv(softhca::kSocketVariable, socket().c_str(), 1);
     SetNodes(2);
+    spec_.memlock_limit = false;  // One process plays many nodes.
   }
   ~Fabric() override {
     unlink(socket().c_str());
