@@ -15,12 +15,13 @@ from .wait import DEADLINE, wait_until
 class Process:
     """Its output is collected as it comes, so it never blocks on a full pipe.
 
-    `stdout` and `stderr` are all that it has written so far.
+    `stdout` and `stderr` are all that it has written so far. `popen` starts it; the guest has one
+    of its own.
     """
 
-    def __init__(self, command, **popen_options):
+    def __init__(self, command, popen=subprocess.Popen, **popen_options):
         self.command = [str(word) for word in command]
-        self._popen = subprocess.Popen(
+        self._popen = popen(
             self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
             text=True, errors="replace", **popen_options)
         self.pid = self._popen.pid
@@ -115,17 +116,27 @@ class Process:
         return self.returncode
 
 
+class HostPid(int):
+    """What stopped() needs of a process. A guest's pid has the same methods."""
+
+    def send_signal(self, number):
+        os.kill(self, number)
+
+    def thread_stats(self):
+        return [task.read_text() for task in pathlib.Path(f"/proc/{self}/task").glob("*/stat")]
+
+
 @contextlib.contextmanager
 def stopped(*pids):
     """Keeps processes stopped, from the moment that each of their threads is."""
     def is_stopped(pid):
-        return all(task.read_text().rpartition(")")[2].split()[0] == "T"
-                   for task in pathlib.Path(f"/proc/{pid}/task").glob("*/stat"))
+        return all(stat.rpartition(")")[2].split()[0] == "T" for stat in pid.thread_stats())
+    pids = [HostPid(pid) if isinstance(pid, int) else pid for pid in pids]
     try:
         for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
+            pid.send_signal(signal.SIGSTOP)
             wait_until(lambda: is_stopped(pid), f"process {pid} to stop")
         yield
     finally:
         for pid in pids:
-            os.kill(pid, signal.SIGCONT)
+            pid.send_signal(signal.SIGCONT)

@@ -7,6 +7,8 @@ import re
 
 import pytest
 
+from steps import outcomes
+
 pytestmark = pytest.mark.xdist_group("vm")
 
 
@@ -50,13 +52,9 @@ def test_a_device_without_xrc_is_named(rxe):
 
 
 def test_the_conformance_tests_without_xrc_give_the_same_answers_as_on_softhca(rxe, start_cluster):
-    def outcomes(output):
-        found = re.findall(r"^\[ +(OK|FAILED|SKIPPED) +\] (\S+?),? .*ms\)$", output, re.MULTILINE)
-        return {name: outcome for outcome, name in found}
-
     portable = "--gtest_filter=-*Xrc*:*Mlx*"
     simulated = start_cluster(1, link="roce", no_daemons=True).run(
         "n0", "verbs_conformance", portable).stdout
     assert set(outcomes(simulated).values()) == {"OK"}
-    real = rxe.run(f"verbs_conformance '{portable}' --gtest_color=no")
+    real = rxe.run(f"verbs_conformance '{portable}'")
     assert outcomes(real) == outcomes(simulated)

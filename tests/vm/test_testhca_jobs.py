@@ -1,0 +1,89 @@
+"""Jobs of an ordinary user on testhca, under the packaged units, while things go wrong."""
+
+import pytest
+import test_outages as outages
+from harness import Rank
+
+from guest import DEADLINE, AllToAll
+from guest.job import DOMAIN
+from steps import DPKG, assert_on_libmlx5, assert_ordinary
+
+pytestmark = pytest.mark.xdist_group("vm")
+
+FAILED_START = """
+    cp /etc/xrcm/xrcmd.toml /tmp/good.toml
+    echo 'colour = 1' >>/etc/xrcm/xrcmd.toml
+    if systemctl restart xrcmd; then exit 1; fi
+    cp /tmp/good.toml /etc/xrcm/xrcmd.toml"""
+UPGRADE = f"{DPKG} --force-confold --install /share/packages/{{xrcm,libxrcm0}}_*.deb"
+
+
+def all_qps(nodes):
+    return {(node, kind): nodes.qps(node, kind)
+            for node in nodes.nodes for kind in ("send_qps", "recv_qps")}
+
+
+def assert_undisturbed(job, qps):
+    job.wait_for_traffic()
+    assert all_qps(job.nodes) == qps
+    # A repair would hide a store that lost the QPs, and would get the same numbers again. The
+    # ranks report one, and the job fails on a request that was not delivered.
+    assert all("rank " not in rank.stderr for rank in job.ranks)
+
+
+def test_the_main_job_survives_kills_restarts_a_rotation_a_failed_start_and_an_upgrade(nodes):
+    guest = nodes.guest
+    job = AllToAll(nodes, ranks_per_node=2)
+    qps = all_qps(nodes)
+    assert [len(numbers) for numbers in qps.values()] == [4] * 4
+    assert_ordinary(guest, job.ranks[0].pid)
+    for pid in (job.ranks[0].pid, nodes.serving_pid("n0")):
+        assert_on_libmlx5(guest, pid)
+    socket_lives = "systemctl show -p InvocationID xrcmd{,-handover}.socket"
+    sockets = guest.run(socket_lives)
+
+    # Only a rotation frees a QP that the daemon adopted, and it moves the job's four as it does.
+    extra = Rank(nodes, "n0", domain=DOMAIN)
+    qpn = extra.create_rcv_qp()
+    nodes.kill_daemon("n0")
+    assert nodes.qps("n0", "recv_qps") == sorted([*qps["n0", "recv_qps"], qpn])
+    assert nodes.metrics("n0")["xrcm_rotations_total"] == 0
+    extra.unreg_rcv_qp(qpn=qpn)
+    guest.wait_until(lambda: nodes.metrics("n0")["xrcm_rotations_total"] == 1, "a rotation")
+    assert_undisturbed(job, qps)
+    extra.exit()
+
+    for disrupt in (lambda: nodes.kill_daemon("n0"),
+                    lambda: nodes.restart_daemon("n1"),
+                    lambda: nodes.kill_daemon("n1"),
+                    lambda: nodes.replace_daemon("n0", FAILED_START),
+                    lambda: nodes.replace_daemon("n0", UPGRADE)):
+        disrupt()
+        assert_undisturbed(job, qps)
+    assert guest.run(socket_lives) == sockets
+
+    totals = job.finish()
+    assert (totals["send_qps"], totals["recv_qps"]) == (8, 8)
+    assert totals["rdma_checks"] > 0 and totals["atomic_checks"] > 0
+
+
+@pytest.fixture
+def cabled(nodes):
+    """A test that fails with a cable out must not fail the next one."""
+    yield nodes
+    for node in nodes.nodes:
+        nodes.fault("port-up", node)
+
+
+@pytest.mark.parametrize("where", ["n0", "n1"])
+def test_a_pulled_cable_gives_events_true_verdicts_and_a_repair(cabled, where):
+    outages.test_a_port_that_goes_down_and_up_gives_events_and_a_repair(cabled, where)
+
+
+def test_the_main_job_does_not_hide_a_pulled_cable(cabled):
+    """It posts nothing twice, so the first request of unknown fate ends it."""
+    job = AllToAll(cabled, ranks_per_node=1)
+    cabled.fault("port-down", "n1")
+    assert [rank.wait(DEADLINE) for rank in job.ranks] == [1, 1]
+    assert any("unknown" in rank.stderr for rank in job.ranks)
+    cabled.fault("port-up", "n1")
