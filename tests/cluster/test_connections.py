@@ -147,6 +147,9 @@ def test_a_receive_is_not_taken_for_a_request_when_a_qp_number_is_reused(cluster
     destination = sender.reach(address)
     qpn = sender.query_qp()["dest_qp_num"]
     sender.post(destination=destination, requests=[{"length": length}])
+    # The sender does not poll, since a repair would take the QP number.
+    cluster.wait_until(lambda: sender.query_qp()["qp_state"] == v.ERR
+                       or cluster.status("n1")["delivered_bytes"], "the request to arrive")
     sender.exit()
     cluster.wait_for_objects("n1", recv_qps=0)
 

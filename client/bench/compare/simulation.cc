@@ -59,14 +59,13 @@ class Child {
 Json Simulate(const Simulation& simulation) {
   unsetenv("XRCM_SIM");  // Or the ranks would join that cluster.
   Hub hub;
-  // Without relays, the daemons talk to each other as they do on a real network.
-  std::vector<std::string> command = {"xrcm-sim",
-                                      "run",
-                                      "--direct",
-                                      "--kill-on-failure",
-                                      "--nodes=" + std::to_string(simulation.nodes),
-                                      "--ranks-per-node",
-                                      std::to_string(simulation.ranks_per_node)};
+  // Without relays, the daemons talk to each other as they do on a real network. The RC
+  // baseline pins a ring for each pair of ranks, which is more than `ulimit -l` allows by default.
+  std::vector<std::string> command = {
+      "xrcm-sim",           "run",
+      "--direct",           "--kill-on-failure",
+      "--no-memlock-limit", "--nodes=" + std::to_string(simulation.nodes),
+      "--ranks-per-node",   std::to_string(simulation.ranks_per_node)};
   command.insert(command.end(), simulation.flags.begin(), simulation.flags.end());
   command.push_back("--");
   command.insert(command.end(), simulation.wrapper.begin(), simulation.wrapper.end());

@@ -62,6 +62,7 @@ int EffectiveMask(ibv_qp_type type, int mask) {
 int CheckModify(FabricRecord& fabric, const DeviceRecord& device, const QpRecord& qp,
                 const ibv_qp_attr& attr, int mask) {
   const auto has = [mask](int bit) { return (mask & bit) != 0; };
+  if (has(~(2 * IBV_QP_DEST_QPN - 1))) return EOPNOTSUPP;  // Past the standard bits.
   const auto state = static_cast<ibv_qp_state>(qp.status.load().state);
   if (has(IBV_QP_CUR_STATE) && attr.cur_qp_state != state) return EINVAL;
   const std::optional<Masks> masks = Transition(state, has(IBV_QP_STATE) ? attr.qp_state : state);

@@ -15,6 +15,11 @@ TEST_F(Mlx, RefusesToDrainASendQueue) {
   EXPECT_EQ(Move(link.Connect().sender, IBV_QPS_SQD), EINVAL);
 }
 
+TEST_F(Mlx, AnUndefinedMaskBitIsNotSupported) {
+  Link link(a_, b_, IBV_QPT_RC);
+  EXPECT_EQ(Move(link.sender, IBV_QPS_RESET, {}, IBV_QP_STATE | 1 << 30), EOPNOTSUPP);
+}
+
 TEST_F(Mlx, NoReadDepthSilentlyTurnsReadsOff) {
   Link link(a_, b_, IBV_QPT_RC);
   link.Connect({}, [](ibv_qp_attr& attr) { attr.max_dest_rd_atomic = 0; });
@@ -108,6 +113,16 @@ TEST_F(MlxXrc, TheFirstPacketInRtrRaisesCommEstOnce) {
     const ibv_async_event event = NextEvent(b_.context, /*with_established=*/true);
     EXPECT_EQ(std::pair(event.event_type, event.element.qp), std::pair(type, link.receiver));
   }
+}
+
+TEST_F(MlxXrc, AReceiveQpThatGoesToErrRaisesTheLastWqeEventOnce) {
+  Link link(a_, b_, IBV_QPT_XRC_SEND);
+  link.Connect();
+  for (int i = 0; i < 2; ++i) ASSERT_EQ(Move(link.receiver, IBV_QPS_ERR), 0);
+  const ibv_async_event event = NextEvent(b_.context);
+  EXPECT_EQ(std::pair(event.event_type, event.element.qp),
+            std::pair(IBV_EVENT_QP_LAST_WQE_REACHED, link.receiver));
+  EXPECT_FALSE(Readable(b_.context->async_fd));
 }
 
 TEST_F(MlxXrc, AFreedSrqNumberComesBackAtOnceAndTakesAStaleSendersMessage) {
