@@ -26,9 +26,8 @@ def measure(cluster, *arguments):
     return json.loads(cluster.run_job("xrcm-bench", *arguments, "--seconds", 0.1, "--json").stdout)
 
 
-@pytest.mark.parametrize("size", [8, 100_000])
-def test_latency_and_rate_count_messages_that_the_device_carried(start_cluster, size):
-    cluster = start_cluster(2, no_memlock_limit=True)
+@pytest.mark.parametrize("size", [8, 100_000, 3_000_000])
+def test_latency_and_rate_count_messages_that_the_device_carried(cluster, size):
     latency = measure(cluster, "latency", "--bytes", size)
     assert 0 < latency["min_us"] <= latency["median_us"] <= latency["p99_us"]
     rate = measure(cluster, "rate", "--bytes", size)

@@ -3,6 +3,8 @@
 // its last message and reports to rank 0, and none exits until rank 0 has heard from all.
 #include "client/bench/job/alltoall.h"
 
+#include <sys/resource.h>
+
 #include <csignal>
 #include <cstring>
 #include <set>
@@ -25,6 +27,7 @@ constexpr size_t kSendsInFlight = 128;
 constexpr uint64_t kRoundsAhead = 2;
 // Past this, a queue may run empty, which only makes its senders retry.
 constexpr uint32_t kMaxReceives = 1024;
+constexpr uint32_t kMinReceives = 64;
 constexpr uint64_t kRoundsPerCheck = 16;
 constexpr double kProgressSeconds = 2;
 constexpr int kMaxComplaints = 5;
@@ -42,6 +45,15 @@ T FromBytes(std::span<const std::byte> bytes) {
   T value;
   std::memcpy(&value, bytes.data(), sizeof(T));
   return value;
+}
+
+// Most of the locked-memory limit is left for the rings of the connections.
+uint32_t ReceivesFor(const Layout& layout) {
+  rlimit limit{};
+  CheckSystem(getrlimit(RLIMIT_MEMLOCK, &limit), "read the locked-memory limit");
+  const uint64_t fit =
+      std::max<uint64_t>(limit.rlim_cur / 4 / MessageBytes(kMaxPayload), kMinReceives);
+  return std::min<uint64_t>({(2 * kRoundsAhead + 1) * layout.size(), kMaxReceives, fit});
 }
 
 void PrintTotals(const Layout& layout, const Counts& totals, double seconds, bool json) {
@@ -78,8 +90,7 @@ class AllToAll {
       : layout_(layout),
         options_(options),
         member_(layout, {.domain = {.timeout = options.timeout},
-                         .receives = std::min<uint32_t>((2 * kRoundsAhead + 1) * layout.size(),
-                                                        kMaxReceives),
+                         .receives = ReceivesFor(layout),
                          .message_bytes = MessageBytes(kMaxPayload)}),
         job_(Checksum(std::as_bytes(std::span(member_.domain.name())))),
         outbox_(member_.domain.pd(), kSendsInFlight, MessageBytes(kMaxPayload)),

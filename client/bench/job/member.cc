@@ -7,7 +7,8 @@ namespace xrcm::bench {
 Member::Member(const Layout& layout, const MemberOptions& options)
     : layout(layout),
       domain(Domain::Open(options.domain).value()),
-      inbox(domain.pd(), options.receives, options.message_bytes),
+      inbox(domain.pd(), std::min<size_t>(options.receives, options.most_buffers),
+            options.message_bytes),
       queue(domain.CreateQueue({.depth = options.receives}).value()),
       endpoint(domain.CreateEndpoint(options.endpoint).value()) {
   if (domain.node() != layout.NodeOf(layout.rank)) {
@@ -15,7 +16,7 @@ Member::Member(const Layout& layout, const MemberOptions& options)
                              ", but its daemon is that of " + std::string(domain.node()) +
                              ". Ranks must fill the nodes in blocks (srun --distribution=block)");
   }
-  for (size_t slot = 0; slot < inbox.slots(); ++slot) PostReceive(slot);
+  for (size_t slot = 0; slot < options.receives; ++slot) PostReceive(slot);
 }
 
 std::vector<Destination> Member::ConnectToAll() {

@@ -2,6 +2,7 @@
 #ifndef CLIENT_BENCH_JOB_MEMBER_H_
 #define CLIENT_BENCH_JOB_MEMBER_H_
 
+#include <algorithm>
 #include <chrono>
 #include <string>
 #include <vector>
@@ -17,6 +18,8 @@ struct MemberOptions {
   uint32_t receives = 0;
   size_t message_bytes = 0;
   EndpointOptions endpoint;
+  // Receives past this many share the last buffer, for a job that does not read its messages.
+  size_t most_buffers = SIZE_MAX;
 };
 
 class Member {
@@ -27,7 +30,9 @@ class Member {
   Address AddressOf(uint32_t rank) const { return {layout.NodeOf(rank), rank}; }
   // Resolves every rank, itself too, and connects.
   std::vector<Destination> ConnectToAll();
-  void PostReceive(uint64_t slot) { queue.PostReceive(slot, inbox.Element(slot)).value(); }
+  void PostReceive(uint64_t slot) {
+    queue.PostReceive(slot, inbox.Element(std::min<size_t>(slot, last_buffer_))).value();
+  }
   // False means "poll, then try again". Other errors are thrown.
   bool TryPost(Destination to, ibv_send_wr* requests, ibv_send_wr** rest = nullptr) {
     const int code = endpoint.Post(to, requests, rest);
@@ -46,6 +51,9 @@ class Member {
   Buffer inbox;
   Queue queue;
   Endpoint endpoint;
+
+ private:
+  const size_t last_buffer_ = inbox.slots() - 1;
 };
 
 }  // namespace xrcm::bench

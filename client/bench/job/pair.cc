@@ -12,15 +12,19 @@ namespace {
 constexpr double kWarmUpShare = 0.1;
 constexpr size_t kMaxSamples = 1 << 20;
 constexpr uint32_t kSignalEvery = 16;
+// Well within the 8 MiB that an ordinary user may lock.
+constexpr size_t kInboxBytes = 2 << 20;
 
 // Both ends of a conversation. An empty message ends it.
 class Pair {
  public:
   Pair(const Layout& layout, const PairOptions& options, uint32_t receives)
       : options_(options),
-        member_(RequireTwo(layout), {.domain = {.timeout = options.timeout},
-                                     .receives = receives,
-                                     .message_bytes = options.bytes}),
+        member_(RequireTwo(layout),
+                {.domain = {.timeout = options.timeout},
+                 .receives = receives,
+                 .message_bytes = options.bytes,
+                 .most_buffers = std::max<size_t>(kInboxBytes / options.bytes, 1)}),
         outbox_(member_.domain.pd(), 1, options.bytes),
         max_inline_(member_.endpoint.options().max_inline) {
     member_.queue.Publish(layout.rank).value();
