@@ -23,6 +23,7 @@ struct Endpoint::Step {
   ConnectionRequest request;
   Grant grant;
   verbs::SendQp qp;
+  RingSize depth;
   Status outcome;
 };
 
@@ -116,11 +117,16 @@ void Endpoint::StartConnects() {
 
 void Endpoint::CreateQps(const Steps& steps, Deadline deadline) {
   Offload([this, steps, deadline] {
-    const verbs::SendQpOptions sizes = SendQpSizes(options_);
+    const auto create = [this](uint32_t depth) {
+      xrcm_endpoint_options sizes = options_;
+      sizes.depth = depth;
+      return verbs::SendQp::Create(domain_.context(), pd_, cq_, SendQpSizes(sizes));
+    };
     std::vector<Ticket> tickets;
     std::vector<ConnectionRequest> requests;
     for (Step& step : *steps) {
-      Result<verbs::SendQp> qp = verbs::SendQp::Create(domain_.context(), pd_, cq_, sizes);
+      step.depth = RingSize(depths_, SendEntryBytes(options_));
+      Result<verbs::SendQp> qp = step.depth.Make(create);
       if (!qp) {
         step.outcome = qp.error();
         continue;
@@ -168,6 +174,7 @@ void Endpoint::OnQpCreated(Step& step) {
   Connection& connection = *step.ticket.connection;
   if (!step.ticket.current()) return Discard(std::move(step.qp));
   connection.send_qp = std::move(step.qp);
+  connection.depth = std::move(step.depth);
   if (!step.outcome) return OnAttemptFailed(connection, step.outcome.error());
   if (connection.grant) to_finish_.push_back(step.ticket);
 }
@@ -200,7 +207,7 @@ void Endpoint::OnQpReady(Step& step) {
         connection, {error.code, error.message + ". The path is " + step.grant.path_description +
                                      "; try `xrcctl peer ping`"});
   }
-  connection.ring.Reset(options_.depth + 1);
+  connection.ring.Reset(connection.depth.entries() + 1);
   by_qpn_.Insert(Value(connection.send_qp.qpn()), &connection);
   connection.qp = connection.send_qp.get();
   connection.state = Connection::State::kOpen;
@@ -239,6 +246,7 @@ void Endpoint::Drop(Connection& connection) {
   connection.ring.Reset(0);
   Settle(connection);
   connection.grant.reset();
+  connection.depth = {};
   Discard(std::move(connection.send_qp));
   if (!lost_ && connection.state != Connection::State::kWanted) {
     to_disconnect_.push_back(IdOf(connection));

@@ -12,6 +12,7 @@
 
 #include "client/lib/messages.h"
 #include "client/lib/ring.h"
+#include "client/lib/ring_size.h"
 #include "verbs_core/qp.h"
 
 struct xrcm_destination {};
@@ -99,6 +100,8 @@ struct Connection : Lane {
   // Empty while the worker has it.
   verbs::SendQp send_qp;
   verbs::Qpn send_qpn{};
+  // The requests that this QP may have in flight.
+  RingSize depth;
   std::optional<Grant> grant;
   // The CQ entries that it has been allowed.
   size_t reserved = 0;

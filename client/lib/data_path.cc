@@ -172,7 +172,8 @@ void Endpoint::Settle(Connection& connection) {
 size_t Endpoint::MakeRoom(Connection& connection, size_t wanted) {
   Settle(connection);
   const size_t held = connection.ring.size();
-  if (held >= options_.depth) return 0;
+  const size_t depth = connection.depth.entries();
+  if (held >= depth) return 0;
   const size_t entries = options_.cq_entries;
   if (reserved_ >= entries ||
       (2 * reserved_ >= entries && ++posts_since_recount_ >= kPostsBetweenRecounts)) {
@@ -181,7 +182,7 @@ size_t Endpoint::MakeRoom(Connection& connection, size_t wanted) {
       if (other.reserved != 0) Settle(other);
     }
   }
-  return std::min({wanted, options_.depth - held, entries - std::min(entries, reserved_)});
+  return std::min({wanted, depth - held, entries - std::min(entries, reserved_)});
 }
 
 // Opens the fast path for the next run of slots.
@@ -190,8 +191,9 @@ void Endpoint::Allow(Connection& connection) {
   Ring& ring = connection.ring;
   const size_t half = options_.cq_entries / 2;
   if (reserved_ + 2 > half) return;
-  const size_t run = std::min({size_t{options_.depth / 2}, options_.depth - ring.size(),
-                               ring.until_wrap(), half - reserved_ - 1});
+  const size_t depth = connection.depth.entries();
+  const size_t run =
+      std::min({depth / 2, depth - ring.size(), ring.until_wrap(), half - reserved_ - 1});
   ring.limit += run;
   connection.reserved += run + 1;
   reserved_ += run + 1;

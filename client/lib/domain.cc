@@ -13,6 +13,7 @@ namespace xrcm::client {
 namespace {
 
 constexpr Milliseconds kRecheckPause{1000};
+constexpr int kLooksForRemoval = 60;
 
 std::string OptionOrVariable(const char* option, const char* variable) {
   return option != nullptr && *option != '\0' ? option : Environment(variable);
@@ -316,14 +317,17 @@ void Domain::OnClientLost(const Error& reason) {
   const std::lock_guard lock(mutex_);
   if (!std::exchange(known_to_daemon_, false)) return;
   Lose(reason.message);
-  if (on_callers_context_) worker_.Run([this] { LookForRemoval(); });
+  if (on_callers_context_) worker_.Run([this] { LookForRemoval(kLooksForRemoval); });
 }
 
 // The kernel takes a device from one context after another, and may reach the daemon's first.
-void Domain::LookForRemoval() {
-  if (!context_.Removed()) return worker_.After(kRecheckPause, [this] { LookForRemoval(); });
-  const std::lock_guard lock(mutex_);
-  LoseDevice();
+void Domain::LookForRemoval(int looks) {
+  if (context_.Removed()) {
+    const std::lock_guard lock(mutex_);
+    LoseDevice();
+  } else if (looks > 1) {
+    worker_.After(kRecheckPause, [this, looks] { LookForRemoval(looks - 1); });
+  }
 }
 
 void Domain::Lose(const std::string& reason) {

@@ -73,7 +73,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void RecheckLater(const std::string* node);
   bool ReadDeviceEvents();
   // For a caller's context, whose events the library does not see. On the worker's thread.
-  void LookForRemoval();
+  void LookForRemoval(int looks);
   // These two need the lock.
   void Lose(const std::string& reason);
   void LoseDevice();

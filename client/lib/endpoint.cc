@@ -9,11 +9,19 @@
 namespace xrcm::client {
 namespace {
 
-// With the entry that the library keeps for itself, a power of two, as devices like it.
-constexpr uint32_t kDefaultEndpointDepth = 255;
+// With the entry that the library keeps for itself, these fill rings of 128, 8 and 4 KiB on mlx5.
+constexpr RingSize::Choices kDefaultDepths{255, 24, 11};
 constexpr uint32_t kDefaultInlineBytes = 64;
-constexpr uint32_t kDefaultCqEntries = 4096;
+constexpr RingSize::Choices kDefaultCqEntries{4096, 1023, 255};
+constexpr size_t kCqEntryBytes = 64;
 constexpr Milliseconds kShortestAbsence{100};
+
+// For a CQ of the endpoint's own. It does not shrink below a depth that the caller has asked for.
+RingSize::Choices CqChoices(const xrcm_endpoint_options& asked) {
+  if (asked.cq_entries != 0) return RingSize::Choices::Exactly(asked.cq_entries);
+  const auto [full, reduced, least] = kDefaultCqEntries;
+  return {full, std::clamp(asked.depth, reduced, full), std::clamp(asked.depth, least, full)};
+}
 
 }  // namespace
 
@@ -31,14 +39,20 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
                  "own thread needs; unset it"};
   }
   XRCM_RETURN_IF_ERROR(domain.Alive());
-  if (options.depth == 0) options.depth = kDefaultEndpointDepth;
+  RingSize cq_size =
+      options.cq == nullptr ? RingSize(CqChoices(options), kCqEntryBytes) : RingSize();
+  const RingSize::Choices depths =
+      options.depth == 0 ? kDefaultDepths : RingSize::Choices::Exactly(options.depth);
+  options.depth = depths.full;
   if (options.max_sge == 0) options.max_sge = 1;
   if (options.max_inline == 0) options.max_inline = kDefaultInlineBytes;
-  if (options.cq_entries == 0) {
-    options.cq_entries = options.cq == nullptr ? kDefaultCqEntries : (options.cq->cqe + 1) / 2;
-  }
   XRCM_ASSIGN_OR_RETURN(verbs::Pd pd, domain.ChoosePd(options.pd));
-  XRCM_ASSIGN_OR_RETURN(verbs::Cq cq, domain.ChooseCq(options.cq, options.cq_entries));
+  XRCM_ASSIGN_OR_RETURN(verbs::Cq cq, cq_size.Make([&](uint32_t entries) {
+    return domain.ChooseCq(options.cq, entries);
+  }));
+  if (options.cq_entries == 0) {
+    options.cq_entries = options.cq == nullptr ? cq_size.entries() : (options.cq->cqe + 1) / 2;
+  }
   if (options.cq_entries > static_cast<uint32_t>(cq.depth())) {
     return Error{EINVAL, "create endpoint: cq_entries is " + std::to_string(options.cq_entries) +
                              ", but the CQ holds " + std::to_string(cq.depth())};
@@ -47,6 +61,8 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
   options.pd = pd.get();
   options.cq = cq.get();
   std::unique_ptr<Endpoint> endpoint(new Endpoint(domain, options, std::move(pd), std::move(cq)));
+  endpoint->cq_size_ = std::move(cq_size);
+  endpoint->depths_ = depths;
   XRCM_ASSIGN_OR_RETURN(endpoint->number_, domain.AddEndpoint(*endpoint));
   return endpoint;
 }

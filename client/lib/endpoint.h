@@ -30,7 +30,8 @@ class Endpoint final : public xrcm_endpoint {
   // endpoint.cc: its life, and running its tasks.
   static Result<std::unique_ptr<Endpoint>> Create(Domain& domain, xrcm_endpoint_options options);
   ~Endpoint();
-  // These two are safe from any thread.
+  // These three are safe from any thread.
+  bool cq_shrunk() const { return cq_size_.shrunk(); }
   const xrcm_endpoint_options& options() const { return options_; }
   Mailbox& mailbox() { return *mailbox_; }
   void OnDomainLost(const Error& error);
@@ -159,6 +160,8 @@ class Endpoint final : public xrcm_endpoint {
   uint32_t number_ = 0;
   verbs::Pd pd_;
   verbs::Cq cq_;
+  RingSize cq_size_;  // Empty for the caller's CQ.
+  RingSize::Choices depths_{};
 
   std::unordered_map<std::string, Connection> connections_;
   std::list<Destination> destinations_;

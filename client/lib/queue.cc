@@ -22,6 +22,11 @@ Result<std::unique_ptr<Queue>> Queue::Create(Domain& domain, const xrcm_queue_op
   const verbs::Context& context = domain.context();
   XRCM_RETURN_IF_ERROR(
       verbs::CheckSize(context, "queue depth", sizes.depth, context.limits().max_srq_wr));
+  if (const Endpoint* owner = domain.EndpointOn(options.cq); owner && owner->cq_shrunk()) {
+    return Error{ENOMEM,
+                 "create queue: the endpoint's CQ was made small to fit `ulimit -l`, and has no "
+                 "room for receives. Raise that limit, or give the queue another CQ"};
+  }
   std::unique_ptr<Queue> queue(new Queue(domain));
   XRCM_ASSIGN_OR_RETURN(const verbs::Pd pd, domain.ChoosePd(options.pd));
   XRCM_ASSIGN_OR_RETURN(queue->cq_, domain.ChooseCq(options.cq, sizes.depth));

@@ -1,5 +1,6 @@
 #include "client/lib/send_sizes.h"
 
+#include <algorithm>
 #include <string>
 
 namespace xrcm::client {
@@ -44,6 +45,13 @@ class Trials {
 verbs::SendQpOptions SendQpSizes(const xrcm_endpoint_options& options) {
   // One more entry than the caller's depth, for Endpoint::RequestCompletion.
   return {options.depth + 1, options.max_sge, options.max_inline};
+}
+
+// As in libmlx5, whose requests are the largest.
+size_t SendEntryBytes(const xrcm_endpoint_options& options) {
+  constexpr size_t kHeaders = 212, kBlock = 64;
+  const size_t data = std::max<size_t>(options.max_inline, options.max_sge * sizeof(ibv_sge));
+  return (kHeaders + data + kBlock - 1) / kBlock * kBlock;
 }
 
 Status CheckSendQpSizes(const verbs::Context& context, const verbs::Pd& pd, const verbs::Cq& cq,

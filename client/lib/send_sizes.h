@@ -11,6 +11,9 @@ namespace xrcm::client {
 // Of each send QP of an endpoint whose defaults are filled in.
 verbs::SendQpOptions SendQpSizes(const xrcm_endpoint_options& options);
 
+// Roughly what a request takes in the send queue: enough to budget locked memory, not to refuse.
+size_t SendEntryBytes(const xrcm_endpoint_options& options);
+
 // EINVAL, naming the size that is too large and the most that would fit. Modest sizes cost no verb,
 // and others one QP that is destroyed at once.
 Status CheckSendQpSizes(const verbs::Context& context, const verbs::Pd& pd, const verbs::Cq& cq,

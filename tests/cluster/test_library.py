@@ -139,8 +139,7 @@ def test_a_process_can_exit_in_the_middle_of_its_traffic(cluster):
 
 
 @pytest.mark.asan
-def test_many_threads_have_an_endpoint_each(start_cluster):
-    cluster = start_cluster(2, no_memlock_limit=True)
+def test_many_threads_have_an_endpoint_each(cluster):
     sender, receivers = Rank(cluster, "n0"), [Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)]
     for receiver in receivers:
         receiver.start_receiving()

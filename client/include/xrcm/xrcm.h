@@ -96,7 +96,8 @@ int xrcm_query_rcv_qp(struct xrcm_domain* domain, uint32_t qpn, struct ibv_qp_at
                       struct ibv_qp_init_attr* init_attr);
 /* A second call changes nothing. */
 int xrcm_reg_rcv_qp(struct xrcm_domain* domain, uint32_t qpn);
-/* EINVAL if the caller is not registered. The last one destroys the QP. */
+/* EINVAL if the caller is not registered. The last one destroys the QP, and gives ETIMEDOUT if the
+ * device has not stopped it in time; the daemon then keeps trying. */
 int xrcm_unreg_rcv_qp(struct xrcm_domain* domain, uint32_t qpn);
 
 /* Queues: where messages arrive. */
@@ -147,6 +148,9 @@ uint32_t xrcm_queue_srqn(struct xrcm_queue* queue);
 
 /* Endpoints: the sending side, with one QP for each node that it uses. */
 
+/* The rings of CQs and QPs count against `ulimit -l`. Once the process's take a quarter of it, the
+ * default `depth` of each further connection is 24 and the default `cq_entries` 1023; past half, 11
+ * and 255. So the defaults reach over 500 nodes within 8 MiB. Sizes that are given never shrink. */
 struct xrcm_endpoint_options {
   size_t size;
   uint32_t depth;      /* Requests in flight to one node. Default: 255. */
@@ -169,7 +173,7 @@ int xrcm_create_endpoint(struct xrcm_domain* domain, const struct xrcm_endpoint_
 /* Frees its destinations too, and waits for nobody. Requests in flight are cut off without a
  * completion: see xrcm_flush. */
 int xrcm_destroy_endpoint(struct xrcm_endpoint* endpoint);
-/* The options in effect, defaults included. */
+/* The options in effect, defaults included. A connection may get less than a default `depth`. */
 int xrcm_query_endpoint(struct xrcm_endpoint* endpoint, struct xrcm_endpoint_options* options);
 /* For sleeping, beside the CQ's channel: readable when xrcm_poll has work that no CQ entry
  * announces. Do not read or close it. Returns -1 on failure. */
@@ -240,8 +244,8 @@ int xrcm_query_qp(struct xrcm_destination* destination, struct ibv_qp_attr* attr
 
 /* As ibv_post_send, but `bad_wr` may be null. It fills in `remote_srqn`. Requests need not be
  * signalled. EAGAIN means "poll, then try again": the QP is full, or is being connected or
- * repaired; it leaves xrcm_last_error alone. Other errors are the device's, or those of
- * xrcm_destination_error. */
+ * repaired; it leaves xrcm_last_error alone. It can cut a list short of the endpoint's depth. Other
+ * errors are the device's, or those of xrcm_destination_error. */
 int xrcm_post(struct xrcm_destination* destination, struct ibv_send_wr* wr,
               struct ibv_send_wr** bad_wr);
 

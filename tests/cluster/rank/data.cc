@@ -16,12 +16,16 @@ xrcm_endpoint*& EndpointOf(const Json& in) { return Pick(state().endpoints, in, 
 xrcm_destination*& DestinationOf(const Json& in) {
   return Pick(state().destinations, in, "destination");
 }
-ibv_cq* CqOf(const Json& in) { return in.contains("cq") ? state().cqs.at(in.at("cq")) : nullptr; }
-
 xrcm_endpoint_options OptionsOf(xrcm_endpoint* endpoint) {
   xrcm_endpoint_options options{.size = sizeof options};
   Check(xrcm_query_endpoint(endpoint, &options));
   return options;
+}
+
+ibv_cq* CqOf(const Json& in) {
+  if (in.contains("cq_of_endpoint"))
+    return OptionsOf(state().endpoints.at(in.at("cq_of_endpoint"))).cq;
+  return in.contains("cq") ? state().cqs.at(in.at("cq")) : nullptr;
 }
 
 char* BytesOf(const ibv_sge& place) { return reinterpret_cast<char*>(place.addr); }
