@@ -23,7 +23,7 @@ cc_unity_library(
     deps = [":common"],
 )
 
-# Apart, because it declares libibverbs' calls without their arguments.
+# A target of its own, because it declares libibverbs' calls without their arguments.
 cc_library(
     name = "unsupported",
     srcs = ["lib/unsupported.cc"],
@@ -52,7 +52,8 @@ cc_unity_library(
     alwayslink = True,
 )
 
-# Apart, so that the library's own calls of free go to the process's allocator, as its mallocs do.
+# A target of its own, so that the library's calls of free are not inlined: like its mallocs, they
+# must go to the process's allocator.
 cc_library(
     name = "memory_calls",
     srcs = ["lib/memory_calls.cc"],

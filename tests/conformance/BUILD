@@ -39,7 +39,7 @@ cc_binary(
     deps = [":verbs_tests"],
 )
 
-# Apart, because it takes the device away from every program.
+# A program of its own, because it takes the device away from every program.
 cc_binary(
     name = "removal_conformance",
     srcs = ["removal_test.cc"],

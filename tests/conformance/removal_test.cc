@@ -35,10 +35,9 @@ TEST(Removal, AContextIsDeadForGoodAndTheDeviceServesAgainWhenItReturns) {
   EXPECT_EQ(CountDevices(), 0U);
   EXPECT_EQ(NextEvent(a.context).event_type, IBV_EVENT_DEVICE_FATAL);
 
-  // From here on both descriptors are always ready, and have nothing to give.
-  ibv_async_event event;
-  ASSERT_TRUE(Readable(a.context->async_fd));
-  EXPECT_EQ(ibv_get_async_event(a.context, &event) == -1 ? errno : 0, EIO);
+  // No later event comes, so a program that missed that one waits for ever. A channel is always
+  // ready, and has nothing to give.
+  EXPECT_FALSE(Readable(a.context->async_fd, std::chrono::milliseconds(100)));
   ibv_cq* cq;
   void* cq_context;
   ASSERT_TRUE(Readable(channel->fd));

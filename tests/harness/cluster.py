@@ -47,6 +47,7 @@ class Cluster:
 
     def __init__(self, tree, nodes=2, *, config=None, allow_crashes=False, wrapper=(), **options):
         hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        assert not 0 <= hard_limit < MEMLOCK_LIMIT, "the tests need `ulimit -l` of 8192 or more"
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (MEMLOCK_LIMIT, hard_limit))
         self.tree = tree
         self.nodes = [f"n{index}" for index in range(nodes)]

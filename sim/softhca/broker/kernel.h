@@ -94,7 +94,7 @@ class Kernel {
     std::set<Context*> contexts;
     Clock::time_point busy_until;
     Clock::duration destroy_time;
-    bool fitted;  // False on a node without devices.
+    bool configured;  // False on a node without devices.
     bool raises_last_wqe;
     bool refuses_modify = false;
     uint32_t address_changes = 0;

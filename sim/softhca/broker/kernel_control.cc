@@ -84,7 +84,7 @@ void Kernel::AddNode(const NodeSpec& spec, int index) {
     devices_.push_back({.record = &record,
                         .qpns = NumberPool(record.first_qpn, qps),
                         .destroy_time = costs_.destroy,
-                        .fitted = spec.has_device,
+                        .configured = spec.has_device,
                         .raises_last_wqe = spec.last_wqe});
     AssignAddress(devices_.back());
   }
@@ -156,7 +156,7 @@ void Kernel::ControlDevice(Device& device, Call& call) {
       break;
     case Op::kReboot:
       Remove(device);
-      if (device.fitted) Add(device);
+      if (device.configured) Add(device);
       break;
     default:
       break;
@@ -204,7 +204,6 @@ void Kernel::Remove(Device& device) {
     DestroyObjects(*context);
     context->channels.clear();
     context->events.Push({.type = IBV_EVENT_DEVICE_FATAL});
-    context->events.Close();
   }
 }
 
@@ -212,7 +211,7 @@ void Kernel::Add(Device& device) {
   if (device.record->present) return;
   device.busy_until = {};
   device.refuses_modify = false;
-  ++device.record->lives;
+  ++device.record->generation;
   device.record->up = true;
   device.record->present = true;
   ++fabric_.epoch;

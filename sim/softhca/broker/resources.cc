@@ -101,11 +101,6 @@ void EventQueue::Withdraw(uint32_t handle, const Fd& reader) {
   Flush();
 }
 
-void EventQueue::Close() {
-  closed_ = true;
-  Flush();
-}
-
 void EventQueue::Flush() {
   // Any other failure means that the reader is gone, and then events are dropped, as in Linux.
   while (!backlog_.empty() &&
@@ -113,7 +108,6 @@ void EventQueue::Flush() {
           errno != EAGAIN)) {
     backlog_.pop_front();
   }
-  if (closed_ && backlog_.empty()) shutdown(socket_.get(), SHUT_RDWR);
   if (watched_ == !backlog_.empty()) return;
   watched_ = !watched_;
   epoll_event event = {.events = EPOLLOUT, .data = {.ptr = this}};

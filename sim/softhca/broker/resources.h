@@ -77,8 +77,6 @@ class EventQueue {
   Fd Open();
   void Push(Event event);
   void Flush();
-  // The reader meets the end of the stream after the events so far.
-  void Close();
   // Takes back the unread events of an object, as Linux does when it is destroyed. `reader` is the
   // reading end.
   void Withdraw(uint32_t handle, const Fd& reader);
@@ -89,7 +87,6 @@ class EventQueue {
   std::deque<Event> backlog_;
   std::unordered_set<uint32_t> mentioned_;
   bool watched_ = false;
-  bool closed_ = false;
 };
 
 }  // namespace softhca

@@ -125,8 +125,8 @@ struct DeviceRecord {
   std::atomic<Page> qps;
   Page srqs;
   Page mrs;
-  std::atomic<bool> present;    // False on a node without devices, and after a removal.
-  std::atomic<uint32_t> lives;  // How often it has come back after a removal.
+  std::atomic<bool> present;         // False on a node without devices, and after a removal.
+  std::atomic<uint32_t> generation;  // How often it has come back after a removal.
   std::atomic<bool> up;
   std::atomic<bool> cut;
   std::atomic<uint16_t> lid;

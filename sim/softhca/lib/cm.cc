@@ -46,7 +46,7 @@ ibv_context* SharedContext(Device& device) {
   static std::mutex mutex;
   static auto& contexts = *new std::map<std::tuple<pid_t, Device*, uint32_t>, ibv_context*>;
   const std::lock_guard lock(mutex);
-  ibv_context*& context = contexts[{getpid(), &device, device.record->lives.load()}];
+  ibv_context*& context = contexts[{getpid(), &device, device.record->generation.load()}];
   if (context == nullptr) context = ibv_open_device(&device);
   return context;
 }

@@ -139,7 +139,7 @@ __be64 ibv_get_device_guid(ibv_device* device) {
 // Linux gives a device that comes back a new index.
 int ibv_get_device_index(ibv_device* device) {
   const DeviceRecord& record = *static_cast<Device*>(device)->record;
-  return static_cast<int>(record.lives * kMaxRails + record.rail);
+  return static_cast<int>(record.generation * kMaxRails + record.rail);
 }
 
 ibv_context* ibv_open_device(ibv_device* device) {

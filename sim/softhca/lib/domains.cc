@@ -127,6 +127,7 @@ int ibv_dereg_mr(ibv_mr* verbs) {
   if (const int error = context.CheckUsable()) return Result(error);
   context.remote_memory().Revoke(
       context.arena().Mr(context.device(), mr.handle << 8)->key.exchange(0));
+  MappingWatch::AwaitLocalCopies();
   mr.watch.reset();
   context.GiveMrIndex(mr.handle);
   --context.record().mrs;

@@ -76,7 +76,7 @@ int PinnedPages::PinRange(const Arena& arena, ContextRecord& owner, uintptr_t st
   return 0;
 }
 
-// mlx5_ib pins a page of 64 doorbell records only once, so this overcounts by up to a page.
+// Stricter than mlx5_ib, which pins one page for 64 queues' doorbell records.
 int PinnedPages::PinQueue(const Arena& arena, ContextRecord& owner, size_t ring_bytes) {
   return PinRange(arena, owner, 0, ring_bytes + getpagesize());
 }

@@ -1,5 +1,6 @@
 #include "sim/softhca/lib/mapping_watch.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -14,6 +15,8 @@ namespace softhca {
 namespace {
 
 constexpr AddressRange kEveryAddress = {0, UINTPTR_MAX};
+
+[[gnu::tls_model("initial-exec")]] thread_local bool t_copying = false;
 
 AddressRange Overlap(AddressRange a, AddressRange b) {
   return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
@@ -35,30 +38,42 @@ class MappingWatch::Table {
  public:
   using Entries = std::multimap<uintptr_t, MappingWatch*>;
 
-  static inline std::atomic<Table*> current = nullptr;
+  // Null until the process registers memory, and so in a forked child.
+  static Table* Current() {
+    const std::atomic<Table*>* slot = slot_.load(std::memory_order_acquire);
+    return slot != nullptr ? slot->load() : nullptr;
+  }
 
   static Table& Create() {
-    // A forked child has none of its parent's regions.
-    static const int registered [[maybe_unused]] =
-        pthread_atfork(nullptr, nullptr, [] { current = nullptr; });
-    Table* table = current;
+    std::call_once(slot_mapped_, [] {
+      // The kernel clears this page in a child before any fork handler can call free().
+      void* page = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (page == MAP_FAILED || madvise(page, 1, MADV_WIPEONFORK) != 0) throw std::bad_alloc();
+      slot_ = static_cast<std::atomic<Table*>*>(page);
+    });
+    Table* table = Current();
     if (table != nullptr) return *table;
     auto fresh = std::make_unique<Table>();
-    return current.compare_exchange_strong(table, fresh.get()) ? *fresh.release() : *table;
+    return slot_.load()->compare_exchange_strong(table, fresh.get()) ? *fresh.release() : *table;
   }
 
   // Calls `visit` for each region that overlaps the range. It keeps errno, as free() must.
   template <typename Visit>
   static void ForEach(AddressRange range, const Visit& visit) {
-    Table* table = current;
+    Table* table = Current();
     // A signal handler may call munmap while its thread holds the lock.
     if (table == nullptr || range.empty() || held_by_this_thread_) return;
     const int saved = errno;
-    const std::lock_guard lock(*table);
+    std::unique_lock lock(*table);
+    const uint64_t losses = table->losses;
     auto entry = table->entries.lower_bound(range.begin - std::min(range.begin, table->longest));
     for (; entry != table->entries.end() && entry->first < range.end; ++entry) {
       if (entry->second->pages_.end > range.begin) visit(*entry->second);
     }
+    const bool lost = table->losses != losses;
+    // The copy that this waits for may call free().
+    lock.unlock();
+    if (lost) AwaitLocalCopies();
     errno = saved;
   }
 
@@ -73,10 +88,14 @@ class MappingWatch::Table {
 
   Entries entries;
   uintptr_t longest = 0;
+  uint64_t losses = 0;
+  std::atomic<uint32_t> local_copies = 0;
   std::atomic<uint64_t> registrations = 0;
   std::atomic<uint32_t> with_freed_blocks = 0;
 
  private:
+  static inline std::atomic<std::atomic<Table*>*> slot_ = nullptr;
+  static inline std::once_flag slot_mapped_;
   [[gnu::tls_model("initial-exec")]] static inline thread_local bool held_by_this_thread_ = false;
   SpinLock lock_;
 };
@@ -96,16 +115,31 @@ MappingWatch::MappingWatch(MrRecord& record, RemoteMemory& copies, bool shared)
 
 MappingWatch::~MappingWatch() {
   Table::Entries::node_type freed_after_the_lock;
-  Table& table = *Table::current;
+  Table& table = *Table::Current();
   const std::lock_guard lock(table);
   freed_after_the_lock = table.entries.extract(entry_);
   if (!freed_.empty()) --table.with_freed_blocks;
 }
 
-bool MappingWatch::Active() { return Table::current.load(std::memory_order_relaxed) != nullptr; }
+MappingWatch::LocalCopy::LocalCopy() : table_(Table::Current()) {
+  if (table_ != nullptr) ++table_->local_copies;
+  t_copying = true;
+}
+
+MappingWatch::LocalCopy::~LocalCopy() {
+  t_copying = false;
+  if (table_ != nullptr) --table_->local_copies;
+}
+
+void MappingWatch::AwaitLocalCopies() {
+  const Table* table = Table::Current();
+  while (table != nullptr && !t_copying && table->local_copies != 0) sched_yield();
+}
+
+bool MappingWatch::Active() { return Table::Current() != nullptr; }
 
 uint64_t MappingWatch::Registrations() {
-  const Table* table = Table::current;
+  const Table* table = Table::Current();
   return table != nullptr ? table->registrations.load() : 0;
 }
 
@@ -124,13 +158,13 @@ void MappingWatch::Discarded(AddressRange range) {
 void MappingWatch::Freed(AddressRange block) {
   block = block.WholePages();
   Table::ForEach(block, [&](MappingWatch& region) {
-    if (region.freed_.empty()) ++Table::current.load()->with_freed_blocks;
+    if (region.freed_.empty()) ++Table::Current()->with_freed_blocks;
     region.freed_ = Hull(region.freed_, Overlap(block, region.pages_));
   });
 }
 
 void MappingWatch::CheckFreed() {
-  Table* table = Table::current;
+  Table* table = Table::Current();
   if (table == nullptr || table->with_freed_blocks == 0) return;
   Table::ForEach(kEveryAddress, [table](MappingWatch& region) {
     // malloc unmaps a whole block, or shrinks a heap from its end, so the last page goes first.
@@ -167,6 +201,7 @@ void MappingWatch::Lose(AddressRange range) {
   range = Hull({record_.lost_begin, record_.lost_end}, range);
   record_.lost_begin = range.begin;
   record_.lost_end = range.end;
+  ++Table::Current()->losses;
   copies_.Revoke(record_.key.load());
 }
 

@@ -27,7 +27,22 @@ struct AddressRange {
 
 // Watches one memory region for as long as it lives.
 class MappingWatch {
+  class Table;
+
  public:
+  // Held while a stored request checks its own keys and then uses its buffers. The program cannot
+  // tell when that is, so a call that unmaps or deregisters memory waits for it.
+  class LocalCopy {
+   public:
+    LocalCopy();
+    LocalCopy(const LocalCopy&) = delete;
+    ~LocalCopy();
+
+   private:
+    Table* const table_;
+  };
+  static void AwaitLocalCopies();
+
   MappingWatch(MrRecord& record, RemoteMemory& copies, bool shared);
   MappingWatch(const MappingWatch&) = delete;
   ~MappingWatch();
@@ -51,8 +66,6 @@ class MappingWatch {
   static void CheckAll();
 
  private:
-  class Table;
-
   void Lose(AddressRange range);
   void LoseAbsentPages(AddressRange range);
   bool IsAbsent(uintptr_t page) const;

@@ -16,6 +16,7 @@
 #include "sim/softhca/lib/mapping_watch.h"
 
 extern "C" void* __curbrk;  // The end of the main heap.
+extern "C" void __libc_free(void* block) noexcept;
 
 namespace softhca {
 namespace {
@@ -36,23 +37,40 @@ AddressRange Pages(uintptr_t start, size_t length) {
   return AddressRange{start, start + length}.WholePages();
 }
 
+AddressRange PagesOfBlock(void* block) {
+  return AddressRange{Address(block), Address(block) + malloc_usable_size(block)}.WholePages();
+}
+
 using Arguments = std::array<uintptr_t, 6>;
 
 // Where the arguments tell which pages will go, they are reported first. Then no copy can be under
 // way when other pages come.
 void BeforeSystemCall(long number, const Arguments& arguments) {
-  const auto& [start, length, third, fourth, fifth, sixth] = arguments;
-  if (number == SYS_munmap || (number == SYS_mmap && (fourth & MAP_FIXED) != 0) ||
-      (number == SYS_madvise && third == MADV_REMOVE)) {
-    MappingWatch::Unmapped(Pages(start, length));
-  } else if (number == SYS_madvise && (third == MADV_DONTNEED || third == MADV_DONTNEED_LOCKED)) {
-    MappingWatch::Discarded(Pages(start, length));
-  } else if (number == SYS_mremap && (fourth & MREMAP_FIXED) != 0) {
-    MappingWatch::Unmapped(Pages(fifth, third));
-  } else if (shmid_ds segment; number == SYS_shmat && (third & SHM_REMAP) != 0 &&
-                               shmctl(static_cast<int>(start), IPC_STAT, &segment) == 0) {
-    MappingWatch::Unmapped(Pages(/*start=*/length, segment.shm_segsz));
+  const AddressRange named = Pages(arguments[0], arguments[1]);
+  if (number == SYS_munmap) {
+    MappingWatch::Unmapped(named);
+  } else if (number == SYS_mmap) {
+    if (const uintptr_t flags = arguments[3]; flags & MAP_FIXED) MappingWatch::Unmapped(named);
+  } else if (number == SYS_madvise) {
+    const uintptr_t advice = arguments[2];
+    if (advice == MADV_REMOVE) MappingWatch::Unmapped(named);
+    if (advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED) MappingWatch::Discarded(named);
+  } else if (number == SYS_mremap) {
+    const uintptr_t new_length = arguments[2], flags = arguments[3], target = arguments[4];
+    if (flags & MREMAP_FIXED) MappingWatch::Unmapped(Pages(target, new_length));
+  } else if (number == SYS_shmat) {
+    const uintptr_t id = arguments[0], target = arguments[1], flags = arguments[2];
+    shmid_ds segment;
+    if ((flags & SHM_REMAP) != 0 && shmctl(static_cast<int>(id), IPC_STAT, &segment) == 0) {
+      MappingWatch::Unmapped(Pages(target, segment.shm_segsz));
+    }
   }
+}
+
+// glibc unmaps a large block when it is freed, and marks such a block in the word before it.
+[[gnu::no_sanitize_address]] bool HasOwnMapping(const void* block) {
+  constexpr size_t kIsMmapped = 2;
+  return block != nullptr && (static_cast<const size_t*>(block)[-1] & kIsMmapped) != 0;
 }
 
 template <typename Call>
@@ -95,16 +113,16 @@ class HeapWatch {
 // own.
 class FreeWatch {
  public:
-  explicit FreeWatch(void* block) : mapped_(block != nullptr && !heap_.Holds(block)) {
-    if (mapped_) MappingWatch::Freed({Address(block), Address(block) + malloc_usable_size(block)});
+  explicit FreeWatch(void* block) : outside_main_heap_(block != nullptr && !heap_.Holds(block)) {
+    if (outside_main_heap_) MappingWatch::Freed(PagesOfBlock(block));
   }
   ~FreeWatch() {
-    if (mapped_) MappingWatch::CheckFreed();
+    if (outside_main_heap_) MappingWatch::CheckFreed();
   }
 
  private:
   const HeapWatch heap_;
-  const bool mapped_;
+  const bool outside_main_heap_;
 };
 
 }  // namespace
@@ -119,6 +137,10 @@ void free(void* block) noexcept {
   const auto real = Real<free>("free");
   looking_up = false;
   if (!MappingWatch::Active()) return real(block);
+  if (real == __libc_free && HasOwnMapping(block)) {
+    MappingWatch::Unmapped(PagesOfBlock(block));
+    return real(block);
+  }
   const FreeWatch watch(block);
   real(block);
 }

@@ -56,7 +56,8 @@ bool AllAnonymous(uintptr_t begin, uintptr_t end) {
   return true;
 }
 
-// Whether a file system writes its dirty pages back. That of memfds and System V is not mounted.
+// Whether a file system writes its dirty pages back to a disk. The one behind memfds and System V
+// segments is in memory, and is missing from the list of mounts.
 bool WritesBack(unsigned major, unsigned minor) {
   const std::string device = " " + std::to_string(major) + ":" + std::to_string(minor) + " ";
   Lines mounts("/proc/self/mountinfo");

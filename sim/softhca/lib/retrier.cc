@@ -42,11 +42,11 @@ void Retrier::Stop() {
   pthread_join(*thread_, nullptr);
 }
 
-void Retrier::Watch(SendQueue* queue) {
+void Retrier::Watch(SendQueue* queue, Clock::duration sleep) {
   const std::lock_guard lock(mutex_);
   if (std::ranges::find(queues_, queue) == queues_.end()) queues_.push_back(queue);
   watching_ = true;
-  const Clock::time_point due = Clock::now() + kShortestSleep;
+  const Clock::time_point due = Clock::now() + sleep;
   if (due < wake_at_) {
     wake_at_ = due;
     changed_.notify_all();
@@ -94,7 +94,7 @@ Clock::time_point Retrier::RetryAll(Clock::time_point now) {
   });
   watching_ = !queues_.empty();
   // Counted from the end of the round, so that the thread always lets go of the lock.
-  return std::max(next, Clock::now() + kShortestSleep / 10);
+  return std::max(next, Clock::now() + Clock::duration(kShortestSleep) / 10);
 }
 
 }  // namespace softhca

@@ -29,8 +29,8 @@ class Retrier {
   int Start();
   void Stop();
 
-  // The caller must not hold the queue's lock.
-  [[gnu::noinline]] void Watch(SendQueue* queue);
+  // The thread comes to the queue after `sleep`. The caller must not hold the queue's lock.
+  [[gnu::noinline]] void Watch(SendQueue* queue, Clock::duration sleep);
   void Forget(SendQueue* queue);
 
   // Lends the caller's time, which is quicker than waiting for the thread to wake.

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <mutex>
 
+#include "sim/softhca/lib/mapping_watch.h"
+
 namespace softhca {
 namespace {
 
 constexpr uint8_t kRetryForEver = 7;
+// How often a request in flight is moved on when the program does not poll.
+constexpr auto kFlightStep = std::chrono::microseconds(100);
 constexpr auto kLongestExit = std::chrono::seconds(30);
 
 // InfiniBand's codes: 1 is 0.01 ms, two more double it, and 0 is the longest.
@@ -102,7 +106,11 @@ int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
 
 // An error or a flush needs no waiting, so it completes here.
 void SendQueue::StartWaiting() {
-  if (plan_ || Retry(Clock::now())) context_.retrier().Watch(this);
+  if (plan_) {
+    context_.retrier().Watch(this, kFlightStep);
+  } else if (Retry(Clock::now())) {
+    context_.retrier().Watch(this, Retrier::kShortestSleep);
+  }
 }
 
 int SendQueue::Check(const ibv_send_wr& wr, uint32_t ahead) const {
@@ -124,7 +132,7 @@ void SendQueue::RunAtOnce(const ibv_send_wr& wr) {
   if (answer == IBV_WC_SUCCESS && !transport_.answers_lost()) return Complete(wr, answer, length);
   Pending& pending = Store(wr);
   pending.length = length;
-  Record(pending, answer);
+  NoteDelivery(pending, answer);
 }
 
 template <typename Action>
@@ -161,6 +169,7 @@ bool SendQueue::DeliverNext(Clock::time_point now) {
                        (!next.flight.pipelined || unanswered_.back().answer != IBV_WC_SUCCESS);
   if (blocked || now < next.due) return false;
 
+  const MappingWatch::LocalCopy copying;
   if (const Clock::duration gap = std::exchange(next.flight.to_finish, {}); gap.count() != 0) {
     WithMessage(next.request.wr, &next.length, [&](const Message& message) {
       if (transport_.DeliverHead(message, next.flight.head_in_256ths)) next.due = now + gap;
@@ -168,10 +177,10 @@ bool SendQueue::DeliverNext(Clock::time_point now) {
     });
     return true;
   }
-  return Record(next, Deliver(next.request.wr, &next.length));
+  return NoteDelivery(next, Deliver(next.request.wr, &next.length));
 }
 
-bool SendQueue::Record(Pending& pending, ibv_wc_status answer) {
+bool SendQueue::NoteDelivery(Pending& pending, ibv_wc_status answer) {
   const bool local = answer == IBV_WC_LOC_PROT_ERR || answer == IBV_WC_LOC_LEN_ERR;
   const bool lost = !local && transport_.answers_lost();
   if (answer == kNoAnswer || answer == kReceiverNotReady) {
@@ -286,7 +295,7 @@ std::optional<Clock::time_point> SendQueue::Retry(Clock::time_point now) {
   while (DeliverNext(now) || CompleteOldest(now)) {
   }
   if (Idle()) return std::nullopt;
-  if (wait_.reason == IBV_WC_SUCCESS) return now + Retrier::kShortestSleep / 10;
+  if (wait_.reason == IBV_WC_SUCCESS) return now + kFlightStep;
   const auto sleep =
       std::clamp<Clock::duration>(now - wait_.since, Retrier::kShortestSleep, kLongestSleep);
   return std::min(wait_.period_end, now + sleep);

@@ -83,7 +83,7 @@ class SendQueue {
   bool DeliverNext(Clock::time_point now);
   bool CompleteOldest(Clock::time_point now);
   // Keeps what came of an attempt at delivery. False if the request must be tried again.
-  [[gnu::noinline]] bool Record(Pending& pending, ibv_wc_status answer);
+  [[gnu::noinline]] bool NoteDelivery(Pending& pending, ibv_wc_status answer);
   // What the oldest request ends with, or nothing while it waits.
   std::optional<ibv_wc_status> Outcome(Pending& oldest, Clock::time_point now);
 

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "tests/conformance/fabric/fixture.h"
 
@@ -144,16 +145,23 @@ TEST_F(InFlight, RequestsBehindALostAckTakeEffectAsTheSeedDecides) {
 TEST_F(InFlight, AnAckThatMeetsACutIsSentAgainAndTheRequestActsOnce) {
   Link link(On(0), On(1), kXrc);
   link.Connect([](ibv_qp_attr& attr) { attr.timeout = 0; });
-  for (uint64_t round = 1; round <= 200; ++round) {
+  uint64_t round = 0;
+  const auto ack_met_the_cut = [&] {
+    ++round;
     link.Post({.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1});
     control().SetCut("n1", softhca::kAllRails, true);
+    const bool acted = link.to.Word() == round;
+    // Longer than any answer takes.
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
     const bool completed = !Empty(link.from.cq);
     control().SetCut("n1", softhca::kAllRails, false);
     if (!completed) {
-      ASSERT_EQ(Next(link.from.cq).status, IBV_WC_SUCCESS);
+      EXPECT_EQ(Next(link.from.cq).status, IBV_WC_SUCCESS);
     }
-    ASSERT_EQ(std::pair(link.from.Word(), link.to.Word()), std::pair(round - 1, round));
-  }
+    EXPECT_EQ(std::pair(link.from.Word(), link.to.Word()), std::pair(round - 1, round));
+    return acted && !completed;
+  };
+  WaitUntil(ack_met_the_cut, "acknowledgement that meets the cut");
 }
 
 TEST_F(InFlight, ASendCanBeHalfReceivedWhenItsQpFails) {

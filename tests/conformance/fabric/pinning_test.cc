@@ -43,7 +43,7 @@ TEST_F(SoftPinning, ADeviceMayNotWriteToASharedMappingOfAFileOnDisk) {
   }
 }
 
-// And this from 6.2 on.
+// Linux refuses this from 6.2 on, so testhca's kernel cannot confirm it.
 TEST_F(SoftPinning, AnInaccessiblePageIsRefusedEvenForReading) {
   const Mapping memory(1, PROT_NONE);
   EXPECT_EQ(ErrorOf(ibv_reg_mr(On(0).pd, memory.at(0), kPage, IBV_ACCESS_REMOTE_READ)), EFAULT);
