@@ -1,5 +1,7 @@
 """Jobs of an ordinary user on testhca, under the packaged units, while things go wrong."""
 
+import errno
+
 import pytest
 import test_outages as outages
 from harness import Rank
@@ -87,3 +89,34 @@ def test_the_main_job_does_not_hide_a_pulled_cable(cabled):
     assert [rank.wait(DEADLINE) for rank in job.ranks] == [1, 1]
     assert any("unknown" in rank.stderr for rank in job.ranks)
     cabled.fault("port-up", "n1")
+
+
+def test_a_driver_reload_loses_the_domains_tells_their_clients_and_then_serves_again(nodes):
+    guest = nodes.guest
+    job = AllToAll(nodes, ranks_per_node=1)
+    watchers = [Rank(nodes, node, domain=DOMAIN) for node in nodes.nodes]
+    pids = [nodes.serving_pid(node) for node in nodes.nodes]
+
+    def is_healthy(node):
+        return nodes.spawn(node, "xrcctl", "node", "check", uid=0).wait() == 0
+
+    guest.unload_testhca()
+    try:
+        assert [rank.wait(DEADLINE) for rank in job.ranks] == [1, 1]
+        for watcher in watchers:
+            watcher.event("domain lost")
+            assert watcher.refusal("create_rcv_qp").errno == errno.ESTALE
+            assert not any(nodes.xrcctl(watcher.node, "qp", "show").values())
+            assert not is_healthy(watcher.node)
+    finally:
+        guest.load_testhca()
+
+    # The same daemons and the same domain's name, while clients of the lost domain still run.
+    guest.wait_until(lambda: all(map(is_healthy, nodes.nodes)), "the rails to serve again")
+    job = AllToAll(nodes, ranks_per_node=1)
+    job.finish()
+    assert [nodes.serving_pid(node) for node in nodes.nodes] == pids
+    for watcher in watchers:
+        watcher.close()
+        watcher.open(name=DOMAIN)
+        assert watcher.create_rcv_qp() in nodes.qps(watcher.node, "recv_qps")

@@ -34,7 +34,8 @@ def programs(guest):
 def spawn_mpi(nodes, *command):
     first, second = (["-np", 1, "-x", f"XRCM_SOCKET={path}", *command] for path in SOCKETS.values())
     return nodes.spawn("n0", *MPIRUN, *first, ":", *second,
-                       env={"HOME": "/tmp", "FI_PROVIDER": "xrcm", "FI_XRCM_YIELD": 1})
+                       env={"HOME": "/tmp", "FI_PROVIDER": "xrcm", "FI_XRCM_YIELD": 1,
+                            "FI_LOG_LEVEL": "warn"})
 
 
 def test_an_mpi_program_of_an_ordinary_user_gets_the_right_data(nodes, programs):
@@ -59,7 +60,7 @@ def not_yet(reason):
 
 
 @pytest.mark.parametrize("kind, size", [
-    pytest.param("heap", 1 << 20, marks=pytest.mark.full),
+    ("heap", 1 << 20),
     pytest.param("file", 1 << 20, marks=not_yet(
         "Linux refuses to pin a read-only shared mapping, and the provider does not copy it")),
     pytest.param("heap", 16 << 20, marks=[pytest.mark.full, not_yet(
@@ -70,5 +71,6 @@ def test_any_buffer_can_be_sent(nodes, programs, kind, size):
     status = job.wait(DEADLINE)
     assert "sending" in job.stdout and "send_buffer:" not in job.stderr, job.describe()
     if status != 0:
+        assert "cannot register" in job.stderr, job.describe()
         raise Aborted(job.describe())
     assert "received" in job.stdout

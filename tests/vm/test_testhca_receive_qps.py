@@ -11,6 +11,7 @@ from test_contract import (  # noqa: F401
     test_a_receive_qp_lives_exactly_as_long_as_it_has_a_registration,
     test_an_event_of_a_receive_qp_reaches_every_registered_client,
     test_close_is_refused_while_busy_and_drops_registrations,
+    test_modify_needs_exactly_the_masks_of_the_state_table,
     test_only_a_receive_qp_of_this_domain_can_be_named,
     test_open_follows_the_flags_of_open,
     test_query_gives_every_attribute_that_another_client_set,

@@ -55,3 +55,12 @@ def test_a_stock_pingpong_crosses_the_two_devices(testhca, command):
             assert "invalid data" not in end.stdout
     finally:
         server.kill()
+
+
+def test_a_program_sees_the_removal_of_its_device_as_on_softhca(testhca):
+    output = testhca.run("""
+        trap '[[ -d /sys/module/testhca ]] || insmod /root/testhca.ko' EXIT
+        export CONFORMANCE_REMOVE_DEVICE='rmmod testhca'
+        export CONFORMANCE_ADD_DEVICE='insmod /root/testhca.ko'
+        removal_conformance""")
+    assert set(outcomes(output).values()) == {"OK"}, output

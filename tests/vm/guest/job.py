@@ -16,7 +16,7 @@ DOMAIN = "alltoall"
 class AllToAll:
     """Runs until finish(). Every rank has connected once it is constructed."""
 
-    def __init__(self, nodes: Nodes, ranks_per_node: int = 2, pause_ms: int = 200) -> None:
+    def __init__(self, nodes: Nodes, ranks_per_node: int = 2, pause_ms: int = 500) -> None:
         self.nodes = nodes
         places = [node for node in nodes.nodes for _ in range(ranks_per_node)]
         job = {"XRCM_SIZE": len(places), "XRCM_NODES": "n[0-1]", "XRCM_DOMAIN": DOMAIN}

@@ -104,11 +104,11 @@ class Guest:
         return process.stdout
 
     def wait_until(self, condition: Callable[[], T], what: Union[str, Callable[[], str]]) -> T:
-        """Asking takes one of the guest's processors, so it rests for as long in between."""
+        """Asking takes the guest's processors, so it rests for twice as long in between."""
         def restfully() -> T:
             start = time.monotonic()
             if not (value := condition()):
-                time.sleep(time.monotonic() - start)
+                time.sleep(2 * (time.monotonic() - start))
             return value
         return wait_until(restfully, what, DEADLINE)
 
