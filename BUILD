@@ -2,19 +2,33 @@ load("//tools/bazel:install.bzl", "installed", "tree")
 
 exports_files([".clang-tidy"])
 
+package_group(
+    name = "product_and_tests",
+    packages = ["//%s/..." % folder for folder in [
+        "base",
+        "bench",
+        "client",
+        "daemon",
+        "provider",
+        "tests",
+        "verbs_core",
+        "xrcctl",
+    ]],
+)
+
 installed(
     name = "installed",
     visibility = ["//tests:__subpackages__"],
     deps = [
+        "//bench:installed",
         "//client:installed",
-        "//client/bench:installed",
-        "//client/ofi:installed",
-        "//client/xrcctl:installed",
         "//daemon:installed",
         "//deploy:installed",
         "//proto:installed",
+        "//provider:installed",
         "//sim/cli:installed",
         "//sim/softhca:installed",
+        "//xrcctl:installed",
     ],
 )
 

@@ -15,7 +15,7 @@ cc_library(
     hdrs = [":header_files"],
     includes = ["include"],
     deps = [
-        "//verbs_core:result",
+        "//base:result",
         "@ibverbs",
     ],
 )
@@ -26,6 +26,12 @@ cc_library(
     srcs = ["//client/lib:libxrcm.so.0"],
     # For a program in bin/ or libexec/, and for a plug-in below lib/.
     linkopts = ["-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN/.."],
+    visibility = [
+        "//bench:__pkg__",
+        "//client:__subpackages__",
+        "//provider:__subpackages__",
+        "//tests:__subpackages__",
+    ],
     deps = [":headers"],
 )
 
@@ -34,7 +40,7 @@ installed(
     files = {
         ":header_files": "include/xrcm/",
         "//client/lib:libxrcm.so.0": "lib/",
-        "//verbs_core:include/xrcm/result.h": "include/xrcm/",
+        "//base:include/xrcm/result.h": "include/xrcm/",
     },
     links = {"lib/libxrcm.so": "libxrcm.so.0"},
     visibility = ["//:__pkg__"],

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "absl/strings/str_split.h"
+#include "base/try.h"
 #include "daemon/core/events.h"
 #include "daemon/core/words.h"
 #include "daemon/device/executor.h"
@@ -19,7 +20,6 @@
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
 #include "proto/constants.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -33,13 +33,13 @@ T OrDie(Result<T> result) {
   return std::move(result).value();
 }
 
-verbs::Fd CatchSignals() {
+Fd CatchSignals() {
   std::signal(SIGPIPE, SIG_IGN);
   sigset_t caught;
   sigemptyset(&caught);
   for (const int signal : {SIGHUP, SIGINT, SIGTERM}) sigaddset(&caught, signal);
   sigprocmask(SIG_BLOCK, &caught, nullptr);
-  return verbs::Fd(signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK));
+  return Fd(signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK));
 }
 
 void PassCommitFaultPoints(const std::vector<RowChange>& rows, const char* side) {
@@ -60,7 +60,7 @@ void KeepUntilRestart(const char* key, const T& running, T& wanted) {
 
 class Daemon {
  public:
-  Daemon(std::optional<std::string> config_path, Config config, verbs::Fd signals)
+  Daemon(std::optional<std::string> config_path, Config config, Fd signals)
       : config_path_(std::move(config_path)),
         config_(std::move(config)),
         certificate_(OrDie(CertificateFor(config_))),
@@ -87,16 +87,16 @@ class Daemon {
 
  private:
   struct WatchedProcess {
-    verbs::Fd pidfd;
+    Fd pidfd;
     std::optional<Loop::Watch> watch;
   };
 
   void Start(Inherited& inherited) {
     const std::string directory = config_.node.runtime_dir + "/";
-    verbs::Fd grpc =
+    Fd grpc =
         OrDie(ListenLocally(inherited, "grpc", directory + protocol::kSocketName, SOCK_STREAM));
-    verbs::Fd handover = OrDie(ListenLocally(
-        inherited, "handover", directory + protocol::kHandoverSocketName, SOCK_SEQPACKET));
+    Fd handover = OrDie(ListenLocally(inherited, "handover",
+                                      directory + protocol::kHandoverSocketName, SOCK_SEQPACKET));
     // Even so the daemon runs: this node's own jobs need no certificate, and a reload mends it.
     if (certificate_) {
       if (Status valid = CheckCertificate(*certificate_, config_.node.name); !valid.ok()) {
@@ -180,7 +180,7 @@ class Daemon {
 
   void WatchProcess(const effect::WatchProcess& watch) {
     if (!node_.DomainOf(watch.client)) return;
-    Result<verbs::Fd> pidfd = OpenProcess(watch.process);
+    Result<Fd> pidfd = OpenProcess(watch.process);
     if (pidfd.code() == ESRCH) return ProcessExited(node_, watch.client);
     if (!pidfd.ok()) {
       Log(Severity::kError, "process", pidfd.error().message);
@@ -249,7 +249,7 @@ class Daemon {
   StoredState state_;
   Node& node_;
   Loop loop_;
-  verbs::Fd signals_;
+  Fd signals_;
   Loop::Watch signal_watch_;
   Monitor monitor_;
   Executor executor_;
@@ -262,7 +262,7 @@ class Daemon {
 }  // namespace
 
 void Serve(const std::optional<std::string>& config_path, Config config) {
-  verbs::Fd signals = CatchSignals();
+  Fd signals = CatchSignals();
   Inherited inherited = TakeInherited();
   SetUpGrpc();
   Daemon(config_path, std::move(config), std::move(signals)).Run(std::move(inherited));

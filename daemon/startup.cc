@@ -6,12 +6,12 @@
 
 #include <cstdlib>
 
+#include "base/error.h"
+#include "base/try.h"
 #include "daemon/core/restore.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
 #include "daemon/system/systemd.h"
-#include "verbs_core/error.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -19,14 +19,14 @@ namespace {
 Status MakeDirectory(const std::string& path, mode_t mode) {
   // chmod, since the umask must not decide who can reach the sockets.
   if (mkdir(path.c_str(), mode) == 0 ? chmod(path.c_str(), mode) == 0 : errno == EEXIST) return {};
-  return verbs::SystemError(errno, "create " + path, "Check node.runtime_dir");
+  return SystemError(errno, "create " + path, "Check node.runtime_dir");
 }
 
-Result<verbs::Fd> LockDirectory(const std::string& path) {
-  verbs::Fd lock(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+Result<Fd> LockDirectory(const std::string& path) {
+  Fd lock(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (lock && flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   if (errno == EWOULDBLOCK) return Error{EBUSY, "another xrcmd is using " + path};
-  return verbs::SystemError(errno, "open " + path, "Run xrcmd as the user that owns it");
+  return SystemError(errno, "open " + path, "Run xrcmd as the user that owns it");
 }
 
 uint64_t Unguessable() {
@@ -69,7 +69,7 @@ Result<StoredState> OpenState(const Config& config) {
   const std::string directory = config.node.runtime_dir + "/state";
   XRCM_RETURN_IF_ERROR(MakeDirectory(config.node.runtime_dir, 0755));
   XRCM_RETURN_IF_ERROR(MakeDirectory(directory, 0700));
-  XRCM_ASSIGN_OR_RETURN(verbs::Fd lock, LockDirectory(directory));
+  XRCM_ASSIGN_OR_RETURN(Fd lock, LockDirectory(directory));
   const std::string path = directory + "/xrcmd.db";
   Result<StoredState> state = ReadState(config, path);
   if (state.code() == EBADMSG) {

@@ -5,11 +5,11 @@
 #include <memory>
 #include <optional>
 
+#include "base/fd.h"
 #include "daemon/config/config.h"
 #include "daemon/core/node.h"
 #include "daemon/services/certificate.h"
 #include "daemon/store/database.h"
-#include "verbs_core/fd.h"
 
 namespace xrcm::daemon {
 
@@ -19,7 +19,7 @@ Settings SettingsOf(const Config& config);
 Result<std::optional<Certificate>> CertificateFor(const Config& config);
 
 struct StoredState {
-  verbs::Fd lock;  // Keeps a second daemon out of the runtime directory.
+  Fd lock;  // Keeps a second daemon out of the runtime directory.
   Database database;
   std::unique_ptr<Node> node;  // Loaded, and yet to be resumed.
 };

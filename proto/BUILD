@@ -2,9 +2,11 @@ load("//tools/bazel:install.bzl", "installed")
 load("//tools/bazel:proto.bzl", "cc_messages", "cc_services")
 
 package(default_visibility = [
+    "//bench:__pkg__",
     "//client:__subpackages__",
     "//daemon:__subpackages__",
     "//tests:__subpackages__",
+    "//xrcctl:__pkg__",
 ])
 
 TYPES = "xrcm/v1/types.proto"

@@ -1,20 +1,9 @@
 package(default_visibility = [
+    "//bench:__pkg__",
     "//client:__subpackages__",
     "//daemon:__subpackages__",
-    "//proto:__subpackages__",
     "//tests:__subpackages__",
 ])
-
-exports_files(["include/xrcm/result.h"])
-
-cc_library(
-    name = "result",
-    hdrs = [
-        "include/xrcm/result.h",
-        "try.h",
-    ],
-    includes = ["include"],
-)
 
 # Plain values. Nothing here includes or links rdma-core.
 cc_library(
@@ -22,12 +11,10 @@ cc_library(
     srcs = ["address.cc"],
     hdrs = [
         "address.h",
-        "error.h",
-        "fd.h",
         "numbers.h",
         "rail_spec.h",
     ],
-    deps = [":result"],
+    deps = ["//base"],
 )
 
 # Values in the terms of <infiniband/verbs.h>, without a call to it.

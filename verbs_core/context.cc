@@ -6,8 +6,8 @@
 #include <memory>
 #include <span>
 
+#include "base/try.h"
 #include "verbs_core/qp.h"
-#include "verbs_core/try.h"
 #include "verbs_core/xrc.h"
 
 namespace xrcm::verbs {

@@ -4,8 +4,8 @@
 
 #include <cerrno>
 
+#include "base/try.h"
 #include "verbs_core/sizes.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::verbs {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "verbs_core/error.h"
+#include "base/error.h"
 #include "xrcm/result.h"
 
 namespace xrcm::verbs {

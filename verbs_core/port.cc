@@ -7,8 +7,8 @@
 #include <cstdio>
 #include <optional>
 
+#include "base/try.h"
 #include "verbs_core/port_choice.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::verbs {
 namespace {

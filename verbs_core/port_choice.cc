@@ -13,7 +13,7 @@
 #include <memory>
 #include <string_view>
 
-#include "verbs_core/error.h"
+#include "base/error.h"
 
 namespace xrcm::verbs {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <thread>
 
-#include "verbs_core/try.h"
+#include "base/try.h"
 
 namespace xrcm::verbs {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/try.h"
 #include "verbs_core/sizes.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::verbs {
 namespace {

@@ -10,8 +10,8 @@
 #include <cstring>
 #include <optional>
 
-#include "verbs_core/error.h"
-#include "verbs_core/try.h"
+#include "base/error.h"
+#include "base/try.h"
 
 namespace xrcm::verbs {
 namespace {

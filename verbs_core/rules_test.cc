@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
+#include "base/error.h"
 #include "verbs_core/address.h"
-#include "verbs_core/error.h"
 #include "verbs_core/path.h"
 #include "verbs_core/port_choice.h"
 #include "verbs_core/transitions.h"

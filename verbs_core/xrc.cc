@@ -2,8 +2,8 @@
 
 #include <cerrno>
 
+#include "base/try.h"
 #include "verbs_core/sizes.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::verbs {
 

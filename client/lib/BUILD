@@ -82,9 +82,9 @@ cc_unity_library(
     ],
     deps = [
         ":messages",
+        "//base",
         "//client:headers",
         "//proto:constants",
-        "//proto/names",
         "//verbs_core",
     ],
     alwayslink = True,

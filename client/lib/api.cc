@@ -1,13 +1,13 @@
 // The C functions, but for the three in data_path.cc.
 #include <string>
 
+#include "base/try.h"
 #include "client/lib/boundary.h"
 #include "client/lib/domain.h"
 #include "client/lib/endpoint.h"
 #include "client/lib/names.h"
 #include "client/lib/queue.h"
 #include "proto/constants.h"
-#include "verbs_core/try.h"
 #include "xrcm/xrcm.h"
 
 using xrcm::Error;

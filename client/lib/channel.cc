@@ -10,10 +10,10 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/escape.h"
+#include "base/try.h"
 #include "client/lib/sockets.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::client {
 namespace {
@@ -157,7 +157,7 @@ void Channel::Send(Rpc rpc) { Begin(std::make_shared<Call>(Call{std::move(rpc)})
 
 Status Channel::EnsureLink() {
   if (link_ != nullptr) return {};
-  XRCM_ASSIGN_OR_RETURN(verbs::Fd connected, Dial(socket_, SOCK_STREAM));
+  XRCM_ASSIGN_OR_RETURN(Fd connected, Dial(socket_, SOCK_STREAM));
   InitGrpc();
   grpc_arg arguments[] = {
       // Bandwidth probes would only wake both ends after each call.

@@ -2,10 +2,10 @@
 // a receive QP while it moves its own to INIT, and with both in hand moves on to RTS.
 #include <algorithm>
 
+#include "base/escape.h"
 #include "client/lib/endpoint.h"
 #include "client/lib/send_sizes.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
 
 namespace xrcm::client {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/escape.h"
+#include "base/try.h"
 #include "client/lib/wire.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
-#include "verbs_core/try.h"
 
 #define XRCM_METHOD(name) "/xrcm.v1.Client/" name
 

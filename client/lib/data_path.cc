@@ -11,11 +11,11 @@
 #include <array>
 #include <bit>
 
+#include "base/error.h"
+#include "base/escape.h"
 #include "client/lib/boundary.h"
 #include "client/lib/endpoint.h"
 #include "client/lib/queue.h"
-#include "proto/names/escape.h"
-#include "verbs_core/error.h"
 
 namespace xrcm::client {
 namespace {
@@ -57,10 +57,10 @@ inline void Fill(xrcm_completion& out, const ibv_wc& wc, Destination* destinatio
 
 // Takes back `first` and the slots after it.
 [[gnu::cold, gnu::noinline]] int OnDeviceRefusal(Slot* first, int result) noexcept try {
-  const int code = verbs::ErrnoOf(result);
+  const int code = ErrnoOf(result);
   Connection& connection = *first->destination->connection;
   connection.ring.head = connection.ring.limit = first;
-  return Report(verbs::SystemError(
+  return Report(SystemError(
       code, "post to " + Quote(*connection.node),
       code == EIO ? "The device has failed or was removed"
                   : "Check the request's opcode, and its sizes against the endpoint's max_sge and "
@@ -87,7 +87,7 @@ inline void Fill(xrcm_completion& out, const ibv_wc& wc, Destination* destinatio
 }
 
 [[gnu::cold, gnu::noinline]] int OnReceiveRefusal(int result) {
-  const int code = verbs::ErrnoOf(result);
+  const int code = ErrnoOf(result);
   if (code == EIO) return Report(code, "post a receive: the device has failed or was removed");
   return Report(code, code == ENOMEM ? "post a receive: the queue is full"
                                      : "post a receive: the device refuses it; check max_sge");

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/try.h"
 #include "client/lib/endpoint.h"
 #include "client/lib/names.h"
 #include "proto/constants.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::client {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <cstring>
 
+#include "base/escape.h"
+#include "base/try.h"
 #include "client/lib/endpoint.h"
 #include "client/lib/names.h"
 #include "client/lib/sockets.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::client {
 namespace {

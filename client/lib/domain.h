@@ -91,7 +91,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   const uint32_t timeout_ms_;
   std::string node_;
   verbs::Timers timers_;
-  verbs::Fd file_;
+  Fd file_;
   verbs::Context context_;
   verbs::Pd pd_;
   verbs::XrcDomain xrcd_;

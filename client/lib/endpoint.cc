@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/try.h"
 #include "client/lib/names.h"
 #include "client/lib/send_sizes.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::client {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
+#include "base/escape.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
 
 namespace xrcm::client {
 

@@ -10,7 +10,7 @@
 #include <mutex>
 #include <set>
 
-#include "verbs_core/error.h"
+#include "base/error.h"
 
 // The linker sends every pthread_create of the library here, gRPC's too. A thread inherits its
 // creator's mask, so there is no moment at which it could take a signal.
@@ -46,7 +46,7 @@ ForkState& Private() {
 void InChild() {
   g_forked = true;
   for (Attention* flag : Private().flags) *flag = 1;
-  const verbs::Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   for (const auto& [fd, file] : Private().by_fd) {
     struct stat now{};
     if (fstat(fd, &now) == 0 && file == std::pair(now.st_dev, now.st_ino)) {
@@ -96,7 +96,7 @@ Status Thread::Start(const char* name, std::function<void()> body) {
     return nullptr;
   };
   if (const int code = pthread_create(&thread_, nullptr, run, this); code != 0) {
-    return verbs::SystemError(code, "start a thread", "See the limit on processes (`ulimit -u`)");
+    return SystemError(code, "start a thread", "See the limit on processes (`ulimit -u`)");
   }
   running_ = true;
   pthread_setname_np(thread_, name);
@@ -115,7 +115,7 @@ void Flag::Set(bool raised) {
 
 Result<int> Flag::fd() {
   if (!fd_) fd_.Reset(eventfd(raised_ ? 1 : 0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (const int code = errno; !fd_) return verbs::SystemError(code, "create an eventfd");
+  if (const int code = errno; !fd_) return SystemError(code, "create an eventfd");
   return fd_.get();
 }
 

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "verbs_core/fd.h"
+#include "base/fd.h"
 #include "xrcm/result.h"
 
 namespace xrcm::client {
@@ -59,7 +59,7 @@ class Flag {
   Result<int> fd();
 
  private:
-  verbs::Fd fd_;
+  Fd fd_;
   bool raised_ = false;
 };
 

@@ -3,10 +3,10 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/try.h"
 #include "client/lib/endpoint.h"
 #include "client/lib/names.h"
 #include "verbs_core/sizes.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::client {
 namespace {

@@ -2,8 +2,8 @@
 // verdict, and asks for the next generation.
 #include <algorithm>
 
+#include "base/escape.h"
 #include "client/lib/endpoint.h"
-#include "proto/names/escape.h"
 
 namespace xrcm::client {
 namespace {

@@ -9,25 +9,25 @@
 #include <cstring>
 #include <thread>
 
+#include "base/error.h"
+#include "base/escape.h"
+#include "base/try.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
-#include "verbs_core/error.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::client {
 namespace {
 
 // ECONNRESET and ECONNREFUSED say that the daemon is restarting.
-Result<verbs::Fd> AskForDomainFile(const std::string& path, uint64_t client_id, Deadline deadline) {
-  XRCM_ASSIGN_OR_RETURN(const verbs::Fd link, Dial(path, SOCK_SEQPACKET));
+Result<Fd> AskForDomainFile(const std::string& path, uint64_t client_id, Deadline deadline) {
+  XRCM_ASSIGN_OR_RETURN(const Fd link, Dial(path, SOCK_SEQPACKET));
   const std::string what = "fetch the domain's file from " + Quote(path);
   const uint64_t request = htole64(client_id);
   if (send(link.get(), &request, sizeof request, MSG_NOSIGNAL) != sizeof request) {
-    return verbs::SystemError(ECONNRESET, what);
+    return SystemError(ECONNRESET, what);
   }
   for (pollfd answer{link.get(), POLLIN, 0}; answer.revents == 0;) {
     const int64_t left = std::chrono::ceil<Milliseconds>(deadline - Clock::now()).count();
-    if (left <= 0) return verbs::SystemError(ETIMEDOUT, what);
+    if (left <= 0) return SystemError(ETIMEDOUT, what);
     poll(&answer, 1, static_cast<int>(std::min<int64_t>(left, INT32_MAX)));
   }
 
@@ -37,29 +37,29 @@ Result<verbs::Fd> AskForDomainFile(const std::string& path, uint64_t client_id, 
   msghdr message{
       .msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
   if (recvmsg(link.get(), &message, MSG_CMSG_CLOEXEC) != sizeof code) {
-    return verbs::SystemError(ECONNRESET, what);
+    return SystemError(ECONNRESET, what);
   }
-  if (code != 0) return verbs::SystemError(static_cast<int>(le32toh(code)), what);
+  if (code != 0) return SystemError(static_cast<int>(le32toh(code)), what);
   const cmsghdr* rights = CMSG_FIRSTHDR(&message);
   // The kernel drops a descriptor for which the receiver has no room.
-  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return verbs::SystemError(EMFILE, what);
+  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return SystemError(EMFILE, what);
   int fd = -1;
   std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-  return verbs::Fd(fd);
+  return Fd(fd);
 }
 
 }  // namespace
 
-Result<verbs::Fd> Dial(const std::string& path, int type) {
+Result<Fd> Dial(const std::string& path, int type) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const auto failure = [&](int code, const std::string& advice) {
-    return verbs::SystemError(code, "reach xrcmd at " + Quote(path), advice);
+    return SystemError(code, "reach xrcmd at " + Quote(path), advice);
   };
   if (path.size() >= sizeof address.sun_path) {
     return failure(ENAMETOOLONG, "The path of a socket has at most 107 bytes");
   }
   path.copy(address.sun_path, path.size());
-  verbs::Fd link(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  Fd link(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (link && connect(link.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0) {
     KeepFromChildren(link.get());
     return link;
@@ -72,12 +72,12 @@ Result<verbs::Fd> Dial(const std::string& path, int type) {
                                  .message};
 }
 
-Result<verbs::Fd> FetchDomainFile(const std::string& daemon_socket, uint64_t client_id,
-                                  Deadline deadline) {
+Result<Fd> FetchDomainFile(const std::string& daemon_socket, uint64_t client_id,
+                           Deadline deadline) {
   const std::string path =
       daemon_socket.substr(0, daemon_socket.rfind('/') + 1) + protocol::kHandoverSocketName;
   for (Milliseconds pause(1);; pause = std::min(2 * pause, Milliseconds(100))) {
-    Result<verbs::Fd> file = AskForDomainFile(path, client_id, deadline);
+    Result<Fd> file = AskForDomainFile(path, client_id, deadline);
     const int code = file.code();
     if (code != ECONNRESET && code != ECONNREFUSED && code != EAGAIN) return file;
     if (Clock::now() + pause >= deadline) return Error{ETIMEDOUT, file.error().message};

@@ -11,12 +11,11 @@ namespace xrcm::client {
 
 // A connected socket that does not block. ECONNREFUSED if no daemon is there, EAGAIN if it has too
 // many callers waiting.
-Result<verbs::Fd> Dial(const std::string& path, int type);
+Result<Fd> Dial(const std::string& path, int type);
 
 // The file of the client's domain, from the socket beside `daemon_socket`. It waits while the
 // daemon restarts.
-Result<verbs::Fd> FetchDomainFile(const std::string& daemon_socket, uint64_t client_id,
-                                  Deadline deadline);
+Result<Fd> FetchDomainFile(const std::string& daemon_socket, uint64_t client_id, Deadline deadline);
 
 }  // namespace xrcm::client
 

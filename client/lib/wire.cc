@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "proto/names/escape.h"
+#include "base/escape.h"
 
 namespace xrcm::client::wire {
 namespace {

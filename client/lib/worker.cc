@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "verbs_core/try.h"
+#include "base/try.h"
 
 namespace xrcm::client {
 

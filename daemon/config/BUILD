@@ -15,7 +15,7 @@ cc_library(
     name = "address",
     srcs = ["address.cc"],
     hdrs = ["address.h"],
-    deps = ["//proto/names"],
+    deps = ["//base"],
 )
 
 cc_library(

@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <charconv>
 
-#include "proto/names/escape.h"
-#include "verbs_core/try.h"
+#include "base/escape.h"
+#include "base/try.h"
 
 namespace xrcm::daemon {
 namespace {

@@ -13,12 +13,12 @@
 #include <filesystem>
 #include <memory>
 
+#include "base/escape.h"
+#include "base/hostlist.h"
+#include "base/try.h"
 #include "daemon/config/table_reader.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
-#include "proto/names/hostlist.h"
 #include "verbs_core/address.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 namespace {

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <random>
 
-#include "proto/names/escape.h"
+#include "base/escape.h"
 #include "verbs_core/address.h"
 
 namespace xrcm::daemon {

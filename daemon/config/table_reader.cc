@@ -10,7 +10,7 @@
 #include <set>
 #include <sstream>
 
-#include "proto/names/escape.h"
+#include "base/escape.h"
 
 namespace xrcm::daemon {
 namespace {

@@ -53,12 +53,12 @@ cc_unity_library(
     deps = [
         ":records",
         ":rows",
+        "//base",
         "//daemon/config:limits",
         "//proto:admin",
         "//proto:client",
         "//proto:constants",
         "//proto:peer",
-        "//proto/names",
         "//verbs_core:types",
         "@absl",
     ],

@@ -3,8 +3,8 @@
 #include <cerrno>
 
 #include "absl/strings/str_format.h"
+#include "base/escape.h"
 #include "proto/constants.h"
-#include "proto/names/escape.h"
 
 namespace xrcm::daemon {
 

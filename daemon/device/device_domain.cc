@@ -9,11 +9,11 @@
 #include <future>
 #include <thread>
 
+#include "base/try.h"
 #include "daemon/core/effects.h"
 #include "daemon/system/fault_point.h"
 #include "daemon/system/log.h"
 #include "verbs_core/port.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -22,11 +22,11 @@ constexpr size_t kAdoptingThreads = 4;
 
 // Whoever can open the file is in the domain. Mode 0 shuts the way through /proc, and the seals
 // keep clients from storing anything at the daemon's expense.
-Result<verbs::Fd> CreateDomainFile() {
-  verbs::Fd file(memfd_create("xrcm-domain", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+Result<Fd> CreateDomainFile() {
+  Fd file(memfd_create("xrcm-domain", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || fchmod(file.get(), 0) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_WRITE | F_SEAL_SEAL) != 0) {
-    return verbs::SystemError(errno, "create a domain's file");
+    return SystemError(errno, "create a domain's file");
   }
   return file;
 }

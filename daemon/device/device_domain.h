@@ -137,7 +137,7 @@ class DeviceDomain {
 
   const DomainId id_;
   verbs::RailSpec rail_;
-  verbs::Fd file_;
+  Fd file_;
   uint64_t last_serial_ = 0;
   std::unique_ptr<Holder> creating_;
   std::unique_ptr<Holder> adopting_;  // Under rotating_.

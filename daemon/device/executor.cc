@@ -6,12 +6,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "base/try.h"
 #include "daemon/core/events.h"
 #include "daemon/core/words.h"
 #include "daemon/device/wire.h"
 #include "daemon/system/log.h"
 #include "verbs_core/port.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 namespace {

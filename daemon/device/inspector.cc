@@ -1,9 +1,9 @@
 #include "daemon/device/inspector.h"
 
+#include "base/try.h"
 #include "daemon/core/words.h"
 #include "daemon/device/wire.h"
 #include "verbs_core/port.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 

@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "absl/strings/str_format.h"
-#include "verbs_core/try.h"
+#include "base/try.h"
 
 namespace xrcm::daemon {
 

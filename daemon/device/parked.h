@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "base/fd.h"
 #include "daemon/core/types.h"
 #include "daemon/system/systemd.h"
-#include "verbs_core/fd.h"
 
 namespace xrcm::daemon {
 
@@ -32,7 +32,7 @@ struct Parked {
   std::string name;
   Role role;
   uint64_t serial = 0;
-  verbs::Fd fd;
+  Fd fd;
 };
 
 // Takes out of `inherited` what has such a name.

@@ -1,11 +1,11 @@
 #include "daemon/device/probes.h"
 
 #include "absl/strings/str_format.h"
+#include "base/try.h"
 #include "daemon/device/wire.h"
 #include "verbs_core/port.h"
 #include "verbs_core/probe.h"
 #include "verbs_core/route.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 

@@ -9,8 +9,8 @@ cc_library(
     linkopts = ["-lcivetweb"],
     visibility = ["//daemon:__subpackages__"],
     deps = [
+        "//base:result",
         "//daemon/config:address",
-        "//verbs_core:result",
         "@prometheus",
     ],
 )

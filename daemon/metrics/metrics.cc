@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <mutex>
 
+#include "base/try.h"
 #include "daemon/metrics/http_server.h"
-#include "verbs_core/try.h"
 
 namespace xrcm::daemon {
 namespace {

@@ -29,18 +29,18 @@ ino_t InodeOf(int fd) {
 
 // gRPC may close `fd` at any moment, and the number is then another file's. A copy stays put.
 void HangUp(int fd, ino_t inode) {
-  const verbs::Fd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  const Fd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
   if (InodeOf(copy.get()) == inode) shutdown(copy.get(), SHUT_RDWR);
 }
 
 }  // namespace
 
-void Callers::Serve(verbs::Fd listener, grpc::Server& server) {
+void Callers::Serve(Fd listener, grpc::Server& server) {
   std::thread([this, listener = std::move(listener), &server] {
     while (true) {
       pollfd waiting{.fd = listener.get(), .events = POLLIN};
       poll(&waiting, 1, -1);
-      verbs::Fd socket = AcceptCaller(listener.get());
+      Fd socket = AcceptCaller(listener.get());
       if (!socket) continue;
       const Result<Caller> caller = CallerOf(socket.get());
       if (!caller.ok()) continue;

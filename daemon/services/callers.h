@@ -13,15 +13,15 @@
 #include <mutex>
 #include <string>
 
+#include "base/fd.h"
 #include "daemon/core/types.h"
-#include "verbs_core/fd.h"
 #include "xrcm/result.h"
 
 namespace xrcm::daemon {
 
 class Callers {
  public:
-  void Serve(verbs::Fd listener, grpc::Server& server);
+  void Serve(Fd listener, grpc::Server& server);
   void SetSocketsPerUser(uint32_t limit) { sockets_per_user_ = limit; }
 
   // `peer` is that of a live call's context. Fails for a socket that came past its user's limit.

@@ -9,8 +9,8 @@
 #include <memory>
 #include <vector>
 
-#include "verbs_core/error.h"
-#include "verbs_core/try.h"
+#include "base/error.h"
+#include "base/try.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -29,9 +29,9 @@ using Owned = std::unique_ptr<T, OpenSslFree>;
 Result<Owned<BIO>> OpenPem(const char* key, const std::string& path) {
   FILE* file = std::fopen(path.c_str(), "re");
   if (!file) {
-    return verbs::SystemError(errno, std::string("read ") + path + " (tls." + key + ")",
-                              "`xrcctl cert init` and `xrcctl cert issue` make the files, and the "
-                              "daemon's user must be able to read them");
+    return SystemError(errno, std::string("read ") + path + " (tls." + key + ")",
+                       "`xrcctl cert init` and `xrcctl cert issue` make the files, and the "
+                       "daemon's user must be able to read them");
   }
   return Owned<BIO>(BIO_new_fp(file, BIO_CLOSE));
 }

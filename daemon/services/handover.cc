@@ -32,7 +32,7 @@ void SendFile(int socket, int error, int file) {
 
 }  // namespace
 
-Handover::Handover(Loop& loop, Node& node, verbs::Fd listener, std::function<int(DomainId)> file_of)
+Handover::Handover(Loop& loop, Node& node, Fd listener, std::function<int(DomainId)> file_of)
     : loop_(loop),
       node_(node),
       listener_(std::move(listener)),
@@ -40,7 +40,7 @@ Handover::Handover(Loop& loop, Node& node, verbs::Fd listener, std::function<int
       file_of_(std::move(file_of)) {}
 
 void Handover::Admit() {
-  verbs::Fd socket = AcceptCaller(listener_.get());
+  Fd socket = AcceptCaller(listener_.get());
   if (!socket) return;
   const int fd = socket.get();
   const Result<Caller> caller = CallerOf(fd);

@@ -7,19 +7,19 @@
 #include <map>
 #include <optional>
 
+#include "base/fd.h"
 #include "daemon/core/node.h"
 #include "daemon/system/loop.h"
-#include "verbs_core/fd.h"
 
 namespace xrcm::daemon {
 
 class Handover {
  public:
-  Handover(Loop& loop, Node& node, verbs::Fd listener, std::function<int(DomainId)> file_of);
+  Handover(Loop& loop, Node& node, Fd listener, std::function<int(DomainId)> file_of);
 
  private:
   struct Visitor {
-    verbs::Fd socket;
+    Fd socket;
     Caller caller;
     std::optional<Loop::Watch> watch;
   };
@@ -29,7 +29,7 @@ class Handover {
 
   Loop& loop_;
   Node& node_;
-  verbs::Fd listener_;
+  Fd listener_;
   Loop::Watch listening_;
   std::function<int(DomainId)> file_of_;
   std::map<int, Visitor> visitors_;

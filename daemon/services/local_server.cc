@@ -6,6 +6,7 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "base/try.h"
 #include "daemon/core/events.h"
 #include "daemon/services/attach_stream.h"
 #include "daemon/services/callers.h"
@@ -15,7 +16,6 @@
 #include "daemon/services/status.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
-#include "verbs_core/try.h"
 #include "xrcm/v1/admin.grpc.pb.h"
 #include "xrcm/v1/client.grpc.pb.h"
 
@@ -350,7 +350,7 @@ class AdminService final : public v1::Admin::CallbackService {
 class GrpcLocalServer final : public LocalServer {
  public:
   GrpcLocalServer(Loop& loop, Node& node, Metrics& metrics,
-                  const std::optional<Certificate>& certificate, verbs::Fd listener)
+                  const std::optional<Certificate>& certificate, Fd listener)
       : node_(node), calls_(loop, node, metrics), client_(calls_), admin_(calls_, certificate) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
@@ -397,7 +397,7 @@ class GrpcLocalServer final : public LocalServer {
 
 std::unique_ptr<LocalServer> LocalServer::Start(Loop& loop, Node& node, Metrics& metrics,
                                                 const std::optional<Certificate>& certificate,
-                                                verbs::Fd listener) {
+                                                Fd listener) {
   return std::make_unique<GrpcLocalServer>(loop, node, metrics, certificate, std::move(listener));
 }
 

@@ -8,12 +8,12 @@
 #include <atomic>
 
 #include "absl/strings/str_split.h"
+#include "base/escape.h"
 #include "daemon/core/words.h"
 #include "daemon/services/peer_stream.h"
 #include "daemon/services/peer_tls.h"
 #include "daemon/services/servers.h"
 #include "daemon/system/log.h"
-#include "proto/names/escape.h"
 #include "xrcm/v1/peer.grpc.pb.h"
 
 namespace xrcm::daemon {

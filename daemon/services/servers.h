@@ -7,12 +7,12 @@
 #include <memory>
 #include <optional>
 
+#include "base/fd.h"
 #include "daemon/config/config.h"
 #include "daemon/core/node.h"
 #include "daemon/metrics/metrics.h"
 #include "daemon/services/certificate.h"
 #include "daemon/system/loop.h"
-#include "verbs_core/fd.h"
 
 namespace xrcm::daemon {
 
@@ -24,7 +24,7 @@ class LocalServer {
  public:
   static std::unique_ptr<LocalServer> Start(Loop& loop, Node& node, Metrics& metrics,
                                             const std::optional<Certificate>& certificate,
-                                            verbs::Fd listener);
+                                            Fd listener);
   virtual ~LocalServer() = default;
 
   virtual void Apply(effect::Reply reply) = 0;

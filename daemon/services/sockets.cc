@@ -7,36 +7,36 @@
 
 #include <thread>
 
+#include "base/error.h"
 #include "daemon/system/log.h"
-#include "verbs_core/error.h"
 
 namespace xrcm::daemon {
 
-Result<verbs::Fd> ListenLocally(Inherited& inherited, const std::string& name,
-                                const std::string& path, int type) {
+Result<Fd> ListenLocally(Inherited& inherited, const std::string& name, const std::string& path,
+                         int type) {
   if (auto passed = inherited.extract(name)) {
     fcntl(passed.mapped().get(), F_SETFL, O_NONBLOCK);
     return std::move(passed.mapped());
   }
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.size() >= sizeof(address.sun_path)) {
-    return verbs::SystemError(ENAMETOOLONG, "listen on " + path, "Shorten node.runtime_dir");
+    return SystemError(ENAMETOOLONG, "listen on " + path, "Shorten node.runtime_dir");
   }
   path.copy(address.sun_path, path.size());
-  verbs::Fd listener(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  Fd listener(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   unlink(path.c_str());
   if (!listener ||
       bind(listener.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0 ||
       chmod(path.c_str(), 0666) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
-    return verbs::SystemError(errno, "listen on " + path);
+    return SystemError(errno, "listen on " + path);
   }
   return listener;
 }
 
-verbs::Fd AcceptCaller(int listener) {
-  verbs::Fd socket(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+Fd AcceptCaller(int listener) {
+  Fd socket(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (const int code = errno; !socket && code != EAGAIN && code != ECONNABORTED && code != EINTR) {
-    Log(Severity::kError, "socket", verbs::SystemError(code, "accept a local caller").message);
+    Log(Severity::kError, "socket", SystemError(code, "accept a local caller").message);
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   return socket;

@@ -4,19 +4,19 @@
 
 #include <string>
 
+#include "base/fd.h"
 #include "daemon/system/systemd.h"
-#include "verbs_core/fd.h"
 #include "xrcm/result.h"
 
 namespace xrcm::daemon {
 
 // The listener that systemd passed as `name`, or else a new one at `path` that every user may
 // connect to. The caller must own the directory's lock. Either is non-blocking.
-Result<verbs::Fd> ListenLocally(Inherited& inherited, const std::string& name,
-                                const std::string& path, int type);
+Result<Fd> ListenLocally(Inherited& inherited, const std::string& name, const std::string& path,
+                         int type);
 
 // Not valid if nobody is waiting. Out of descriptors it logs, and pauses so as not to spin.
-verbs::Fd AcceptCaller(int listener);
+Fd AcceptCaller(int listener);
 
 }  // namespace xrcm::daemon
 

@@ -5,8 +5,8 @@
 #include <cerrno>
 #include <cstdio>
 
-#include "verbs_core/error.h"
-#include "verbs_core/try.h"
+#include "base/error.h"
+#include "base/try.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -75,7 +75,7 @@ Status Database::SetAside(const std::string& path) {
   for (const char* suffix : {"-wal", ""}) {
     if (std::rename((path + suffix).c_str(), (path + ".damaged" + suffix).c_str()) != 0 &&
         errno != ENOENT) {
-      return verbs::SystemError(errno, "move " + path + suffix + " aside");
+      return SystemError(errno, "move " + path + suffix + " aside");
     }
   }
   return {};

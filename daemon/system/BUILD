@@ -21,8 +21,8 @@ cc_unity_library(
         "worker_pool.h",
     ],
     deps = [
+        "//base",
         "//daemon/core:rows",
-        "//proto/names",
         "//verbs_core:types",
         "@absl",
         "@systemd",

@@ -7,8 +7,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "base/escape.h"
 #include "daemon/system/log.h"
-#include "proto/names/escape.h"
 
 namespace xrcm::daemon {
 namespace {

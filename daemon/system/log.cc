@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 
-#include "proto/names/escape.h"
+#include "base/escape.h"
 
 namespace xrcm::daemon {
 namespace {

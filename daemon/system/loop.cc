@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/error.h"
 #include "daemon/system/log.h"
-#include "verbs_core/error.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -19,7 +19,7 @@ constexpr int kEventsPerTurn = 1024;
 void AddToEpoll(int epoll, int fd, uint32_t events, uint64_t id) {
   epoll_event event{.events = events, .data = {.u64 = id}};
   if (epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) != 0) {
-    Fatal(verbs::SystemError(errno, "watch a descriptor"));
+    Fatal(SystemError(errno, "watch a descriptor"));
   }
 }
 

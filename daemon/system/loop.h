@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "verbs_core/fd.h"
+#include "base/fd.h"
 
 namespace xrcm::daemon {
 
@@ -44,8 +44,8 @@ class Loop {
   void Dispatch();
 
  private:
-  verbs::Fd epoll_;
-  verbs::Fd wake_;
+  Fd epoll_;
+  Fd wake_;
   uint64_t last_watch_ = 0;
   std::map<uint64_t, Task> watches_;
 

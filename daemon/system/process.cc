@@ -6,7 +6,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "verbs_core/error.h"
+#include "base/error.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -31,18 +31,18 @@ Result<Caller> CallerOf(int socket) {
   ucred peer{};
   socklen_t size = sizeof(peer);
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
-    return verbs::SystemError(errno, "read a caller's credentials");
+    return SystemError(errno, "read a caller's credentials");
   }
   const uint32_t pid = peer.pid;
   return Caller{peer.uid, {pid, StartTimeOf(pid)}, peer.uid == 0 || peer.uid == geteuid()};
 }
 
-Result<verbs::Fd> OpenProcess(const Process& process) {
-  verbs::Fd pidfd(static_cast<int>(syscall(SYS_pidfd_open, process.pid, 0)));
+Result<Fd> OpenProcess(const Process& process) {
+  Fd pidfd(static_cast<int>(syscall(SYS_pidfd_open, process.pid, 0)));
   // EINVAL and ENOENT say that the number is a thread's by now.
   if (const int code = errno; !pidfd) {
-    return verbs::SystemError(code == EINVAL || code == ENOENT ? ESRCH : code,
-                              "watch process " + std::to_string(process.pid));
+    return SystemError(code == EINVAL || code == ENOENT ? ESRCH : code,
+                       "watch process " + std::to_string(process.pid));
   }
   // A start time that cannot be read proves nothing, and the pidfd tells if the process is gone.
   const uint64_t start_time = StartTimeOf(process.pid);

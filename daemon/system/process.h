@@ -2,8 +2,8 @@
 #ifndef DAEMON_SYSTEM_PROCESS_H_
 #define DAEMON_SYSTEM_PROCESS_H_
 
+#include "base/fd.h"
 #include "daemon/core/types.h"
-#include "verbs_core/fd.h"
 #include "xrcm/result.h"
 
 namespace xrcm::daemon {
@@ -13,7 +13,7 @@ Result<Caller> CallerOf(int socket);
 
 // A descriptor that becomes readable when the process ends. ESRCH if it has, even if another one
 // has its pid by now.
-Result<verbs::Fd> OpenProcess(const Process& process);
+Result<Fd> OpenProcess(const Process& process);
 
 Time SinceBoot();
 

@@ -42,7 +42,7 @@ TEST(LoopTest, RunsEachWorkersResultsOnceAndInOrder) {
 TEST(LoopTest, SeesADeathBeforeARequestThatWasSentAfterIt) {
   Loop loop;
   std::string order;
-  const verbs::Fd died(eventfd(1, EFD_CLOEXEC));
+  const Fd died(eventfd(1, EFD_CLOEXEC));
   std::optional<Loop::Watch> watch;
   watch.emplace(loop, died.get(), [&] {
     order += "death ";

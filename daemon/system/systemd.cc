@@ -5,14 +5,14 @@
 #include <cstdlib>
 
 #include "absl/strings/numbers.h"
-#include "verbs_core/error.h"
+#include "base/error.h"
 
 namespace xrcm::daemon {
 namespace {
 
 Status Notified(int result) {
   if (result >= 0) return {};
-  return verbs::SystemError(-result, "reach systemd's descriptor store");
+  return SystemError(-result, "reach systemd's descriptor store");
 }
 
 }  // namespace
@@ -22,7 +22,7 @@ Inherited TakeInherited() {
   const int count = sd_listen_fds_with_names(/*unset_environment=*/1, &names);
   Inherited inherited;
   for (int i = 0; i < count; ++i) {
-    inherited.emplace(names[i], verbs::Fd(SD_LISTEN_FDS_START + i));
+    inherited.emplace(names[i], Fd(SD_LISTEN_FDS_START + i));
     std::free(names[i]);
   }
   std::free(names);

@@ -5,13 +5,13 @@
 #include <map>
 #include <string>
 
-#include "verbs_core/fd.h"
+#include "base/fd.h"
 #include "xrcm/result.h"
 
 namespace xrcm::daemon {
 
 // The listening sockets and all that earlier daemons parked, by name. Call it once.
-using Inherited = std::multimap<std::string, verbs::Fd>;
+using Inherited = std::multimap<std::string, Fd>;
 Inherited TakeInherited();
 
 // How many descriptors the store holds; 0 if there is none, whereupon the calls below do nothing.

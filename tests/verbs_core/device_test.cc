@@ -7,7 +7,7 @@
 #include <chrono>
 #include <string>
 
-#include "verbs_core/fd.h"
+#include "base/fd.h"
 #include "verbs_core/port.h"
 #include "verbs_core/qp.h"
 

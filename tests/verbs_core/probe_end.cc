@@ -15,11 +15,11 @@
 #include <thread>
 #include <vector>
 
-#include "verbs_core/fd.h"
+#include "base/fd.h"
+#include "base/try.h"
 #include "verbs_core/port.h"
 #include "verbs_core/probe.h"
 #include "verbs_core/route.h"
-#include "verbs_core/try.h"
 
 // The linker routes verbs_core's calls through here, so that they can be counted.
 static std::atomic<int> route_queries;

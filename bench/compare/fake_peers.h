@@ -1,0 +1,39 @@
+// The other nodes of a large cluster, n1, n2, ..., as the daemon of n0 sees them: each has its own
+// certificate, dials the daemon, and answers when the daemon dials it. They have no devices, so the
+// QPs that they ask for carry nothing. One thread calls it; failures are thrown.
+#ifndef BENCH_COMPARE_FAKE_PEERS_H_
+#define BENCH_COMPARE_FAKE_PEERS_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace xrcm::bench {
+
+class FakePeers {
+ public:
+  // Issues their certificates, and answers for all of them at `port` on loopback.
+  FakePeers(int count, int port, std::string daemon_address);
+  ~FakePeers();
+
+  // Each opens a new stream and lists its connections. Returns once the daemon has accepted them
+  // all and has dialled every peer in turn.
+  void Link();
+  // Every peer asks at once for one receive QP for each of its ranks.
+  void Connect(const std::string& domain, int ranks);
+
+ private:
+  class Answerer;
+  struct Peer;
+
+  const std::string daemon_address_;
+  std::unique_ptr<Answerer> answerer_;
+  std::vector<Peer> peers_;
+  int links_ = 0;
+  int ranks_ = 0;
+};
+
+}  // namespace xrcm::bench
+
+#endif  // BENCH_COMPARE_FAKE_PEERS_H_
