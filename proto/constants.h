@@ -7,7 +7,7 @@
 
 namespace xrcm::protocol {
 
-inline constexpr char kRelease[] = "0.1.0";
+inline constexpr char kRelease[] = "0.2.0";
 inline constexpr char kDefaultSocket[] = "/run/xrcm/xrcmd.sock";
 inline constexpr char kSocketName[] = "xrcmd.sock";
 inline constexpr char kHandoverSocketName[] = "handover.sock";

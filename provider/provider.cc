@@ -32,7 +32,7 @@ void ReadSettings() {
 }  // namespace
 
 fi_provider provider = {
-    .version = FI_VERSION(0, 1),
+    .version = FI_VERSION(0, 2),
     // libfabric hides a provider from callers that ask for a later version than this. Its binary
     // interface only grows, so this is the newest release tested, not that of the headers.
     .fi_version = FI_VERSION(2, 6),
