@@ -14,15 +14,15 @@ class AllToAll:
         job.wait_for_traffic()
         job.finish()
 
-    The other options are those of Cluster.spawn_job.
+    `program` is the words that start xrcm-bench. The other options are those of Cluster.spawn_job.
     """
 
-    def __init__(self, cluster, ranks_per_node=2, pause_ms=10, **how):
+    def __init__(self, cluster, ranks_per_node=2, pause_ms=10, program=("xrcm-bench",), **how):
         self.cluster = cluster
         self.nodes = cluster.nodes[:how.get("nodes")]
         self.ranks = len(self.nodes) * ranks_per_node
         self.process = cluster.spawn_job(
-            "xrcm-bench", "alltoall", "--json", "--seconds", 3600, "--pause-ms", pause_ms,
+            *program, "alltoall", "--json", "--seconds", 3600, "--pause-ms", pause_ms,
             ranks_per_node=ranks_per_node, **how)
         cluster.wait_until(lambda: "connected" in self._running().stderr, "the job to connect")
 

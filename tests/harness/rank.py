@@ -49,12 +49,13 @@ class Refused(Exception):
 class Rank:
     """Opens `domain`, unless that is None. Given a `rank`, it also publishes a queue with receives.
 
-    `options` are those of Cluster.spawn.
+    `program` is the words that start test_rank. `options` are those of Cluster.spawn.
     """
 
-    def __init__(self, cluster, node, rank=None, domain="job", timeout_ms=60_000, **options):
+    def __init__(self, cluster, node, rank=None, domain="job", timeout_ms=60_000,
+                 program=("test_rank",), **options):
         self.node = node
-        self.process = cluster.spawn(node, "test_rank", **options)
+        self.process = cluster.spawn(node, *program, **options)
         self.pid = self.process.pid
         self._events = []
         if domain is not None:

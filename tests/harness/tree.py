@@ -11,7 +11,7 @@ class Tree:
 
     def __init__(self, root):
         self.root = root
-        self.asan = b"libasan.so" in (root / "bin/xrcm-sim").read_bytes()
+        self.asan = b"libasan.so" in (root / "bin/xrcmd").read_bytes()
 
     @classmethod
     def copy(cls, source, destination):
