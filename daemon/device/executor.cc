@@ -16,7 +16,7 @@
 namespace xrcm::daemon {
 namespace {
 
-// libibverbs keeps about 0.7 KB for each handle that a rotation replaces.
+// libibverbs keeps about 1 KB for each handle that a rotation replaces.
 constexpr size_t kMostLeakedHandles = 500'000;
 // So that a flood of events neither takes a turn of the loop each, nor keeps it from other work.
 constexpr int kDeviceEventsPerTurn = 256;
