@@ -28,7 +28,8 @@ TEST(Removal, AContextIsDeadForGoodAndTheDeviceServesAgainWhenItReturns) {
   Link link(a, b, IBV_QPT_XRC_SEND);
   ASSERT_EQ(link.Connect().Run({.opcode = IBV_WR_RDMA_WRITE}), IBV_WC_SUCCESS);
   ibv_comp_channel* channel = Require(ibv_create_comp_channel(a.context), "make a channel");
-  a.NewCq(8, channel);
+  ibv_cq* notified = a.NewCq(8, channel);
+  ibv_pd* spare_pd = Require(ibv_alloc_pd(a.context), "make a PD");
   const int index = ibv_get_device_index(a.context->device);
 
   RunCommandIn("CONFORMANCE_REMOVE_DEVICE");
@@ -52,9 +53,16 @@ TEST(Removal, AContextIsDeadForGoodAndTheDeviceServesAgainWhenItReturns) {
   EXPECT_EQ(ErrorOf(ibv_reg_mr(a.pd, a.buffer.data(), 1, 0)), EIO);
   EXPECT_EQ(ErrorOf(ibv_create_cq(a.context, 8, nullptr, nullptr, 0)), EIO);
   EXPECT_EQ(Move(link.sender, IBV_QPS_ERR), EIO);
-  EXPECT_EQ(ibv_destroy_qp(link.sender), EIO);
-  EXPECT_EQ(ibv_destroy_srq(link.srq), EIO);
-  EXPECT_EQ(ibv_dereg_mr(a.mr), EIO);
+
+  // The objects have gone already, so freeing them succeeds.
+  EXPECT_EQ(ibv_destroy_qp(link.sender), 0);
+  EXPECT_EQ(ibv_destroy_qp(link.receiver), 0);
+  EXPECT_EQ(ibv_destroy_srq(link.srq), 0);
+  EXPECT_EQ(ibv_close_xrcd(link.domain), 0);
+  EXPECT_EQ(ibv_destroy_cq(notified), 0);
+  EXPECT_EQ(ibv_destroy_comp_channel(channel), 0);
+  EXPECT_EQ(ibv_dereg_mr(a.mr), 0);
+  EXPECT_EQ(ibv_dealloc_pd(spare_pd), 0);
 
   RunCommandIn("CONFORMANCE_ADD_DEVICE");
   EXPECT_TRUE(Empty(a.cq));

@@ -52,7 +52,8 @@ def test_a_device_without_xrc_is_named(rxe):
 
 
 def test_the_conformance_tests_without_xrc_give_the_same_answers_as_on_softhca(rxe, start_cluster):
-    portable = "--gtest_filter=-*Xrc*:*Mlx*"
+    # Pinning is checked on testhca. rxe refuses all registrations after one that met a limit of 0.
+    portable = "--gtest_filter=-*Xrc*:*Mlx*:Pinning.*"
     simulated = start_cluster(1, link="roce", no_daemons=True).run(
         "n0", "verbs_conformance", portable).stdout
     assert set(outcomes(simulated).values()) == {"OK"}

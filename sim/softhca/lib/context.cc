@@ -108,6 +108,9 @@ int Context::CheckUnused(const Object& object) {
   return object.users_ != 0 ? EBUSY : 0;
 }
 
+// The memory of such an object stays until the context is closed, since others may still use it.
+bool Context::HasLostObjects() const { return CheckUsable() == EIO; }
+
 void Context::Erase(Object& object) {
   std::unique_lock lock(mutex_);
   const auto entry = objects_.extract(object.key_);

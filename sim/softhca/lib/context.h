@@ -83,6 +83,8 @@ class Context : private verbs_context {
   }
   // 0, or the errno of an attempt to destroy the object.
   int CheckUnused(const Object& object);
+  // Whether the device has gone, and its objects with it. Linux then lets every destroy succeed.
+  bool HasLostObjects() const;
   // Frees the object once all its events have been acknowledged.
   void Erase(Object& object);
 

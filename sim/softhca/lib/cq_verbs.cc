@@ -110,6 +110,7 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* verbs) {
 int ibv_destroy_comp_channel(ibv_comp_channel* verbs) {
   auto& channel = *static_cast<Channel*>(verbs);
   Context& context = Context::Of(channel.context);
+  if (context.HasLostObjects()) return 0;
   if (const int error = context.CheckUnused(channel)) return Result(error);
   context.Command({.op = Op::kDestroyChannel, .handle = channel.handle});
   context.Erase(channel);
@@ -126,6 +127,7 @@ ibv_cq* ibv_create_cq(ibv_context* verbs, int cqe, void* cq_context, ibv_comp_ch
 int ibv_destroy_cq(ibv_cq* verbs) {
   Cq& cq = *Cq::Of(verbs);
   Context& context = Context::Of(cq.context);
+  if (context.HasLostObjects()) return 0;
   if (const int error = context.CheckUnused(cq)) return Result(error);
   const Reply reply =
       context.Command({.op = Op::kDestroyCq, .handle = cq.handle},

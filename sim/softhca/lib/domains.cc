@@ -37,6 +37,7 @@ ibv_xrcd* OpenXrcd(ibv_context* verbs, ibv_xrcd_init_attr* attr) {
 int CloseXrcd(ibv_xrcd* verbs) {
   auto& xrcd = *static_cast<Xrcd*>(verbs);
   Context& context = Context::Of(xrcd.context);
+  if (context.HasLostObjects()) return 0;
   int error = context.CheckUnused(xrcd);
   if (error == 0) error = context.Command({.op = Op::kCloseXrcd, .handle = xrcd.handle}).error;
   if (error == 0) context.Erase(xrcd);
@@ -65,6 +66,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* verbs) {
 int ibv_dealloc_pd(ibv_pd* verbs) {
   auto& pd = *static_cast<Pd*>(verbs);
   Context& context = Context::Of(pd.context);
+  if (context.HasLostObjects()) return 0;
   if (const int error = context.CheckUnused(pd)) return Result(error);
   --context.record().pds;
   context.Erase(pd);
@@ -124,6 +126,7 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access) {
 int ibv_dereg_mr(ibv_mr* verbs) {
   auto& mr = *static_cast<Mr*>(verbs);
   Context& context = Context::Of(mr.context);
+  if (context.HasLostObjects()) return 0;
   if (const int error = context.CheckUsable()) return Result(error);
   context.remote_memory().Revoke(
       context.arena().Mr(context.device(), mr.handle << 8)->key.exchange(0));

@@ -244,6 +244,10 @@ int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int mask, ibv_qp_init_attr* init
 
 int ibv_destroy_qp(ibv_qp* qp) {
   Context& context = Context::Of(qp->context);
+  if (context.HasLostObjects()) {
+    AbortIfOpened(qp, "ibv_destroy_qp was called on");
+    return 0;
+  }
   if (const int error = context.CheckUsable()) return Result(error);
   WorkQp* work = IsShared(qp) ? nullptr : &WorkQp::Of(qp);
   if (work != nullptr) {

@@ -109,6 +109,7 @@ int ibv_query_srq(ibv_srq* verbs, ibv_srq_attr* attr) {
 int ibv_destroy_srq(ibv_srq* verbs) {
   auto& srq = *static_cast<Srq*>(verbs);
   Context& context = Context::Of(srq.context);
+  if (context.HasLostObjects()) return 0;
   if (const int error = context.CheckUnused(srq)) return Result(error);
   const Reply reply =
       context.Command({.op = Op::kDestroySrq, .handle = srq.handle}, srq.context->async_fd);
