@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_split.h"
 #include "base/try.h"
-#include "daemon/core/events.h"
-#include "daemon/core/words.h"
+#include "daemon/core/describe.h"
+#include "daemon/core/node.h"
 #include "daemon/device/executor.h"
 #include "daemon/monitor.h"
 #include "daemon/services/handover.h"
@@ -42,6 +42,7 @@ Fd CatchSignals() {
   return Fd(signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK));
 }
 
+// Lets a test kill the daemon just before or after it commits a given kind of row.
 void PassCommitFaultPoints(const std::vector<RowChange>& rows, const char* side) {
   static constexpr const char* kKinds[] = {"node",       "domain", "client",     "queue",
                                            "quarantine", "qp",     "connection", "release"};
@@ -51,14 +52,15 @@ void PassCommitFaultPoints(const std::vector<RowChange>& rows, const char* side)
   }
 }
 
-// Puts the running value back, and says so if the file has another.
+// For a setting that a reload cannot change: resets `wanted` to the running value, and warns if the
+// two differed.
 template <typename T>
 void KeepUntilRestart(const char* key, const T& running, T& wanted) {
   if (std::exchange(wanted, running) == running) return;
   Log(Severity::kWarning, nullptr, StrCat("the change to ", key, " needs a restart"));
 }
 
-class Daemon {
+class Daemon final : private Executor::Listener {
  public:
   Daemon(std::optional<std::string> config_path, Config config, Fd signals)
       : config_path_(std::move(config_path)),
@@ -68,19 +70,19 @@ class Daemon {
         node_(*state_.node),
         signals_(std::move(signals)),
         signal_watch_(loop_, signals_.get(), [this] { ReadSignal(); }),
-        monitor_(node_),
-        executor_(loop_, node_),
+        monitor_(loop_, node_),
+        executor_(loop_, *this, config_.node.name),
         peers_(PeerStreams::Create(loop_, node_, monitor_.metrics())) {}
 
   [[noreturn]] void Run(Inherited inherited) {
     Start(inherited);
     inherited.clear();
     while (true) {
-      Settle();
+      DrainBatches();
       const std::optional<Time> next = node_.NextTimer();
-      loop_.Wait(next ? std::optional(*next - SinceBoot()) : std::nullopt);
-      node_.now = SinceBoot();
-      if (!next || node_.now < *next) monitor_.NoteActivity();
+      const bool has_work = loop_.Wait(next ? std::optional(*next - SinceBoot()) : std::nullopt);
+      node_.SetTime(SinceBoot());
+      if (has_work) monitor_.NoteActivity();
       loop_.Dispatch();
     }
   }
@@ -97,23 +99,24 @@ class Daemon {
         OrDie(ListenLocally(inherited, "grpc", directory + protocol::kSocketName, SOCK_STREAM));
     Fd handover = OrDie(ListenLocally(inherited, "handover",
                                       directory + protocol::kHandoverSocketName, SOCK_SEQPACKET));
-    // Even so the daemon runs: this node's own jobs need no certificate, and a reload mends it.
+    // An invalid certificate is not fatal: jobs within this node need none, and a reload can fix
+    // it.
     if (certificate_) {
       if (Status valid = CheckCertificate(*certificate_, config_.node.name); !valid.ok()) {
         Log(Severity::kError, nullptr, valid.error().message);
       }
     }
-    if (!node_.settings.restartable) {
+    if (!node_.settings().restartable) {
       Log(Severity::kWarning, nullptr,
           "there is no descriptor store, so a restart will lose every domain; run xrcmd under its "
           "systemd unit");
     }
     ApplyConfig();
 
-    const auto adoptions = executor_.AdoptAll(inherited);
-    node_.now = SinceBoot();
-    monitor_.metrics().CountRestarts(node_.starts);
-    Resume(node_, adoptions);
+    const Adoptions adoptions = executor_.AdoptAll(node_.recovery().StoredDomains(), inherited);
+    node_.SetTime(SinceBoot());
+    monitor_.metrics().CountRestarts(node_.record().starts());
+    node_.recovery().Resume(adoptions);
 
     if (Status listening = peers_->Configure(config_.peers, certificate_); !listening.ok()) {
       Fatal(listening.error());
@@ -126,41 +129,41 @@ class Daemon {
           StrCat("xrcmd ", protocol::kRelease, " is serving ", config_.node.name));
       sd_notify(0, "READY=1");
     });
-    Heartbeat();
+    SendHeartbeat();
   }
 
-  // From the loop, so that the watchdog notices when that is stuck.
-  void Heartbeat() {
+  // It runs on the loop thread, so systemd's watchdog notices if that thread is stuck.
+  void SendHeartbeat() {
     sd_notify(0, "WATCHDOG=1");
     ReportSuppressedLines();
     uint64_t watchdog_us = 0;
     const Time pause = sd_watchdog_enabled(0, &watchdog_us) > 0
                            ? std::min(Time(watchdog_us / 3), kLongestHeartbeat)
                            : kLongestHeartbeat;
-    node_.At(node_.now + pause, [this](Node&) { Heartbeat(); });
+    loop_.RunAfter(pause, [this] { SendHeartbeat(); });
   }
 
-  // Everything that one turn of the loop changed goes into one transaction, so commits group
-  // themselves under load.
-  void Settle() {
-    for (Batch batch = TakeBatch(node_); !batch.rows.empty() || !batch.effects.empty();
-         batch = TakeBatch(node_)) {
-      Commit(batch.rows);
-      for (Effect& effect : batch.effects) Apply(std::move(effect));
+  // All that one turn of the loop changed goes into one transaction, so under load many requests
+  // share a commit. Carrying out an effect can be an event for the core, and so make another batch.
+  void DrainBatches() {
+    for (Batch batch = node_.TakeBatch(); !batch.rows.empty() || !batch.effects.empty();
+         batch = node_.TakeBatch()) {
+      CommitRows(batch.rows);
+      for (Effect& effect : batch.effects) ApplyEffect(std::move(effect));
       peers_->Flush();
       local_->Flush();
     }
   }
 
-  void Commit(const std::vector<RowChange>& rows) {
+  void CommitRows(const std::vector<RowChange>& rows) {
     if (rows.empty()) return;
     PassCommitFaultPoints(rows, ".before");
-    // Nobody has heard of these changes, so dying here is as safe as dying anywhere.
+    // No effect of this batch has been carried out, so exiting here is as safe as being killed.
     if (Status committed = state_.database.Commit(rows); !committed.ok()) Fatal(committed.error());
     PassCommitFaultPoints(rows, ".after");
   }
 
-  void Apply(Effect effect) {
+  void ApplyEffect(Effect effect) {
     std::visit(Overloaded{
                    [&](effect::Reply& reply) { local_->Apply(std::move(reply)); },
                    [&](effect::Attached& attached) { local_->Apply(std::move(attached)); },
@@ -171,26 +174,46 @@ class Daemon {
                    [&](effect::CloseStream& close) { peers_->Apply(close); },
                    [&](effect::WatchProcess& watch) { WatchProcess(watch); },
                    [&](effect::UnwatchProcess& unwatch) { processes_.erase(unwatch.client); },
-                   [&](effect::RunJob& job) { executor_.Run(std::move(job)); },
-                   [&](effect::Count& count) { monitor_.Count(count); },
+                   [&](effect::RunJob& job) { executor_.RunJob(std::move(job)); },
+                   [&](effect::Count& count) { monitor_.CountEvent(count); },
                    [&](effect::Log& line) { Log(line.level, line.topic, line.text); },
                },
                effect);
   }
 
   void WatchProcess(const effect::WatchProcess& watch) {
-    if (!node_.DomainOf(watch.client)) return;
+    if (!node_.domains().client_index().FindDomainOf(watch.client)) return;
     Result<Fd> pidfd = OpenProcess(watch.process);
-    if (pidfd.code() == ESRCH) return ProcessExited(node_, watch.client);
+    if (pidfd.code() == ESRCH) return node_.OnProcessExited(watch.client);
     if (!pidfd.ok()) {
       Log(Severity::kError, "process", pidfd.error().message);
-      node_.At(node_.now + kWatchRetry, [this, watch](Node&) { WatchProcess(watch); });
+      loop_.RunAfter(kWatchRetry, [this, watch] { WatchProcess(watch); });
       return;
     }
     WatchedProcess& watched = processes_[watch.client];
     watched.pidfd = *std::move(pidfd);
     watched.watch.emplace(loop_, watched.pidfd.get(),
-                          [this, client = watch.client] { ProcessExited(node_, client); });
+                          [this, client = watch.client] { node_.OnProcessExited(client); });
+  }
+
+  void OnQpEvent(DomainId domain, uint32_t qpn, ibv_event_type type) override {
+    node_.OnQpEvent(domain, qpn, type);
+  }
+
+  void OnPortRead(DomainId domain, const v1::Port& port) override {
+    node_.OnPortChanged(domain, port);
+  }
+
+  void OnDeviceLost(DomainId domain, const std::string& symptom) override {
+    node_.OnDeviceLost(domain, symptom);
+    node_.rails().Refresh();
+  }
+
+  // systemd starts the next daemon, which adopts every domain, so nothing is lost.
+  void OnTooManyLeakedHandles(size_t count) override {
+    Log(Severity::kInfo, nullptr,
+        StrCat("restarting, to free libibverbs' records of ", count, " old QP handles"));
+    _exit(0);
   }
 
   void ReadSignal() {
@@ -198,11 +221,11 @@ class Daemon {
     if (read(signals_.get(), &signal, sizeof(signal)) != sizeof(signal)) return;
     if (signal.ssi_signo != SIGHUP) {
       Log(Severity::kInfo, nullptr,
-          StrCat("exiting; ", node_.domains.size(),
-                 node_.settings.restartable ? " domains stay parked" : " domains are lost"));
+          StrCat("exiting; ", node_.domains().all().size(),
+                 node_.settings().restartable ? " domains stay parked" : " domains are lost"));
       _exit(0);
     }
-    const Status reloaded = Reload();
+    const Status reloaded = ReloadConfig();
     if (reloaded.ok()) return Log(Severity::kInfo, nullptr, "reloaded the configuration");
     monitor_.metrics().CountFailure(Metrics::Operation::kReload, reloaded.code());
     for (const absl::string_view line : absl::StrSplit(reloaded.error().message, '\n')) {
@@ -210,7 +233,7 @@ class Daemon {
     }
   }
 
-  Status Reload() {
+  Status ReloadConfig() {
     XRCM_ASSIGN_OR_RETURN(Config config, LoadConfig(config_path_));
     KeepUntilRestart("[node]", config_.node, config.node);
     has_listened_ |= !config_.peers.nodes.empty();
@@ -226,9 +249,9 @@ class Daemon {
     config_ = std::move(config);
     certificate_ = std::move(certificate);
     ApplyConfig();
-    Reconfigure(node_, SettingsOf(config_));
+    node_.Reconfigure(SettingsOf(config_));
     local_->Reconfigure();
-    InspectRails(node_, [](Node&) {});
+    node_.rails().Refresh();
     return {};
   }
 
@@ -236,7 +259,7 @@ class Daemon {
     constexpr Severity kByLevel[] = {Severity::kDebug, Severity::kInfo, Severity::kWarning,
                                      Severity::kError};
     SetLogThreshold(kByLevel[static_cast<int>(config_.log.level)]);
-    executor_.SetRails(config_.rails);
+    executor_.Configure(config_.rails, config_.timers.poll);
     monitor_.Listen(config_.metrics.listen);
     monitor_.metrics().SetCertificateExpiry(certificate_ ? std::optional(certificate_->expiry)
                                                          : std::nullopt);

@@ -1,14 +1,13 @@
 #include "daemon/monitor.h"
 
-#include "daemon/core/events.h"
 #include "daemon/system/log.h"
 
 namespace xrcm::daemon {
 namespace {
 
 constexpr Time kGaugeDelay = std::chrono::milliseconds(200);
-// Each look opens the devices, which takes a core from a rank for some milliseconds. A rail with
-// domains on it is known from their events meanwhile.
+// An inspection opens the devices, which takes a core from a rank for some milliseconds. Between
+// inspections, port events keep the state of a rail that has domains up to date.
 constexpr Time kBetweenRailChecks = std::chrono::seconds(30);
 
 }  // namespace
@@ -22,22 +21,22 @@ void Monitor::Listen(const std::optional<Address>& address) {
 }
 
 void Monitor::WatchRails(std::function<void()> then) {
-  InspectRails(node_, [this, then = std::move(then)](Node&) {
+  node_.rails().Refresh([this, then = std::move(then)] {
     UpdateGauges();
-    node_.At(node_.now + kBetweenRailChecks, [this](Node&) { WatchRails(); });
+    loop_.RunAfter(kBetweenRailChecks, [this] { WatchRails(); });
     if (then) then();
   });
 }
 
 void Monitor::NoteActivity() {
   if (std::exchange(update_due_, true)) return;
-  node_.At(node_.now + kGaugeDelay, [this](Node&) {
+  loop_.RunAfter(kGaugeDelay, [this] {
     update_due_ = false;
     UpdateGauges();
   });
 }
 
-void Monitor::Count(const effect::Count& count) {
+void Monitor::CountEvent(const effect::Count& count) {
   using Operation = Metrics::Operation;
   switch (count.what) {
     case effect::Count::kConnected:
@@ -58,7 +57,7 @@ void Monitor::Count(const effect::Count& count) {
 }
 
 void Monitor::UpdateGauges() {
-  const v1::NodeStatus status = StatusOf(node_, {.privileged = true});
+  const v1::NodeStatus status = node_.commands().StatusFor({.privileged = true});
   MetricsSnapshot snapshot{.domains = status.domains(),
                            .clients = status.clients(),
                            .queues = status.queues(),
@@ -66,16 +65,17 @@ void Monitor::UpdateGauges() {
                            .waiting_requests = status.waiting_requests(),
                            .peers_up = status.peers_up(),
                            .draining = status.draining()};
-  for (const auto& [peer, link] : node_.links) {
-    snapshot.peers_down += link.out.down();
+  for (const auto& [peer, link] : node_.links().all()) {
+    snapshot.peers_down += link.down();
   }
-  for (const auto& [id, domain] : node_.domains) snapshot.adopted_qps += domain.adopted_qps;
-  for (const v1::DeviceInfo& device : node_.devices->devices()) {
+  for (const auto& [id, domain] : node_.domains().all())
+    snapshot.adopted_qps += domain.qps.adopted_count();
+  for (const v1::DeviceInfo& device : node_.rails().devices()->devices()) {
     MetricsSnapshot::Rail rail{device.port().rail(), !device.has_error(), 0, device.max_qp()};
-    for (const auto& [id, domain] : node_.domains) {
-      if (!domain.open || domain.key.rail != rail.name) continue;
-      rail.receive_qps += domain.live_qp_by_number.size();
-      rail.up = domain.port.active();
+    for (const auto& [id, domain] : node_.domains().all()) {
+      if (!domain.open() || domain.key().rail != rail.name) continue;
+      rail.receive_qps += domain.qps.live_count();
+      rail.up = domain.port().active();
     }
     snapshot.rails.push_back(std::move(rail));
   }

@@ -1,4 +1,4 @@
-// Keeps the metrics up to date. Loop thread only.
+// Keeps the metrics up to date. The Daemon owns it. Loop thread only.
 #ifndef DAEMON_MONITOR_H_
 #define DAEMON_MONITOR_H_
 
@@ -7,31 +7,33 @@
 #include "daemon/config/address.h"
 #include "daemon/core/node.h"
 #include "daemon/metrics/metrics.h"
+#include "daemon/system/loop.h"
 #include "daemon/system/worker_pool.h"
 
 namespace xrcm::daemon {
 
 class Monitor {
  public:
-  explicit Monitor(Node& node) : node_(node) {}
+  Monitor(Loop& loop, Node& node) : loop_(loop), node_(node) {}
 
   Metrics& metrics() { return metrics_; }
 
-  // A failure is logged: jobs matter more than their metrics.
+  // Serves the metrics at `address`. A failure is only logged, since jobs matter more than metrics.
   void Listen(const std::optional<Address>& address);
   // Looks at the rails now, and from time to time. `then` runs after the first look.
   void WatchRails(std::function<void()> then = {});
   // Call it when something may have happened. The gauges follow shortly.
   void NoteActivity();
-  void Count(const effect::Count& count);
+  void CountEvent(const effect::Count& count);
 
  private:
   void UpdateGauges();
 
+  Loop& loop_;
   Node& node_;
   Metrics metrics_;
   bool update_due_ = false;
-  // Stopping a server waits for its threads.
+  // Listen runs here, because stopping the old HTTP server waits for its threads.
   WorkerPool listener_{1};
 };
 

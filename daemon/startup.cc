@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/try.h"
-#include "daemon/core/restore.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
 #include "daemon/system/systemd.h"
@@ -39,7 +38,7 @@ Result<StoredState> ReadState(const Config& config, const std::string& path) {
   auto node = std::make_unique<Node>(SettingsOf(config), Unguessable, SinceBoot());
   XRCM_ASSIGN_OR_RETURN(Database database, Database::Open(path));
   XRCM_ASSIGN_OR_RETURN(const std::vector<Row> rows, database.ReadAll());
-  XRCM_RETURN_IF_ERROR(Load(*node, rows));
+  XRCM_RETURN_IF_ERROR(node->recovery().LoadRows(rows));
   return StoredState{{}, std::move(database), std::move(node)};
 }
 

@@ -40,7 +40,8 @@ std::string ForNode(const std::string& pattern, const std::string& node) {
   return absl::StrReplaceAll(pattern, {{"{node}", node}});
 }
 
-// A service's working directory means nothing to whoever wrote the file, so the file's own is used.
+// A relative path starts at the configuration file's directory, since whoever writes the file does
+// not know the service's working directory.
 Result<std::string> ResolvePath(const std::string& path, const Config& config) {
   if (path.empty() || Printable(path) != path) return Invalid(Quote(path) + " is not a path");
   if (path.find_first_of("{}") != path.npos) {
@@ -80,7 +81,7 @@ void ReadNodeList(TableReader& table, PeersConfig& peers) {
   std::map<std::string, std::string> by_lower_case;
   size_t listed = 0;
   table.StringOrStrings("nodes", [&](const std::string& hostlist) -> Status {
-    if (listed > kMaxHostlistNodes) return {};  // Said once already.
+    if (listed > kMaxHostlistNodes) return {};  // This mistake has been reported already.
     XRCM_ASSIGN_OR_RETURN(const auto names, ExpandHostlist(hostlist));
     listed += names.size();
     if (listed > kMaxHostlistNodes) {
@@ -152,7 +153,8 @@ void ReadTls(TableReader& table, Config& config) {
   read("key", "/etc/xrcm/tls/{node}.key", config.tls.key);
 }
 
-// Rails and devices are named in logs and metrics, unquoted.
+// The names of rails and devices appear unquoted in logs and metrics, so their characters are
+// restricted.
 Status CheckLabel(const std::string& label) {
   const auto allowed = [](char c) {
     return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
@@ -261,7 +263,7 @@ Result<Config> ParseConfig(std::string_view text, const std::string& path,
   Config config;
   config.path = path;
   XRCM_RETURN_IF_ERROR(TableReader::Read(text, path, [&](TableReader& top) {
-    // First, for the name that the others use.
+    // [node] is read first, because the other tables can refer to the node's name.
     top.Table("node", [&](TableReader& table) { ReadNode(table, host_name, config); });
     top.Table("peers", [&](TableReader& table) { ReadPeers(table, config); });
     top.Table("tls", [&](TableReader& table) { ReadTls(table, config); });
@@ -277,7 +279,7 @@ Result<Config> ParseConfig(std::string_view text, const std::string& path,
 
 Result<Config> LoadConfig(const std::optional<std::string>& path) {
   char host_name[HOST_NAME_MAX + 1] = {};
-  gethostname(host_name, sizeof(host_name));  // On failure, the empty name gets a clear refusal.
+  gethostname(host_name, sizeof(host_name));  // If it fails, the empty name is reported later.
   const std::string file = path.value_or(kDefaultConfigPath);
   const Result<std::string> text = ReadFile(file);
   if (!path && text.code() == ENOENT) {

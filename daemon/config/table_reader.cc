@@ -85,7 +85,7 @@ Status TableReader::Read(std::string_view text, const std::string& file, const V
           absl::StrCat(Printable(file), ": and ", mistakes.size() - lines.size(), " more"));
       break;
     }
-    // A default that is wrong has no line.
+    // A mistake in a default value has no line to report.
     lines.push_back(
         absl::StrCat(Printable(file), line != 0 ? absl::StrCat(":", line) : "", ": ", mistake));
   }

@@ -1,96 +1,198 @@
 #include "daemon/core/node.h"
 
-#include "daemon/core/words.h"
+#include <utility>
+
+#include "base/try.h"
 
 namespace xrcm::daemon {
-namespace {
 
-// A waiting item takes a few dozen bytes, and a waiting call about as much as this many items.
-constexpr size_t kItemsPerWait = 64;
+Node::Node(Settings settings, std::function<uint64_t()> random, Time start)
+    : env_(std::move(settings), std::move(random), start) {}
 
-}  // namespace
+Node::~Node() = default;
 
-Node::Node(Settings initial, std::function<uint64_t()> random, Time start)
-    : settings(std::move(initial)), now(start), started(start), random_(std::move(random)) {}
-
-uint64_t Node::NewId() { return std::max<uint64_t>(random_(), 1); }
-
-bool Node::Knows(const std::string& node) const {
-  return node == settings.node || settings.peers.contains(node);
+void Node::Reconfigure(Settings settings) {
+  env_.settings_ = std::move(settings);
+  links_.ApplySettings();
 }
 
-void Node::Log(Severity level, const char* topic, std::string text) {
-  Emit(effect::Log{level, topic, std::move(text)});
+Batch Node::TakeBatch() {
+  // The node's messages to itself come before the timers. Otherwise a call with a short deadline
+  // could time out although this node already has its answer.
+  links_.DeliverOwnMessages();
+  env_.timers_.FireDue(env_.now());
+  links_.DeliverOwnMessages();
+  return std::exchange(env_.batch_, {});
 }
 
-bool Node::HoldOrFail(const Call& call, size_t items) {
-  const uint32_t uid = call.caller.uid;
-  const size_t weight = 1 + items / kItemsPerWait;
-  const size_t* held = Find(held_by_user_, uid);
-  if ((held ? *held : 0) + weight > settings.limits.waits_per_user) {
-    Fail(call.id, OverLimit(User(uid), "waiting requests", "waits_per_user",
-                            settings.limits.waits_per_user, settings.node));
-    return false;
+template <typename Handler, typename Request>
+void Node::RouteTo(Handler& handler, const Call& call, const Request& request) {
+  const ClientId client{request.client_id()};
+  const Result<Domain*> domain = domains_.Authenticate(call.caller, client);
+  if (!domain.ok()) return env_.Fail(call.id, domain.error());
+  handler.Handle(ClientCall{call, **domain, client}, request);
+}
+
+void Node::Handle(const Call& call, const v1::AttachRequest& request) {
+  if (request.client_id() == 0) return attach_calls_.AttachNewClient(call, request);
+  RouteTo(attach_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::DetachRequest& request) {
+  RouteTo(attach_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::CreateReceiveQpRequest& request) {
+  RouteTo(qp_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::ModifyReceiveQpRequest& request) {
+  RouteTo(qp_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::QueryReceiveQpRequest& request) {
+  RouteTo(qp_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::RegisterReceiveQpRequest& request) {
+  RouteTo(qp_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::UnregisterReceiveQpRequest& request) {
+  RouteTo(qp_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::ReserveQueueRequest& request) {
+  RouteTo(queue_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::PublishQueueRequest& request) {
+  RouteTo(queue_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::WithdrawQueueRequest& request) {
+  RouteTo(queue_calls_, call, request);
+}
+void Node::Handle(const Call& call, const v1::ResolveRequest& request) {
+  RouteTo(resolver_, call, request);
+}
+void Node::Handle(const Call& call, const v1::CheckQueueRequest& request) {
+  RouteTo(resolver_, call, request);
+}
+void Node::Handle(const Call& call, const v1::ConnectRequest& request) {
+  RouteTo(connector_, call, request);
+}
+void Node::Handle(const Call& call, const v1::DisconnectRequest& request) {
+  RouteTo(connector_, call, request);
+}
+
+void Node::OnAttachStreamBroke(CallId call, bool missed_events) {
+  attach_calls_.OnStreamBroke(call, missed_events);
+}
+
+void Node::OnProcessExited(ClientId client) {
+  if (Domain* domain = domains_.FindByClient(client))
+    teardown_.EndClient(*domain, client, "exited");
+}
+
+Result<DomainId> Node::DomainForHandover(const Caller& caller, ClientId client) {
+  XRCM_ASSIGN_OR_RETURN(const Domain* domain, domains_.Authenticate(caller, client));
+  return domain->id();
+}
+
+void Node::OnPeerMessage(StreamId stream, const v1::PeerRequest& message) {
+  links_.OnMessage(stream, message);
+}
+
+void Node::OnPeerMessage(StreamId stream, const v1::PeerReply& message) {
+  links_.OnMessage(stream, message);
+}
+
+void Node::OnPeerStreamEnded(StreamId stream, const std::string& why) {
+  links_.OnStreamEnded(stream, why);
+}
+
+void Node::OnQpEvent(DomainId domain, uint32_t qpn, ibv_event_type type) {
+  qp_events_.OnQpEvent(domain, qpn, type);
+}
+
+void Node::OnPortChanged(DomainId domain, const v1::Port& port) {
+  port_events_.OnPortChanged(domain, port);
+}
+
+void Node::OnDeviceLost(DomainId domain, const std::string& symptom) {
+  port_events_.OnDeviceLost(domain, symptom);
+}
+
+bool Node::empty() const {
+  return domains_.empty() && env_.waiting_calls() == 0 && attach_calls_.idle() &&
+         qp_calls_.idle() && publisher_.idle();
+}
+
+void Node::OnLinkUp(const std::string& peer) {
+  connector_.SendSnapshot(peer);
+  domains_.ForEach([&](Domain& domain) {
+    subscriber_.Resubscribe(domain, peer);
+    connector_.RetryUnaccepted(domain, peer);
+  });
+}
+
+void Node::OnLinkDown(const std::string& peer) { pinger_.AdvancePings(peer); }
+
+void Node::OnSynced(const std::string& peer) {
+  domains_.ForEach([&](Domain& domain) { resolver_.RecheckLookups(domain, peer); });
+  pinger_.AdvancePings(peer);
+}
+
+void Node::OnInboundClosed(const std::string& peer) {
+  acceptor_.ForgetSnapshot(peer);
+  publisher_.RemoveWatchesOf(peer);
+}
+
+void Node::OnPeerRequest(const std::string& peer, const v1::PeerRequest& message) {
+  if (message.has_snapshot() == acceptor_.HasSnapshot(peer)) {
+    return links_.RejectInbound(peer, "a stream has one snapshot, and that comes first");
   }
-  held_by_user_[uid] += weight;
-  held_[call.id] = {uid, weight};
-  return true;
-}
-
-void Node::Finish(effect::Reply reply) {
-  if (auto held = held_.extract(reply.call)) {
-    const auto [uid, weight] = held.mapped();
-    if ((held_by_user_[uid] -= weight) == 0) held_by_user_.erase(uid);
-  }
-  Emit(std::move(reply));
-}
-
-void Node::Run(const std::string& rail, DomainId domain, JobWork work, JobDone done) {
-  const JobId id{++serial_};
-  if (done) jobs_[id] = std::move(done);
-  Emit(effect::RunJob{id, rail, domain, std::move(work)});
-}
-
-void Node::Run(const Domain& domain, JobWork work, JobDone done) {
-  Run(domain.key.rail, domain.id, std::move(work), std::move(done));
-}
-
-void Node::JobFinished(JobId id, JobResult result) {
-  if (auto job = jobs_.extract(id)) job.mapped()(*this, std::move(result));
-}
-
-TimerId Node::At(Time when, std::function<void(Node&)> action) {
-  const TimerId id{when, ++serial_};
-  timers_[id] = std::move(action);
-  return id;
-}
-
-std::optional<Time> Node::NextTimer() const {
-  if (timers_.empty()) return std::nullopt;
-  return timers_.begin()->first.first;
-}
-
-void Node::FireDueTimers() {
-  while (!timers_.empty() && timers_.begin()->first.first <= now) {
-    timers_.extract(timers_.begin()).mapped()(*this);
+  switch (message.kind_case()) {
+    case v1::PeerRequest::kSnapshot:
+      return acceptor_.OnSnapshot(peer, message.snapshot());
+    case v1::PeerRequest::kConnect:
+      return acceptor_.OnConnect(peer, message.connect());
+    case v1::PeerRequest::kDisconnect:
+      return acceptor_.OnDisconnect(peer, message.disconnect());
+    case v1::PeerRequest::kWatch:
+      return publisher_.AddWatch(peer, message.watch());
+    case v1::PeerRequest::kUnwatch:
+      return publisher_.RemoveWatch(peer, message.unwatch());
+    case v1::PeerRequest::kSync:
+      return links_.AnswerSync(peer, message.sync());
+    case v1::PeerRequest::kProbe:
+      return ping_responder_.OnProbeRequest(peer, message.probe());
+    case v1::PeerRequest::kHello:
+    case v1::PeerRequest::KIND_NOT_SET:  // A kind that a later release added.
+      return;
   }
 }
 
-Domain* Node::FindDomain(DomainId id) { return Find(domains, id); }
-
-Domain* Node::FindDomain(const DomainKey& key) {
-  const DomainId* id = Find(domain_by_key, key);
-  return id ? FindDomain(*id) : nullptr;
+void Node::OnPeerReply(const std::string& peer, const v1::PeerReply& message) {
+  switch (message.kind_case()) {
+    case v1::PeerReply::kConnected:
+      return connector_.OnPeerAnswer(peer, message.connected());
+    case v1::PeerReply::kLost:
+      return connector_.OnPeerLostConnection(peer, message.lost());
+    case v1::PeerReply::kRenew:
+      return connector_.OnPeerAsksToRenew(peer, message.renew());
+    case v1::PeerReply::kQueues:
+      return OnQueueChanges(peer, message.queues());
+    case v1::PeerReply::kProbe:
+      return pinger_.OnProbeReply(peer, message.probe());
+    case v1::PeerReply::kWelcome:
+    case v1::PeerReply::kSynced:
+    case v1::PeerReply::KIND_NOT_SET:  // A kind that a later release added.
+      return;
+  }
 }
 
-Domain* Node::DomainOf(ClientId id) {
-  const DomainId* domain = Find(domain_by_client, id);
-  return domain ? FindDomain(*domain) : nullptr;
-}
-
-Qp* Node::FindQp(QpRef ref) {
-  Domain* domain = FindDomain(ref.domain);
-  return domain ? Find(domain->qps, ref.qp) : nullptr;
+void Node::OnQueueChanges(const std::string& peer, const v1::QueueChanges& changes) {
+  Domain* domain = domains_.FindById(DomainId{changes.watch()});
+  if (!domain || !domain->directories.Contains(peer)) return;
+  const DirectoryTable::Update update = domain->directories.ApplyChanges(peer, changes);
+  if (update == DirectoryTable::Update::kIncomplete) return;
+  if (update == DirectoryTable::Update::kReplaced && domain->directories.at(peer).domain_exists()) {
+    connector_.RetryWaitingForDomain(*domain, peer);
+  }
+  resolver_.RecheckLookups(*domain, peer);
 }
 
 }  // namespace xrcm::daemon

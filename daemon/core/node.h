@@ -1,141 +1,135 @@
-// All that one daemon knows, and the means by which the core's rules wait and act. It has no gRPC,
-// lock, I/O or clock. The loop thread owns it, and drives it through events.h.
+// The daemon's core: all that one daemon knows and decides. It has no gRPC, lock, I/O or clock. Its
+// driver sets the time, reports any number of events, and takes a batch of the rows to store and
+// the effects to carry out. The drivers are daemon.cc and the simulation. Loop thread only.
+//
+// Node itself only owns the parts, and routes each event to one of them. The classes in tables/
+// hold the state, those in handlers/ the rules, and those in admin/ serve operators.
 #ifndef DAEMON_CORE_NODE_H_
 #define DAEMON_CORE_NODE_H_
 
 #include <functional>
-#include <map>
-#include <variant>
+#include <optional>
+#include <string>
 
-#include "daemon/config/limits.h"
-#include "daemon/core/effects.h"
-#include "daemon/core/state.h"
+#include "daemon/core/admin/admin_commands.h"
+#include "daemon/core/admin/explainer.h"
+#include "daemon/core/admin/lister.h"
+#include "daemon/core/admin/ping_responder.h"
+#include "daemon/core/admin/pinger.h"
+#include "daemon/core/handlers/attach_calls.h"
+#include "daemon/core/handlers/receive_qp_calls.h"
+#include "daemon/core/handlers/recovery.h"
 
 namespace xrcm::daemon {
 
-struct Settings {
-  std::string node;
-  std::map<std::string, std::string> peers;  // The other nodes, with their addresses.
-  std::vector<std::string> rails;            // The first is the default.
-  Timers timers;
-  Limits limits;
-  // For operators.
-  uint32_t pid = 0;
-  bool restartable = false;
-  bool tls = false;
-};
-
-struct Ping {
-  enum Step { kControl, kLocalQp, kRemoteQp, kFabric } step = kControl;
-  Call call;
-  std::string node;
-  std::string rail;
-  Time deadline{};
-  Time step_started{};
-  uint64_t sync = 0;
-  v1::PingPeerReply reply;
-  TimerId timeout{};
-};
-
-// This node's end of another node's ping.
-struct ServedProbe {
-  uint64_t probe = 0;
-  TimerId expiry{};
-};
-
-class Node {
+class Node final : private PeerLinks::Listener {
  public:
-  // Users see many of the random numbers, and must not be able to guess each other's PSNs.
-  Node(Settings initial, std::function<uint64_t()> random, Time start);
+  // `random` must be unpredictable.
+  Node(Settings settings, std::function<uint64_t()> random, Time start);
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
 
-  // A random number that is never 0.
-  uint64_t NewId();
-  bool Knows(const std::string& node) const;
+  // The first events go here.
+  Recovery& recovery() { return recovery_; }
+  void SetTime(Time now) { env_.now_ = now; }
+  void Reconfigure(Settings settings);
+  // When TakeBatch must be called even if nothing happens.
+  std::optional<Time> NextTimer() const { return env_.timers_.NextDue(); }
+  // Fires the timers that are due, and returns what all events since the last batch ask for.
+  Batch TakeBatch();
 
-  void Emit(Effect effect) { batch.effects.push_back(std::move(effect)); }
-  void Log(Severity level, const char* topic, std::string text);
+  // The calls of the Client service.
+  void Handle(const Call& call, const v1::AttachRequest& request);
+  void Handle(const Call& call, const v1::DetachRequest& request);
+  void Handle(const Call& call, const v1::CreateReceiveQpRequest& request);
+  void Handle(const Call& call, const v1::ModifyReceiveQpRequest& request);
+  void Handle(const Call& call, const v1::QueryReceiveQpRequest& request);
+  void Handle(const Call& call, const v1::RegisterReceiveQpRequest& request);
+  void Handle(const Call& call, const v1::UnregisterReceiveQpRequest& request);
+  void Handle(const Call& call, const v1::ReserveQueueRequest& request);
+  void Handle(const Call& call, const v1::PublishQueueRequest& request);
+  void Handle(const Call& call, const v1::WithdrawQueueRequest& request);
+  void Handle(const Call& call, const v1::ResolveRequest& request);
+  void Handle(const Call& call, const v1::CheckQueueRequest& request);
+  void Handle(const Call& call, const v1::ConnectRequest& request);
+  void Handle(const Call& call, const v1::DisconnectRequest& request);
 
-  // Counts a call that will wait against its user's limit, until it is answered. Past the limit, it
-  // fails the call.
-  [[nodiscard]] bool HoldOrFail(const Call& call, size_t items = 0);
-  template <typename Message>
-  void Reply(CallId call, Message message) {
-    Finish({call, {std::make_unique<Message>(std::move(message))}});
-  }
-  void Fail(CallId call, Error error) { Finish({call, std::move(error)}); }
-  size_t held_calls() const { return held_.size(); }
+  // The calls of the Admin service go to these.
+  AdminCommands& commands() { return commands_; }
+  Lister& lister() { return lister_; }
+  Explainer& explainer() { return explainer_; }
+  Pinger& pinger() { return pinger_; }
 
-  // Continuations capture ids, and look their objects up again.
-  using JobDone = std::function<void(Node&, JobResult)>;
-  void Run(const std::string& rail, DomainId domain, JobWork work, JobDone done);
-  void Run(const Domain& domain, JobWork work, JobDone done);
-  void JobFinished(JobId id, JobResult result);
+  // The caller of an Attach went away, or read its events too slowly.
+  void OnAttachStreamBroke(CallId call, bool missed_events);
+  void OnProcessExited(ClientId client);
+  // The domain whose file the caller may be given. Fails unless the client is the caller's own.
+  Result<DomainId> DomainForHandover(const Caller& caller, ClientId client);
 
-  TimerId At(Time when, std::function<void(Node&)> action);
-  // False if the timer has fired.
-  bool Cancel(TimerId timer) { return timers_.erase(timer) != 0; }
-  std::optional<Time> NextTimer() const;
-  void FireDueTimers();
+  // The core gives odd ids to the streams that it dials. The driver gives even ids to those that it
+  // accepts, and checks first that the peer is the node that its Hello names.
+  void OnPeerMessage(StreamId stream, const v1::PeerRequest& message);
+  void OnPeerMessage(StreamId stream, const v1::PeerReply& message);
+  void OnPeerStreamEnded(StreamId stream, const std::string& why);
 
-  // These give null for what has ended.
-  Domain* FindDomain(DomainId id);
-  Domain* FindDomain(const DomainKey& key);
-  Domain* DomainOf(ClientId id);
-  Qp* FindQp(QpRef ref);
+  void OnQpEvent(DomainId domain, uint32_t qpn, ibv_event_type type);
+  void OnPortChanged(DomainId domain, const v1::Port& port);
+  // The domain's device has failed for good or was removed. `symptom` says how that showed.
+  void OnDeviceLost(DomainId domain, const std::string& symptom);
+  RailStatus& rails() { return rails_; }
 
-  Settings settings;
-  Time now;
-  const Time started;
-  uint64_t incarnation = 0;
-  uint64_t starts = 0;
-  bool draining = false;
-
-  std::map<DomainId, Domain> domains;
-  std::map<DomainKey, DomainId> domain_by_key;
-  std::map<ClientId, DomainId> domain_by_client;
-  std::map<CallId, ClientId> client_by_stream;
-  // Calls for a receive QP that is being created, by client and request id.
-  std::multimap<std::pair<ClientId, uint64_t>, CallId> creating;
-
-  std::map<std::string, Link> links;
-  std::map<StreamId, std::string> node_by_stream;
-  uint64_t last_dialled_stream = 0;
-  // Each watch is a node and its id for the watch.
-  std::map<DomainKey, std::set<std::pair<std::string, uint64_t>>> watchers;
-  // A node is its own peer too. What it tells itself is handled before the batch leaves.
-  std::deque<std::variant<v1::PeerRequest, v1::PeerReply>> to_self;
-
-  std::map<uint64_t, Ping> pings;
-  std::map<std::pair<std::string, uint64_t>, ServedProbe> served_probes;
-
-  // The rails at the last inspection, and who waits for the next.
-  std::shared_ptr<const v1::ListDevicesReply> devices = std::make_shared<v1::ListDevicesReply>();
-  std::vector<std::function<void(Node&)>> next_inspection;
-  bool inspecting = false;
-
-  Batch batch;
+  const Settings& settings() const { return env_.settings(); }
+  Time now() const { return env_.now(); }
+  const NodeRecord& record() const { return record_; }
+  const DomainTable& domains() const { return domains_; }
+  const PeerLinks& links() const { return links_; }
+  // Whether nothing is left of any domain, client or call. For tests of leaks.
+  bool empty() const;
 
  private:
-  struct Held {
-    uint32_t uid;
-    size_t weight;
-  };
-  void Finish(effect::Reply reply);
+  // Passes the call on only if the client that it names belongs to the calling process.
+  template <typename Handler, typename Request>
+  void RouteTo(Handler& handler, const Call& call, const Request& request);
 
-  std::function<uint64_t()> random_;
-  uint64_t serial_ = 0;
-  std::map<JobId, JobDone> jobs_;
-  std::map<TimerId, std::function<void(Node&)>> timers_;
-  std::map<CallId, Held> held_;
-  std::map<uint32_t, size_t> held_by_user_;
+  void OnLinkUp(const std::string& peer) override;
+  void OnLinkDown(const std::string& peer) override;
+  void OnSynced(const std::string& peer) override;
+  void OnInboundClosed(const std::string& peer) override;
+  void OnPeerRequest(const std::string& peer, const v1::PeerRequest& message) override;
+  void OnPeerReply(const std::string& peer, const v1::PeerReply& message) override;
+  void OnQueueChanges(const std::string& peer, const v1::QueueChanges& changes);
+
+  // Each part calls only those above it. PeerLinks reaches the later ones through the Listener.
+  Environment env_;
+  NodeRecord record_{env_};
+  DomainTable domains_{env_};
+  PeerLinks links_{env_, record_, *this};
+
+  QpLifecycle qp_lifecycle_{env_, domains_};
+  ReceiveQpCalls qp_calls_{env_, domains_, qp_lifecycle_};
+  Acceptor acceptor_{env_, domains_, links_, qp_lifecycle_};
+  QpEvents qp_events_{env_, domains_, acceptor_};
+  QueuePublisher publisher_{domains_, links_};
+  QueueSubscriber subscriber_{links_};
+  QueueCalls queue_calls_{env_, publisher_, acceptor_};
+  Resolver resolver_{env_, domains_, links_, subscriber_};
+  Connector connector_{env_, domains_, links_, subscriber_};
+  Teardown teardown_{env_,        domains_,     qp_lifecycle_, acceptor_, publisher_,
+                     subscriber_, queue_calls_, resolver_,     connector_};
+  AttachCalls attach_calls_{env_, record_, domains_, publisher_, teardown_};
+  PortEvents port_events_{env_, domains_, acceptor_, connector_, teardown_};
+  Recovery recovery_{env_,          record_,    domains_,     links_,
+                     qp_lifecycle_, qp_events_, port_events_, teardown_};
+
+  RailStatus rails_{env_};
+  Lister lister_{env_, domains_, links_, rails_};
+  Explainer explainer_{env_, domains_, links_, resolver_, connector_};
+  AdminCommands commands_{env_,   record_,   domains_,   links_,
+                          rails_, acceptor_, connector_, teardown_};
+  Pinger pinger_{env_, links_};
+  PingResponder ping_responder_{env_, links_};
 };
-
-// A pointer to the value under `key`, or null.
-template <typename Map, typename Key>
-auto* Find(Map& map, const Key& key) {
-  auto found = map.find(key);
-  return found == map.end() ? nullptr : &found->second;
-}
 
 }  // namespace xrcm::daemon
 

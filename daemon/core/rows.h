@@ -20,6 +20,7 @@ enum class RowKind {
   kConnection = 6,
   kRelease = 7,
 };
+inline constexpr RowKind kLastRowKind = RowKind::kRelease;
 
 struct RowKey {
   DomainId domain{};

@@ -1,4 +1,5 @@
-// The ids and small values of daemon/core. Work in flight carries these, never pointers.
+// The ids and small values of daemon/core. Timers, jobs and messages refer to objects by these ids
+// and never by pointers, since the objects may end meanwhile.
 #ifndef DAEMON_CORE_TYPES_H_
 #define DAEMON_CORE_TYPES_H_
 
@@ -9,7 +10,8 @@
 
 namespace xrcm::daemon {
 
-// Since boot, so that it means the same after a restart.
+// A duration, or a time since boot. A stored time is therefore still right after the daemon
+// restarts.
 using Time = std::chrono::microseconds;
 
 enum class Severity { kDebug, kInfo, kWarning, kError };
@@ -22,7 +24,6 @@ enum class QueueId : uint64_t {};
 enum class QpId : uint64_t {};
 // These rise within one run of the daemon; 0 is none.
 enum class CallId : uint64_t {};
-enum class JobId : uint64_t {};
 enum class StreamId : uint64_t {};
 
 template <typename Id>
@@ -30,14 +31,14 @@ constexpr uint64_t Raw(Id id) {
   return static_cast<uint64_t>(id);
 }
 
-// The start time tells a process from a later one with its pid.
+// The start time tells a process apart from a later one that has the same pid.
 struct Process {
   uint32_t pid = 0;
   uint64_t start_time = 0;
   friend auto operator<=>(const Process&, const Process&) = default;
 };
 
-// From the kernel, never from the request.
+// Who makes a call, as the kernel reports it. Nothing here comes from the request.
 struct Caller {
   uint32_t uid = 0;
   Process process;

@@ -11,8 +11,9 @@ cc_unity_library(
         "last_wqe_waits.cc",
         "parked.cc",
         "probes.cc",
-        "wire.cc",
-        "wire.h",
+        "route_cache.cc",
+        "verbs_convert.cc",
+        "verbs_convert.h",
     ],
     hdrs = [
         "device_domain.h",
@@ -21,6 +22,7 @@ cc_unity_library(
         "last_wqe_waits.h",
         "parked.h",
         "probes.h",
+        "route_cache.h",
     ],
     deps = [
         "//daemon/core",
@@ -30,5 +32,15 @@ cc_unity_library(
         "//verbs_core:probe",
         "//verbs_core:route",
         "@absl",
+    ],
+)
+
+cc_test(
+    name = "route_cache_test",
+    size = "small",
+    srcs = ["route_cache_test.cc"],
+    deps = [
+        ":device",
+        "@gtest",
     ],
 )

@@ -20,8 +20,9 @@ namespace {
 
 constexpr size_t kAdoptingThreads = 4;
 
-// Whoever can open the file is in the domain. Mode 0 shuts the way through /proc, and the seals
-// keep clients from storing anything at the daemon's expense.
+// Whoever can open this file can join the XRC domain. Mode 0 keeps others from opening it through
+// /proc, and the seals keep clients from storing data in it, which would count as the daemon's
+// memory.
 Result<Fd> CreateDomainFile() {
   Fd file(memfd_create("xrcm-domain", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || fchmod(file.get(), 0) != 0 ||
@@ -31,8 +32,8 @@ Result<Fd> CreateDomainFile() {
   return file;
 }
 
-// An empty list may be a passing fault of libibverbs. One that has other devices shows that this
-// one has gone, and waiting for it would only hold up the rails that work.
+// An empty list of devices may be a passing fault of libibverbs. A list of other devices shows that
+// this one has gone, and waiting for it would only hold up the rails that work.
 bool OnlyOthersAreListed(const std::string& device) {
   const Result<std::vector<std::string>> listed = verbs::ListDevices();
   return listed.ok() && std::ranges::count(*listed, device) == 0;
@@ -44,15 +45,15 @@ bool HasNeverReceived(ibv_qp_state state) {
   return state == IBV_QPS_RESET || state == IBV_QPS_INIT;
 }
 
-// After a success the QP receives nothing. True if it may still have a receive to flush.
+// After a success the QP receives nothing. Returns true if it may still have a receive to flush.
 template <typename AnyHandle>
 Result<bool> MoveToError(AnyHandle& qp) {
-  // Only a modify takes a QP out of these states towards RTR, so here the cached state will do.
+  // A QP gets from these states to RTR only by a modify, so the cached state is enough here.
   if (HasNeverReceived(qp.cached_state())) return false;
   const Status moved = qp.Modify(verbs::ToError());
   if (moved.ok()) return true;
-  // An adopted QP may be in RESET, from where it cannot go to ERR. Any QP may have failed by
-  // itself.
+  // The move can fail harmlessly: an adopted QP may be in RESET, from where it cannot go to ERR,
+  // and any QP may have gone to ERR by itself.
   const Result<ibv_qp_state> state = qp.State();
   if (state.ok() && (HasNeverReceived(*state) || *state == IBV_QPS_ERR))
     return *state == IBV_QPS_ERR;
@@ -61,7 +62,7 @@ Result<bool> MoveToError(AnyHandle& qp) {
 
 // Moves out the entries for which `chosen` holds.
 template <typename Predicate>
-std::vector<Parked> Extract(std::vector<Parked>& parked, Predicate chosen) {
+std::vector<Parked> ExtractIf(std::vector<Parked>& parked, Predicate chosen) {
   const auto first = std::partition(parked.begin(), parked.end(), std::not_fn(chosen));
   std::vector<Parked> taken(std::make_move_iterator(first), std::make_move_iterator(parked.end()));
   parked.erase(first, parked.end());
@@ -70,7 +71,7 @@ std::vector<Parked> Extract(std::vector<Parked>& parked, Predicate chosen) {
 
 }  // namespace
 
-bool Patience::TryAgainAfter(const Error& error) {
+bool RetryBudget::TryAgainAfter(const Error& error) {
   if (pauses_left_ == 0) return false;
   --pauses_left_;
   Log(Severity::kWarning, "adopt", "cannot adopt yet, and will try again: " + error.message);
@@ -84,22 +85,22 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Create(DomainId id,
   std::shared_ptr<DeviceDomain> domain(new DeviceDomain(id, rail));
   domain->rail_.device = chosen.device;
   domain->rail_.port = chosen.number;
-  if (Status started = domain->Start(); !started.ok()) {
+  if (Status started = domain->OpenAndPark(); !started.ok()) {
     std::ignore = domain->Close();
     return started.error();
   }
   return domain;
 }
 
-Status DeviceDomain::Start() {
+Status DeviceDomain::OpenAndPark() {
   XRCM_ASSIGN_OR_RETURN(file_, CreateDomainFile());
-  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder(O_CREAT));
-  // Read again, since only now would a change come as an event.
+  XRCM_ASSIGN_OR_RETURN(creating_, OpenContext(O_CREAT));
+  // The port is read again, because a change before the context was open raised no event.
   XRCM_ASSIGN_OR_RETURN(port_, verbs::ReadPort(creating_->context, rail_.port, rail_));
   XRCM_RETURN_IF_ERROR(verbs::CheckActive(port_));
   FaultPoint("open.opened");
   XRCM_RETURN_IF_ERROR(Park(ParkedName(id_, Role::kFile, 0), file_.get()));
-  XRCM_RETURN_IF_ERROR(ParkHolder(*creating_, Role::kCreating));
+  XRCM_RETURN_IF_ERROR(ParkContext(*creating_, Role::kCreating));
   FaultPoint("open.parked");
   return {};
 }
@@ -108,9 +109,9 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const ver
                                                           std::vector<Parked> parked,
                                                           const std::map<QpId, verbs::Qpn>& qps,
                                                           std::vector<QpId>& missing,
-                                                          Patience& patience) {
+                                                          RetryBudget& retries) {
   std::shared_ptr<DeviceDomain> domain(new DeviceDomain(id, rail));
-  if (Status taken = domain->TakeOver(parked, qps, missing, patience); !taken.ok()) {
+  if (Status taken = domain->TakeOver(parked, qps, missing, retries); !taken.ok()) {
     std::ignore = Unpark(parked);
     std::ignore = domain->Close();
     return taken.error();
@@ -118,12 +119,12 @@ Result<std::shared_ptr<DeviceDomain>> DeviceDomain::Adopt(DomainId id, const ver
   return domain;
 }
 
-// Each open is a call to the kernel, and new connections wait until the last has returned.
+// Each open is a system call, and the daemon serves nobody until the last has returned.
 std::map<QpId, verbs::Qpn> DeviceDomain::OpenInParallel(const std::map<QpId, verbs::Qpn>& qps) {
   const auto open_share = [&](size_t share) {
     std::map<QpId, verbs::Qpn> failed;
     for (const auto& [id, qpn] : qps) {
-      // No two threads meet in a shard.
+      // Each shard belongs to one thread, so no lock is needed.
       if (Raw(id) % shards_.size() % kAdoptingThreads != share) continue;
       if (auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn); opened.ok()) {
         ShardOf(id).qps.emplace(id, *std::move(opened));
@@ -142,10 +143,12 @@ std::map<QpId, verbs::Qpn> DeviceDomain::OpenInParallel(const std::map<QpId, ver
   return failed;
 }
 
-// At every step, some parked context holds the XRC domain and each QP that has a row.
+// The steps are ordered so that the daemon may die at any of them: some parked context always holds
+// the XRC domain and each QP that has a row.
 Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
-                              std::vector<QpId>& missing, Patience& patience) {
-  std::vector<Parked> files = Extract(parked, [](auto& each) { return each.role == Role::kFile; });
+                              std::vector<QpId>& missing, RetryBudget& retries) {
+  std::vector<Parked> files =
+      ExtractIf(parked, [](auto& each) { return each.role == Role::kFile; });
   if (files.empty()) {
     return Error{ENOENT,
                  StoreCapacity() == 0
@@ -154,22 +157,22 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
   }
   file_ = std::move(files.front().fd);
 
-  // An adoption that got as far as parking made all older contexts needless. Dropping them first
-  // keeps a daemon that dies here again and again from overflowing the store.
+  // Once an adoption has parked its context, all older contexts are needless. They are dropped
+  // first, so that a daemon that keeps dying in this function does not overflow the store.
   uint64_t last_adoption = 0;
   for (const Parked& each : parked) {
     last_serial_ = std::max(last_serial_, each.serial);
     if (each.role == Role::kAdopting) last_adoption = std::max(last_adoption, each.serial);
   }
   XRCM_RETURN_IF_ERROR(
-      Unpark(Extract(parked, [&](auto& each) { return each.serial < last_adoption; })));
+      Unpark(ExtractIf(parked, [&](auto& each) { return each.serial < last_adoption; })));
 
-  XRCM_ASSIGN_OR_RETURN(adopting_, OpenHolder(patience));
+  XRCM_ASSIGN_OR_RETURN(adopting_, OpenContext(retries));
   for (const auto& [id, qpn] : OpenInParallel(qps)) {
     auto opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
     while (!opened.ok() && opened.code() != EINVAL && opened.code() != EOPNOTSUPP) {
       if (adopting_->context.Removed()) return LostWithDevice();
-      if (!patience.TryAgainAfter(opened.error())) break;
+      if (!retries.TryAgainAfter(opened.error())) break;
       opened = verbs::OpenedReceiveQp::Open(adopting_->domain, qpn);
     }
     if (opened.ok()) {
@@ -179,14 +182,14 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
     }
   }
   FaultPoint("adopt.opened");
-  XRCM_RETURN_IF_ERROR(ParkHolder(*adopting_, Role::kAdopting));
+  XRCM_RETURN_IF_ERROR(ParkContext(*adopting_, Role::kAdopting));
   FaultPoint("adopt.parked");
   XRCM_RETURN_IF_ERROR(Unpark(std::exchange(parked, {})));
   FaultPoint("adopt.unparked");
 
-  XRCM_ASSIGN_OR_RETURN(creating_, OpenHolder(patience));
-  XRCM_RETURN_IF_ERROR(ParkHolder(*creating_, Role::kCreating));
-  if (missing.size() == qps.size()) XRCM_RETURN_IF_ERROR(DiscardHolder(std::move(adopting_)));
+  XRCM_ASSIGN_OR_RETURN(creating_, OpenContext(retries));
+  XRCM_RETURN_IF_ERROR(ParkContext(*creating_, Role::kCreating));
+  if (missing.size() == qps.size()) XRCM_RETURN_IF_ERROR(DiscardContext(std::move(adopting_)));
   RefreshPort();
   FaultPoint("adopt.done");
   return {};
@@ -194,7 +197,7 @@ Status DeviceDomain::TakeOver(std::vector<Parked>& parked, const std::map<QpId, 
 
 Result<size_t> DeviceDomain::Rotate() {
   const std::lock_guard one_at_a_time(rotating_);
-  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
   std::vector<std::pair<QpId, verbs::Qpn>> survivors;
   for (Shard& shard : shards_) {
     const std::lock_guard lock(shard.mutex);
@@ -205,25 +208,25 @@ Result<size_t> DeviceDomain::Rotate() {
     }
   }
 
-  std::unique_ptr<Holder> next;
+  std::unique_ptr<ParkedContext> next;
   if (!survivors.empty()) {
-    XRCM_ASSIGN_OR_RETURN(next, OpenHolder());
+    XRCM_ASSIGN_OR_RETURN(next, OpenContext());
     std::vector<std::pair<QpId, verbs::OpenedReceiveQp>> handles;
     for (const auto& [id, qpn] : survivors) {
       XRCM_ASSIGN_OR_RETURN(auto handle, verbs::OpenedReceiveQp::Open(next->domain, qpn));
       handles.emplace_back(id, std::move(handle));
     }
     FaultPoint("rotate.opened");
-    XRCM_RETURN_IF_ERROR(ParkHolder(*next, Role::kRotated));
+    XRCM_RETURN_IF_ERROR(ParkContext(*next, Role::kRotated));
     FaultPoint("rotate.parked");
     for (auto& [id, handle] : handles) {
       Shard& shard = ShardOf(id);
       const std::lock_guard lock(shard.mutex);
-      // One that was released meanwhile has a rotation of its own coming.
+      // A QP that was released meanwhile is freed by the next rotation.
       if (auto held = shard.qps.find(id); held != shard.qps.end()) held->second = std::move(handle);
     }
   }
-  XRCM_RETURN_IF_ERROR(DiscardHolder(std::exchange(adopting_, std::move(next))));
+  XRCM_RETURN_IF_ERROR(DiscardContext(std::exchange(adopting_, std::move(next))));
   FaultPoint("rotate.unparked");
   return survivors.size();
 }
@@ -231,12 +234,14 @@ Result<size_t> DeviceDomain::Rotate() {
 Status DeviceDomain::Close() {
   Cancel();
   const std::lock_guard alone(in_use_);
-  // The kernel would destroy them with the context, but libibverbs would keep its records.
+  // The kernel would destroy the QPs with the context, but libibverbs would leak its records of
+  // them.
   for (Shard& shard : shards_) shard.qps.clear();
   if (creating_) std::ignore = creating_->domain.Destroy();
   FaultPoint("close.emptied");
   const Status steps[] = {Unpark(ParkedName(id_, Role::kFile, 0)),
-                          DiscardHolder(std::move(adopting_)), DiscardHolder(std::move(creating_))};
+                          DiscardContext(std::move(adopting_)),
+                          DiscardContext(std::move(creating_))};
   file_.Reset();
   FaultPoint("close.unparked");
   for (const Status& step : steps) XRCM_RETURN_IF_ERROR(Status(step));
@@ -249,38 +254,39 @@ Error DeviceDomain::LostWithDevice() const {
 
 // A parked context holds the XRC domain at all times, so only the removal of the device ends it.
 // Creating it again would give an empty domain, in which the clients have no SRQ.
-Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder(int oflag) const {
-  auto holder = std::make_unique<Holder>();
-  XRCM_ASSIGN_OR_RETURN(holder->context, verbs::Context::Open(rail_.device));
-  Result<verbs::XrcDomain> domain = verbs::XrcDomain::Open(holder->context, file_.get(), oflag);
+Result<std::unique_ptr<DeviceDomain::ParkedContext>> DeviceDomain::OpenContext(int oflag) const {
+  auto opened = std::make_unique<ParkedContext>();
+  XRCM_ASSIGN_OR_RETURN(opened->context, verbs::Context::Open(rail_.device));
+  Result<verbs::XrcDomain> domain = verbs::XrcDomain::Open(opened->context, file_.get(), oflag);
   if (domain.code() == ENOENT) return LostWithDevice();
-  XRCM_ASSIGN_OR_RETURN(holder->domain, std::move(domain));
-  return holder;
+  XRCM_ASSIGN_OR_RETURN(opened->domain, std::move(domain));
+  return opened;
 }
 
-Result<std::unique_ptr<DeviceDomain::Holder>> DeviceDomain::OpenHolder(Patience& patience) const {
+Result<std::unique_ptr<DeviceDomain::ParkedContext>> DeviceDomain::OpenContext(
+    RetryBudget& retries) const {
   while (true) {
-    auto holder = OpenHolder();
-    if (holder.ok() || holder.code() == ESTALE) return holder;
+    auto opened = OpenContext();
+    if (opened.ok() || opened.code() == ESTALE) return opened;
     if (OnlyOthersAreListed(rail_.device)) return LostWithDevice();
-    if (!patience.TryAgainAfter(holder.error())) return holder;
+    if (!retries.TryAgainAfter(opened.error())) return opened;
   }
 }
 
-Status DeviceDomain::ParkHolder(Holder& holder, Role role) {
-  holder.parked_as = ParkedName(id_, role, ++last_serial_);
-  XRCM_RETURN_IF_ERROR(Park(holder.parked_as, holder.context.cmd_fd()));
+Status DeviceDomain::ParkContext(ParkedContext& opened, Role role) {
+  opened.parked_as = ParkedName(id_, role, ++last_serial_);
+  XRCM_RETURN_IF_ERROR(Park(opened.parked_as, opened.context.cmd_fd()));
   return AwaitStore();
 }
 
-Status DeviceDomain::DiscardHolder(std::unique_ptr<Holder> holder) {
-  if (!holder || holder->parked_as.empty()) return {};
-  XRCM_RETURN_IF_ERROR(Unpark(holder->parked_as));
+Status DeviceDomain::DiscardContext(std::unique_ptr<ParkedContext> opened) {
+  if (!opened || opened->parked_as.empty()) return {};
+  XRCM_RETURN_IF_ERROR(Unpark(opened->parked_as));
   return AwaitStore();
 }
 
-Result<std::shared_lock<std::shared_mutex>> DeviceDomain::Begin() {
-  // Looking first keeps a thread from waiting out a long Close.
+Result<std::shared_lock<std::shared_mutex>> DeviceDomain::LockAgainstClose() {
+  // This never blocks, so that no thread has to wait for a long Close.
   if (!cancelled_) {
     std::shared_lock lock(in_use_, std::try_to_lock);
     if (lock && !cancelled_) return lock;
@@ -290,7 +296,7 @@ Result<std::shared_lock<std::shared_mutex>> DeviceDomain::Begin() {
 
 void DeviceDomain::RefreshPort() {
   const std::lock_guard newest_wins(refreshing_);
-  const auto in_use = Begin();
+  const auto in_use = LockAgainstClose();
   if (!in_use.ok()) return;
   const Result<verbs::Port> read = verbs::ReadPort(creating_->context, rail_.port, rail_);
   const std::lock_guard lock(port_mutex_);
@@ -308,7 +314,7 @@ bool DeviceDomain::TakeAbandoned(QpId id) {
 
 Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::vector<verbs::QpChange>& changes) {
   if (TakeAbandoned(id)) return Error{ECANCELED, "nobody wants the QP any more"};
-  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
   XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, verbs::ReceiveQp::Create(creating_->domain));
   FaultPoint("create.created");
   for (const verbs::QpChange& change : changes) XRCM_RETURN_IF_ERROR(qp.Modify(change));
@@ -321,7 +327,7 @@ Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::vector<verbs::QpCh
 
 template <typename T, typename Action>
 Result<T> DeviceDomain::WithQp(QpId id, Action action) {
-  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
   Shard& shard = ShardOf(id);
   const std::lock_guard lock(shard.mutex);
   const auto held = shard.qps.find(id);
@@ -331,7 +337,7 @@ Result<T> DeviceDomain::WithQp(QpId id, Action action) {
 
 Status DeviceDomain::ModifyQp(QpId id, const verbs::QpChange& change) {
   const Status modified = WithQp<void>(id, [&](auto& qp) -> Status {
-    // Jobs run in any order, and this one could make a released QP receive again.
+    // Jobs run in any order, so a late modify could otherwise make a released QP receive again.
     if (ShardOf(id).stopped.contains(id)) return QpEnded();
     return qp.Modify(change);
   });
@@ -380,7 +386,7 @@ bool DeviceDomain::StopAllQps() {
 }
 
 Status DeviceDomain::FreeQp(QpId id) {
-  XRCM_ASSIGN_OR_RETURN(const auto in_use, Begin());
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
   Shard& shard = ShardOf(id);
   std::unique_lock lock(shard.mutex);
   auto held = shard.qps.extract(id);

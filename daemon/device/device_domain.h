@@ -1,8 +1,10 @@
-// One domain as the device has it: its file, its contexts and its receive QPs. Any thread may call
-// it, and all calls but the inline ones may block.
+// One domain's objects on the device: its file, its verbs contexts and its receive QPs. The
+// Executor shares it with the jobs that are running. Any thread may call it, and all calls but the
+// inline ones may block.
 //
-// The kernel's objects belong to a context's cmd_fd, of which systemd keeps a copy. So they outlast
-// this process, and end only through Close.
+// The kernel's objects belong to a context's cmd_fd. The daemon parks that descriptor: it gives a
+// copy to systemd's descriptor store. So the objects outlast this process, and end only through
+// Close.
 #ifndef DAEMON_DEVICE_DEVICE_DOMAIN_H_
 #define DAEMON_DEVICE_DEVICE_DOMAIN_H_
 
@@ -25,11 +27,12 @@
 
 namespace xrcm::daemon {
 
-// Outwaits a failure that may pass, such as a full node's or a provider's in mid-upgrade, since
-// giving up on an adoption ends a job. All domains of one start share it.
-class Patience {
+// How long a starting daemon retries failures that may pass, as when the node is out of memory or
+// rdma-core is being upgraded. Giving up on an adoption ends a job. All domains of one start share
+// one budget, of 20 s.
+class RetryBudget {
  public:
-  // Pauses first. False once the time is used up.
+  // Logs the error, pauses, and returns true. Returns false once the budget is used up.
   bool TryAgainAfter(const Error& error);
 
  private:
@@ -40,15 +43,16 @@ class DeviceDomain {
  public:
   static Result<std::shared_ptr<DeviceDomain>> Create(DomainId id, const verbs::RailSpec& rail);
 
-  // Takes over what earlier daemons parked, however many died half-way. `rail` names the device and
-  // port. QPs that cannot be had are added to `missing`. After a failure nothing stays parked.
+  // Takes over the descriptors that earlier daemons parked, even if several of them died half-way
+  // through this step. `rail` names the device and port. QPs that cannot be opened are added to
+  // `missing`. After a failure, nothing stays parked.
   static Result<std::shared_ptr<DeviceDomain>> Adopt(DomainId id, const verbs::RailSpec& rail,
                                                      std::vector<Parked> parked,
                                                      const std::map<QpId, verbs::Qpn>& qps,
                                                      std::vector<QpId>& missing,
-                                                     Patience& patience);
+                                                     RetryBudget& retries);
 
-  // These three are good until Close.
+  // These three are valid until Close.
   int file() const { return file_.get(); }
   int async_fd() const { return creating_->context.async_fd(); }
   Result<std::optional<verbs::AsyncEvent>> NextEvent() const {
@@ -65,7 +69,7 @@ class DeviceDomain {
 
   // Leaves nothing behind if one of the changes fails.
   Result<verbs::Qpn> CreateQp(QpId id, const std::vector<verbs::QpChange>& changes);
-  // Makes its CreateQp fail with ECANCELED, unless that has begun. It does not block.
+  // Makes the QP's CreateQp fail with ECANCELED, unless that has started. It does not block.
   void AbandonQp(QpId id) {
     const std::lock_guard lock(abandoned_mutex_);
     abandoned_.insert(id);
@@ -73,42 +77,43 @@ class DeviceDomain {
   Status ModifyQp(QpId id, const verbs::QpChange& change);
   Result<ibv_qp_attr> QueryQp(QpId id);
 
-  // A QP that is destroyed or reset in the middle of a message keeps the SRQ's buffer for good,
-  // whereas in ERR it gives the buffer back. So one of these three comes first. They give whether a
-  // QP has gone to ERR, and the caller then allows it time to do that.
+  // A QP that is destroyed or reset in the middle of a message never returns the SRQ's buffer,
+  // whereas a move to ERR flushes it. So one of the next three calls comes first. Each returns true
+  // if a QP has gone to ERR, and the caller must then allow time for the flush.
   //
   // After a success the QP receives nothing, and can no longer be modified.
   Result<bool> StopQp(QpId id);
   // Does nothing unless `change` is a move to RESET that the QP will accept.
   Result<bool> StopQpForReset(QpId id, const verbs::QpChange& change);
-  // Includes Cancel. It carries on past a QP that refuses, since Close will end that one too.
+  // Calls Cancel first. It carries on if a QP refuses, since Close will destroy that one anyway.
   bool StopAllQps();
 
   // After StopQp. An adopted QP stays on the device until Rotate. A failure leaves the QP as it
   // was.
   Status FreeQp(QpId id);
-  // Frees the adopted QPs that were released, by moving the others to a new context. Gives how
-  // many it moved.
+  // Frees the adopted QPs that were released: it opens the other adopted QPs in a new context, and
+  // closes the old one. Returns how many it opened.
   Result<size_t> Rotate();
 
-  // Makes the calls that have not begun fail with ECANCELED.
+  // Makes the calls that have not started fail with ECANCELED.
   void Cancel() { cancelled_ = true; }
-  // Waits for those that have, and frees everything.
+  // Calls Cancel, waits for the calls that have started, and frees everything.
   Status Close();
 
  private:
-  // A context with its handle on the XRC domain.
-  struct Holder {
-    // Closing the handle would act on the parked copy too.
-    ~Holder() { domain.Abandon(); }
+  // A verbs context, with its handle on the XRC domain and its name in the descriptor store.
+  struct ParkedContext {
+    // The handle is not closed, because that would also close it for the parked copy of the
+    // context.
+    ~ParkedContext() { domain.Abandon(); }
 
     std::string parked_as;
     verbs::Context context;
     verbs::XrcDomain domain;
   };
   using AnyQp = std::variant<verbs::ReceiveQp, verbs::OpenedReceiveQp>;
-  // Calls on one QP take turns. A lock for each QP would cost more memory than the rare collision
-  // costs time.
+  // Calls on one QP must not overlap. The QPs share a few locks, since one lock for each QP would
+  // cost much memory, and collisions are rare.
   struct Shard {
     std::mutex mutex;
     absl::btree_map<QpId, AnyQp> qps;
@@ -117,20 +122,20 @@ class DeviceDomain {
 
   DeviceDomain(DomainId id, verbs::RailSpec rail) : id_(id), rail_(std::move(rail)) {}
 
-  Status Start();
+  Status OpenAndPark();
   Status TakeOver(std::vector<Parked>& parked, const std::map<QpId, verbs::Qpn>& qps,
-                  std::vector<QpId>& missing, Patience& patience);
-  // Gives those that it could not open.
+                  std::vector<QpId>& missing, RetryBudget& retries);
+  // Returns the QPs that it could not open.
   std::map<QpId, verbs::Qpn> OpenInParallel(const std::map<QpId, verbs::Qpn>& qps);
   // Without O_CREAT, ESTALE says that the device has lost the domain.
-  Result<std::unique_ptr<Holder>> OpenHolder(int oflag = 0) const;
-  Result<std::unique_ptr<Holder>> OpenHolder(Patience& patience) const;
+  Result<std::unique_ptr<ParkedContext>> OpenContext(int oflag = 0) const;
+  Result<std::unique_ptr<ParkedContext>> OpenContext(RetryBudget& retries) const;
   Error LostWithDevice() const;
   bool TakeAbandoned(QpId id);
-  Status ParkHolder(Holder& holder, Role role);
-  static Status DiscardHolder(std::unique_ptr<Holder> holder);
-  // Keeps Close waiting for as long as the lock is held.
-  Result<std::shared_lock<std::shared_mutex>> Begin();
+  Status ParkContext(ParkedContext& opened, Role role);
+  static Status DiscardContext(std::unique_ptr<ParkedContext> opened);
+  // Close waits for as long as the returned lock is held. Fails after Cancel.
+  Result<std::shared_lock<std::shared_mutex>> LockAgainstClose();
   Shard& ShardOf(QpId id) { return shards_[Raw(id) % shards_.size()]; }
   template <typename T, typename Action>
   Result<T> WithQp(QpId id, Action action);
@@ -139,8 +144,8 @@ class DeviceDomain {
   verbs::RailSpec rail_;
   Fd file_;
   uint64_t last_serial_ = 0;
-  std::unique_ptr<Holder> creating_;
-  std::unique_ptr<Holder> adopting_;  // Under rotating_.
+  std::unique_ptr<ParkedContext> creating_;  // Holds the QPs that this daemon created.
+  std::unique_ptr<ParkedContext> adopting_;  // Holds the adopted QPs. Guarded by rotating_.
   std::array<Shard, 64> shards_;
 
   std::atomic<bool> cancelled_ = false;

@@ -1,98 +1,109 @@
 #include "daemon/device/executor.h"
 
 #include <malloc.h>
-#include <unistd.h>
 
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "base/try.h"
-#include "daemon/core/events.h"
-#include "daemon/core/words.h"
-#include "daemon/device/wire.h"
+#include "daemon/core/describe.h"
+#include "daemon/core/maps.h"
+#include "daemon/device/verbs_convert.h"
 #include "daemon/system/log.h"
 #include "verbs_core/port.h"
+#include "verbs_core/route.h"
 
 namespace xrcm::daemon {
 namespace {
 
 // libibverbs keeps about 1 KB for each handle that a rotation replaces.
 constexpr size_t kMostLeakedHandles = 500'000;
-// So that a flood of events neither takes a turn of the loop each, nor keeps it from other work.
+// A flood of events is read in batches, but must not keep the loop from its other work.
 constexpr int kDeviceEventsPerTurn = 256;
-
-JobResult WithoutValue(const Status& status) {
-  return status.ok() ? JobResult(JobValue()) : status.error();
-}
 
 Error DomainEnded() { return {ECANCELED, "the domain has ended"}; }
 
-JobResult Create(DeviceDomain& device, QpId qp, const std::vector<verbs::QpChange>& changes) {
+Result<uint32_t> CreateReceiveQp(DeviceDomain& device, QpId qp,
+                                 const std::vector<verbs::QpChange>& changes) {
   const Result<verbs::Qpn> qpn = device.CreateQp(qp, changes);
-  if (qpn.ok()) return JobValue(Value(*qpn));
+  if (qpn.ok()) return Value(*qpn);
   if (qpn.code() != ENOMEM) return qpn.error();
   return Error{ENOMEM, StrCat(qpn.error().message, "; it states a limit of ", device.port().max_qp,
                               ", but may run out sooner")};
 }
 
-JobResult Modify(DeviceDomain& domain, QpId qp, const verbs::QpChange& change, bool repeated) {
-  const Status modified = domain.ModifyQp(qp, change);
+Status ModifyReceiveQp(DeviceDomain& device, QpId qp, const verbs::QpChange& change,
+                       bool repeated) {
+  Status modified = device.ModifyQp(qp, change);
   if (!modified.ok() && repeated) {
-    const Result<ibv_qp_attr> now = domain.QueryQp(qp);
-    if (now.ok() && change.MovesTo(now->qp_state)) return JobValue();
+    // The client's first try may have made the change already.
+    const Result<ibv_qp_attr> now = device.QueryQp(qp);
+    if (now.ok() && change.MovesTo(now->qp_state)) return {};
   }
-  return WithoutValue(modified);
+  return modified;
 }
 
 }  // namespace
 
-std::map<DomainId, Result<Adoption>> Executor::AdoptAll(Inherited& inherited) {
-  std::map<DomainId, std::vector<Parked>> parked = TakeParked(inherited);
-  size_t unrecorded = 0;
-  for (auto& [id, descriptors] : parked) {
-    if (node_.domains.contains(id)) continue;
-    ++unrecorded;
-    if (Status unparked = Unpark(descriptors); !unparked.ok()) Fatal(unparked.error());
-    // Closing them destroys their QPs, which the running jobs must not wait for.
-    rails_[""].port.Submit(
-        0,
-        [last = std::make_shared<std::vector<Parked>>(std::move(descriptors))] { last->clear(); });
-  }
-  if (unrecorded > 0) {
-    Log(Severity::kWarning, nullptr,
-        StrCat("discarded ", unrecorded,
-               " parked domains, with any receive QPs in them, since the database lacks them"));
-  }
+Executor::Rail::Rail(Loop& loop)
+    : routes(loop, network, [](const RouteEnds& ends) {
+        return verbs::ResolvePath(ends.rail, ends.local, ends.remote);
+      }) {}
 
-  std::map<DomainId, Result<Adoption>> adoptions;
-  Patience patience;
-  for (const auto& [id, domain] : node_.domains) {
+void Executor::Configure(std::vector<verbs::RailSpec> rails, Time port_poll) {
+  specs_ = std::move(rails);
+  port_poll_ = port_poll;
+}
+
+Adoptions Executor::AdoptAll(const std::vector<StoredDomain>& stored, Inherited& inherited) {
+  std::map<DomainId, std::vector<Parked>> parked = TakeParked(inherited);
+  DiscardUnrecorded(stored, parked);
+  Adoptions adoptions;
+  RetryBudget retries;
+  for (const StoredDomain& domain : stored) {
     // The domain stays on its port, whatever the configuration says by now.
     const Result<verbs::RailSpec> configured = SpecOf(domain.key.rail);
     verbs::RailSpec rail = configured.ok() ? *configured : verbs::RailSpec{.name = domain.key.rail};
     rail.device = domain.port.device();
     rail.port = domain.port.port_num();
     std::map<QpId, verbs::Qpn> qps;
-    for (const auto& [qp_id, qp] : domain.qps)
-      qps.emplace_hint(qps.end(), qp_id, verbs::Qpn{qp.qpn});
+    for (const StoredQp& qp : domain.qps) qps.emplace_hint(qps.end(), qp.id, verbs::Qpn{qp.qpn});
 
     Adoption adoption;
-    auto device =
-        DeviceDomain::Adopt(id, rail, std::move(parked[id]), qps, adoption.missing, patience);
+    auto device = DeviceDomain::Adopt(domain.id, rail, std::move(parked[domain.id]), qps,
+                                      adoption.missing, retries);
     if (!device.ok()) {
-      adoptions.emplace(id, device.error());
+      adoptions.emplace(domain.id, device.error());
       continue;
     }
-    adoption.port = ToWire(rail.name, (*device)->port());
-    adoptions.emplace(id, std::move(adoption));
+    adoption.port = ToProto(rail.name, (*device)->port());
+    adoptions.emplace(domain.id, std::move(adoption));
     ++domains_in_store_;
-    Add(id, domain.key.uid, *device);
+    AddDomain(domain.id, domain.key.uid, *device);
   }
   return adoptions;
 }
 
-void Executor::Run(effect::RunJob job) {
-  std::visit([&](const auto& work) { Start(job, work); }, job.work);
+void Executor::DiscardUnrecorded(const std::vector<StoredDomain>& stored,
+                                 std::map<DomainId, std::vector<Parked>>& parked) {
+  size_t unrecorded = 0;
+  for (auto& [id, descriptors] : parked) {
+    if (std::ranges::count(stored, id, &StoredDomain::id) != 0) continue;
+    ++unrecorded;
+    if (Status unparked = Unpark(descriptors); !unparked.ok()) Fatal(unparked.error());
+    // Closing the descriptors destroys their QPs, which is slow, so the start does not wait for it.
+    RailNamed("").port.Submit(
+        0,
+        [last = std::make_shared<std::vector<Parked>>(std::move(descriptors))] { last->clear(); });
+  }
+  if (unrecorded == 0) return;
+  Log(Severity::kWarning, nullptr,
+      StrCat("discarded ", unrecorded,
+             " parked domains, with any receive QPs in them, since the database lacks them"));
+}
+
+void Executor::RunJob(effect::RunJob job) {
+  std::visit([&](auto& typed) { StartJob({job.rail, job.domain}, std::move(typed)); }, job.job);
 }
 
 int Executor::FileOf(DomainId id) const {
@@ -100,270 +111,270 @@ int Executor::FileOf(DomainId id) const {
   return domain ? domain->device->file() : -1;
 }
 
-void Executor::Start(const effect::RunJob& job, const job::OpenDomain& work) {
-  const Result<verbs::RailSpec> rail = SpecOf(job.rail);
-  if (!rail.ok()) return Finish(job.id, rail.error());
-  // systemd would drop a descriptor past its limit without a word.
-  const size_t capacity = StoreCapacity();
-  if (capacity != 0 && (domains_in_store_ + 1) * kSlotsPerDomain + kSpareSlots > capacity) {
-    return Finish(
-        job.id,
-        Error{EDQUOT, StrCat(node_.settings.node, " has reached the limit of ", domains_in_store_,
-                             " domains that its descriptor store can hold "
-                             "(FileDescriptorStoreMax and FDSTORE in the unit)")});
-  }
-  ++domains_in_store_;
-  const auto open = [this, job = job.id, id = job.domain, uid = work.uid, rail] {
-    loop_.Post([this, job, id, uid, device = DeviceDomain::Create(id, *rail)] {
-      if (!device.ok()) {
-        --domains_in_store_;
-        return node_.JobFinished(job, device.error());
-      }
-      Add(id, uid, *device);
-      node_.JobFinished(job, JobValue(ToWire((*device)->rail().name, (*device)->port())));
-    });
-  };
-  rails_[job.rail].verbs.Submit(Raw(job.domain), open, work.uid);
+template <typename T>
+void Executor::PostResult(Callback<T> done, std::type_identity_t<Result<T>> result) {
+  loop_.Post([done = std::move(done), result = std::move(result)] { done(result); });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::CloseDomain& work) {
-  OpenDomain* domain = Find(domains_, job.domain);
-  if (!domain) return Finish(job.id, JobValue());
+template <typename T, typename Work>
+void Executor::RunInPool(WorkerPool& pool, Callback<T> done, Work work) {
+  pool.Submit(0, [this, done = std::move(done), work = std::move(work)]() mutable {
+    PostResult(std::move(done), work());
+  });
+}
+
+template <typename T, typename Work>
+void Executor::RunOnDomain(DomainId id, Callback<T> done, Work work) {
+  const OpenDomain* domain = Find(domains_, id);
+  if (!domain) return PostResult(std::move(done), DomainEnded());
+  domain->rail->verbs.Submit(
+      Raw(id),
+      [this, device = domain->device, done = std::move(done), work = std::move(work)]() mutable {
+        PostResult(std::move(done), work(*device));
+      },
+      domain->uid);
+}
+
+void Executor::StartJob(Target target, Job<job::OpenDomain> job) {
+  const Result<verbs::RailSpec> rail = SpecOf(target.rail);
+  if (!rail.ok()) return PostResult(std::move(job.done), rail.error());
+  // systemd silently drops a descriptor that is past its limit.
+  const size_t capacity = StoreCapacity();
+  if (capacity != 0 && (domains_in_store_ + 1) * kSlotsPerDomain + kSpareSlots > capacity) {
+    return PostResult(std::move(job.done),
+                      Error{EDQUOT, StrCat(node_, " has reached the limit of ", domains_in_store_,
+                                           " domains that its descriptor store can hold "
+                                           "(FileDescriptorStoreMax and FDSTORE in the unit)")});
+  }
+  ++domains_in_store_;
+  const auto open = [this, job, id = target.domain, rail] {
+    loop_.Post([this, job, id, device = DeviceDomain::Create(id, *rail)] {
+      if (!device.ok()) {
+        --domains_in_store_;
+        return job.done(device.error());
+      }
+      AddDomain(id, job.work.uid, *device);
+      job.done(ToProto((*device)->rail().name, (*device)->port()));
+    });
+  };
+  RailNamed(target.rail).verbs.Submit(Raw(target.domain), open, job.work.uid);
+}
+
+void Executor::StartJob(Target target, Job<job::CloseDomain> job) {
+  OpenDomain* domain = Find(domains_, target.domain);
+  if (!domain) return PostResult(std::move(job.done), {});
   domain->events.reset();
-  node_.Cancel(domain->next_look);
+  loop_.CancelTimer(domain->port_poll);
   domain->device->Cancel();
-  const auto submit = [rail = domain->rail, id = job.domain,
+  const auto submit = [rail = domain->rail, id = target.domain,
                        uid = domain->uid](std::function<void()> step) {
     rail->verbs.Submit(Raw(id), std::move(step), uid);
   };
-  const auto close = [this, job = job.id, device = domain->device] {
+  const auto close = [this, done = std::move(job.done), device = domain->device] {
     const Status closed = device->Close();
     if (!closed.ok()) Log(Severity::kWarning, "close", closed.error().message);
     loop_.Post([this] { --domains_in_store_; });
     malloc_trim(0);
-    Finish(job, WithoutValue(closed));
+    PostResult(done, closed);
   };
-  submit([this, submit, close, flush = work.srqs_remain, device = domain->device] {
+  submit([this, submit, close, flush = job.work.srqs_remain, device = domain->device] {
     if (!flush || !device->StopAllQps()) return close();
-    // One pause after the last move serves all the QPs.
+    // One pause after the last move to ERR gives all the QPs time to flush.
     loop_.Post([this, submit, close] {
-      node_.At(node_.now + LastWqeWaits::kLongest, [submit, close](Node&) { submit(close); });
+      loop_.RunAfter(LastWqeWaits::kLongest, [submit, close] { submit(close); });
     });
   });
-  domains_.erase(job.domain);
+  domains_.erase(target.domain);
 }
 
-void Executor::Start(const effect::RunJob& job, const job::CreateQp& work) {
-  if (!work.sender) {
-    return OnDomain(job.id, job.domain,
-                    [qp = work.qp](DeviceDomain& device) { return Create(device, qp, {}); });
+void Executor::StartJob(Target target, Job<job::CreateQp> job) {
+  const QpId qp = job.work.qp;
+  if (!job.work.peer) {
+    return RunOnDomain(target.domain, std::move(job.done),
+                       [qp](DeviceDomain& device) { return CreateReceiveQp(device, qp, {}); });
   }
-  const job::RemoteSender& sender = *work.sender;
-  WithRoute(
-      job.domain, sender.node, sender.address,
-      [this, job = job.id, id = job.domain, qp = work.qp,
-       remote = verbs::RemoteQp{verbs::Qpn{sender.qpn}, verbs::Psn{sender.psn}},
-       timers = verbs::Timers{.min_rnr_timer = sender.min_rnr_timer}](const auto& found) {
-        if (!found.ok()) return Finish(job, found.error());
-        OnDomain(job, id, [this, id, qp, remote, timers, route = *found](DeviceDomain& device) {
-          JobResult created = Create(device, qp,
-                                     {verbs::ReceiveQpToInit(route->local),
-                                      verbs::ReceiveQpToRtr(route->path, remote, timers)});
-          // That peer's next requests then wait for one look-up, and not a second each.
-          if (created.code() == ETIMEDOUT) {
-            loop_.Post([this, id, route] { ForgetRoute(id, route->peer); });
-          }
-          return created;
-        });
-      });
+  const job::PeerQp& peer = *job.work.peer;
+  const verbs::RemoteQp remote{verbs::Qpn{peer.qpn}, verbs::Psn{peer.psn}};
+  const verbs::Timers timers{.min_rnr_timer = peer.min_rnr_timer};
+  GetRoute(target.domain, peer.node, peer.address,
+           [this, id = target.domain, qp, remote, timers,
+            done = std::move(job.done)](const auto& found) mutable {
+             if (!found.ok()) return PostResult(std::move(done), found.error());
+             RunOnDomain(id, std::move(done), [=, this, route = *found](DeviceDomain& device) {
+               Result<uint32_t> qpn =
+                   CreateReceiveQp(device, qp,
+                                   {verbs::ReceiveQpToInit(route->local),
+                                    verbs::ReceiveQpToRtr(route->path, remote, timers)});
+               // The peer has stopped answering ARP. With its route forgotten, its next QPs wait
+               // for one shared query, instead of each holding a verbs thread for a second.
+               if (qpn.code() == ETIMEDOUT) {
+                 loop_.Post([this, route, rail = device.rail().name] {
+                   RailNamed(rail).routes.ForgetPeer(route->peer);
+                 });
+               }
+               return qpn;
+             });
+           });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::AbandonQp& work) {
-  if (OpenDomain* domain = Find(domains_, job.domain)) domain->device->AbandonQp(work.qp);
-  Finish(job.id, JobValue());
+void Executor::StartJob(Target target, Job<job::AbandonQp> job) {
+  if (OpenDomain* domain = Find(domains_, target.domain)) domain->device->AbandonQp(job.work.qp);
+  PostResult(std::move(job.done), {});
 }
 
-void Executor::Start(const effect::RunJob& job, const job::ModifyQp& work) {
-  // Linux gives EOPNOTSUPP for these, which callers would take for the refusal of an adopted QP.
+void Executor::StartJob(Target target, Job<job::ModifyQp> job) {
+  const job::ModifyQp& work = job.work;
+  // Linux fails these bits with EOPNOTSUPP. A caller would mistake that for the refusal to reset an
+  // adopted QP, which has the same errno.
   if (const uint32_t unknown = work.mask & ~(2U * IBV_QP_DEST_QPN - 1); unknown != 0) {
-    return Finish(job.id,
-                  Error{EINVAL, absl::StrFormat("modify receive QP %d: the mask must not have the "
-                                                "bits %#x, which are no attributes of a receive QP",
-                                                work.qpn, unknown)});
+    return PostResult(
+        std::move(job.done),
+        Error{EINVAL, absl::StrFormat("modify receive QP %d: the mask must not have the "
+                                      "bits %#x, which are no attributes of a receive QP",
+                                      work.qpn, unknown)});
   }
-  const Result<ibv_qp_attr> attributes = FromWire(work.attributes);
-  if (!attributes.ok()) return Finish(job.id, attributes.error());
+  const Result<ibv_qp_attr> attributes = FromProto(work.attributes);
+  if (!attributes.ok()) return PostResult(std::move(job.done), attributes.error());
   const verbs::QpChange change(*attributes, static_cast<int>(work.mask));
   const auto modify = [qp = work.qp, change, repeated = work.repeated](DeviceDomain& device) {
-    return Modify(device, qp, change, repeated);
+    return ModifyReceiveQp(device, qp, change, repeated);
   };
-  if (!change.MovesTo(IBV_QPS_RESET)) return OnDomain(job.id, job.domain, modify);
-  AfterFlush(
-      job.id, job.domain, work.qpn,
+  if (!change.MovesTo(IBV_QPS_RESET))
+    return RunOnDomain(target.domain, std::move(job.done), modify);
+  RunAfterFlush(
+      target.domain, work.qpn, std::move(job.done),
       [qp = work.qp, change](DeviceDomain& device) { return device.StopQpForReset(qp, change); },
       modify);
 }
 
-void Executor::Start(const effect::RunJob& job, const job::QueryQp& work) {
-  OnDomain(job.id, job.domain, [work](DeviceDomain& device) -> JobResult {
-    XRCM_ASSIGN_OR_RETURN(const ibv_qp_attr attributes, device.QueryQp(work.qp));
-    return JobValue(ToWire(attributes));
-  });
+void Executor::StartJob(Target target, Job<job::QueryQp> job) {
+  RunOnDomain(target.domain, std::move(job.done),
+              [qp = job.work.qp](DeviceDomain& device) -> Result<v1::QpAttributes> {
+                XRCM_ASSIGN_OR_RETURN(const ibv_qp_attr attributes, device.QueryQp(qp));
+                return ToProto(attributes);
+              });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::DestroyQp& work) {
-  AfterFlush(
-      job.id, job.domain, work.qpn,
-      [qp = work.qp](DeviceDomain& device) { return device.StopQp(qp); },
-      [qp = work.qp](DeviceDomain& device) { return WithoutValue(device.FreeQp(qp)); });
+void Executor::StartJob(Target target, Job<job::DestroyQp> job) {
+  const QpId qp = job.work.qp;
+  RunAfterFlush(
+      target.domain, job.work.qpn, std::move(job.done),
+      [qp](DeviceDomain& device) { return device.StopQp(qp); },
+      [qp](DeviceDomain& device) { return device.FreeQp(qp); });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::FindFailedQps& work) {
-  OnDomain(job.id, job.domain, [qps = work.qps](DeviceDomain& device) mutable {
-    std::erase_if(qps, [&](QpId qp) {
-      const Result<ibv_qp_attr> attributes = device.QueryQp(qp);
-      return !attributes.ok() || attributes->qp_state != IBV_QPS_ERR;
-    });
-    return JobValue(std::move(qps));
-  });
+void Executor::StartJob(Target target, Job<job::FindFailedQps> job) {
+  RunOnDomain(target.domain, std::move(job.done),
+              [qps = std::move(job.work.qps)](DeviceDomain& device) mutable {
+                std::erase_if(qps, [&](QpId qp) {
+                  const Result<ibv_qp_attr> attributes = device.QueryQp(qp);
+                  return !attributes.ok() || attributes->qp_state != IBV_QPS_ERR;
+                });
+                return std::move(qps);
+              });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::Rotate&) {
-  OnDomain(job.id, job.domain, [this](DeviceDomain& device) -> JobResult {
+void Executor::StartJob(Target target, Job<job::Rotate> job) {
+  RunOnDomain(target.domain, std::move(job.done), [this](DeviceDomain& device) -> Status {
     XRCM_ASSIGN_OR_RETURN(const size_t moved, device.Rotate());
-    loop_.Post([this, moved] { CountLeakedHandles(moved); });
-    return JobValue();
+    loop_.Post([this, moved] {
+      leaked_handles_ += moved;
+      if (leaked_handles_ >= kMostLeakedHandles) listener_.OnTooManyLeakedHandles(leaked_handles_);
+    });
+    return {};
   });
 }
 
-// A restart is the only way to free them, and loses nothing.
-void Executor::CountLeakedHandles(size_t count) {
-  if ((leaked_handles_ += count) < kMostLeakedHandles) return;
-  Log(Severity::kInfo, nullptr,
-      StrCat("restarting, to free libibverbs' records of ", leaked_handles_, " old QP handles"));
-  _exit(0);
+void Executor::StartJob(Target target, Job<job::ResolvePath> job) {
+  GetRoute(target.domain, job.work.node, job.work.remote,
+           [done = std::move(job.done)](const auto& found) {
+             if (!found.ok()) return done(found.error());
+             done((*found)->message);
+           });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::ResolvePath& work) {
-  WithRoute(job.domain, work.node, work.remote, [this, job = job.id](const auto& found) {
-    if (!found.ok()) return Finish(job, found.error());
-    const Route& route = **found;
-    Finish(job, JobValue(ToWire(route.path, verbs::DescribeEnds(route.local, route.remote))));
+void Executor::StartJob(Target, Job<job::InspectRails> job) {
+  RunInPool(inspecting_, std::move(job.done),
+            [this, rails = specs_] { return inspector_.InspectRails(rails); });
+}
+
+void Executor::StartJob(Target target, Job<job::OpenProbe> job) {
+  const Result<verbs::RailSpec> rail = SpecOf(target.rail);
+  if (!rail.ok()) return PostResult(std::move(job.done), rail.error());
+  RunInPool(RailNamed(target.rail).network, std::move(job.done),
+            [this, work = job.work, rail] { return probes_.OpenProbe(work, *rail); });
+}
+
+void Executor::StartJob(Target, Job<job::ServeProbe> job) {
+  RunInPool(RailNamed("").network, std::move(job.done),
+            [this, work = job.work] { return probes_.ServeProbe(work); });
+}
+
+void Executor::StartJob(Target, Job<job::RunProbe> job) {
+  RunInPool(RailNamed("").network, std::move(job.done),
+            [this, work = job.work] { return probes_.RunProbe(work); });
+}
+
+void Executor::StartJob(Target, Job<job::CloseProbe> job) {
+  RunInPool(RailNamed("").verbs, std::move(job.done), [this, work = job.work] {
+    probes_.CloseProbe(work);
+    return Status();
   });
 }
 
-void Executor::Start(const effect::RunJob& job, const job::InspectRails&) {
-  Submit(inspecting_, job.id,
-         [this, rails = specs_] { return JobValue(inspector_.Inspect(rails)); });
-}
-
-void Executor::Start(const effect::RunJob& job, const job::OpenProbe& work) {
-  const Result<verbs::RailSpec> rail = SpecOf(job.rail);
-  if (!rail.ok()) return Finish(job.id, rail.error());
-  Submit(rails_[job.rail].network, job.id,
-         [this, work, rail] { return probes_.Open(work, *rail); });
-}
-
-void Executor::Start(const effect::RunJob& job, const job::ConnectProbe& work) {
-  Submit(rails_[""].network, job.id, [this, work] { return probes_.Connect(work); });
-}
-
-void Executor::Start(const effect::RunJob& job, const job::CloseProbe& work) {
-  Submit(rails_[""].verbs, job.id, [this, work] { return probes_.Close(work); });
-}
-
-void Executor::Finish(JobId job, JobResult result) {
-  loop_.Post([this, job, result = std::move(result)]() mutable {
-    node_.JobFinished(job, std::move(result));
-  });
-}
-
-void Executor::Submit(WorkerPool& pool, JobId job, std::function<JobResult()> work) {
-  pool.Submit(0, [this, job, work = std::move(work)] { Finish(job, work()); });
-}
-
-void Executor::OnDomain(JobId job, DomainId id, DomainWork work) {
+void Executor::RunAfterFlush(DomainId id, uint32_t qpn, Callback<void> done,
+                             std::function<Result<bool>(DeviceDomain&)> stop,
+                             std::function<Status(DeviceDomain&)> work) {
   const OpenDomain* domain = Find(domains_, id);
-  if (!domain) return Finish(job, DomainEnded());
-  domain->rail->verbs.Submit(
-      Raw(id),
-      [this, job, device = domain->device, work = std::move(work)] { Finish(job, work(*device)); },
-      domain->uid);
-}
-
-void Executor::AfterFlush(JobId job, DomainId id, uint32_t qpn,
-                          std::function<Result<bool>(DeviceDomain&)> stop, DomainWork work) {
-  const OpenDomain* domain = Find(domains_, id);
-  if (!domain) return Finish(job, DomainEnded());
-  const auto first_step = [this, job, id, ticket = last_wqe_.Expect(id, qpn),
-                           device = domain->device, stop = std::move(stop),
-                           work = std::move(work)] {
+  if (!domain) return PostResult(std::move(done), DomainEnded());
+  auto first_step = [this, id, ticket = last_wqe_.ExpectEvent(id, qpn), device = domain->device,
+                     done = std::move(done), stop = std::move(stop), work = std::move(work)] {
     const Result<bool> flushing = stop(*device);
     if (flushing.ok() && *flushing) {
-      return loop_.Post([this, job, id, ticket, work] {
-        last_wqe_.Await(ticket, [this, job, id, work] { OnDomain(job, id, work); });
+      return loop_.Post([this, id, ticket, done, work] {
+        last_wqe_.AwaitEvent(ticket, [this, id, done, work] { RunOnDomain(id, done, work); });
       });
     }
-    loop_.Post([this, ticket] { last_wqe_.Forget(ticket); });
-    Finish(job, flushing.ok() ? work(*device) : flushing.error());
+    loop_.Post([this, ticket] { last_wqe_.CancelWait(ticket); });
+    PostResult(done, flushing.ok() ? work(*device) : flushing.error());
   };
-  domain->rail->verbs.Submit(Raw(id), first_step, domain->uid);
+  domain->rail->verbs.Submit(Raw(id), std::move(first_step), domain->uid);
 }
 
-void Executor::WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
-                         RouteUser user) {
-  OpenDomain* domain = Find(domains_, id);
-  if (!domain) return user(DomainEnded());
-  std::shared_ptr<RouteLookup>& lookup = domain->routes[peer];
-  const std::string remote = address.SerializeAsString();
-  if (lookup && lookup->remote == remote) {
-    if (!lookup->route) return lookup->waiting.push_back(std::move(user));
-    if (lookup->route->ok()) return user(*lookup->route);
-  }
-  lookup = std::make_shared<RouteLookup>(RouteLookup{remote, {}, {std::move(user)}});
-  const auto resolve = [peer, address, device = domain->device,
-                        paths = &domain->rail->paths]() -> Result<SharedRoute> {
-    Route route{peer, device->port()};
-    XRCM_RETURN_IF_ERROR(verbs::CheckActive(route.local));
-    XRCM_ASSIGN_OR_RETURN(route.remote, FromWire(address));
-    XRCM_ASSIGN_OR_RETURN(route.path, paths->Get(peer, device->rail(), route.local, route.remote));
-    return std::make_shared<const Route>(std::move(route));
-  };
-  domain->rail->network.Submit(Raw(id), [this, lookup, resolve]() mutable {
-    loop_.Post([lookup = std::move(lookup), route = resolve()] {
-      lookup->route = route;
-      for (const RouteUser& waiting : std::exchange(lookup->waiting, {})) waiting(route);
-    });
-  });
+void Executor::GetRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
+                        RouteCache::Callback then) {
+  const OpenDomain* domain = Find(domains_, id);
+  if (!domain) return then(DomainEnded());
+  verbs::Port local = domain->device->port();
+  if (Status active = verbs::CheckActive(local); !active.ok()) return then(active.error());
+  const Result<verbs::PortAddress> remote = FromProto(address);
+  if (!remote.ok()) return then(remote.error());
+  domain->rail->routes.GetRoute(id, peer, {domain->device->rail(), std::move(local), *remote},
+                                std::move(then));
 }
 
 Result<verbs::RailSpec> Executor::SpecOf(const std::string& rail) const {
   const auto found = std::ranges::find(specs_, rail, &verbs::RailSpec::name);
-  if (found == specs_.end()) return UnknownRail(rail, node_.settings.node);
+  if (found == specs_.end()) return UnknownRail(rail, node_);
   return *found;
 }
 
-void Executor::ForgetRoute(DomainId id, const std::string& peer) {
-  OpenDomain* domain = Find(domains_, id);
-  if (!domain) return;
-  domain->routes.erase(peer);
-  domain->rail->paths.Forget(peer);
-}
-
-void Executor::Add(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device) {
+void Executor::AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device) {
   OpenDomain& domain = domains_[id];
   domain.uid = uid;
-  domain.rail = &rails_[device->rail().name];
-  // Events are seen only while a domain is open, so paths from before may be outdated.
+  domain.rail = &RailNamed(device->rail().name);
+  // The daemon sees a port's events only while a domain is open on it. So for the rail's first
+  // domain, the cached routes may be outdated.
   if (std::ranges::count(domains_, domain.rail, [](auto& at) { return at.second.rail; }) == 1) {
-    domain.rail->paths.Clear();
+    domain.rail->routes.Clear();
   }
   domain.events.emplace(loop_, device->async_fd(), [this, id] { ReadEvents(id); });
   domain.device = std::move(device);
-  LookAgainIfDown(id);
+  PollPortIfDown(id);
 }
 
-// A QP's event is handled in the turn in which it is read, so its number is not yet another's.
+// Each event is reported as soon as it is read. Any later, and its QP number could have been
+// reused.
 void Executor::ReadEvents(DomainId id) {
   const DeviceDomain& device = *domains_.at(id).device;
   for (int read = 0; read < kDeviceEventsPerTurn; ++read) {
@@ -374,25 +385,24 @@ void Executor::ReadEvents(DomainId id) {
     if (event.type == IBV_EVENT_DEVICE_FATAL) return LoseDevice(id, verbs::ToString(event.type));
     if (event.qpn) {
       const uint32_t qpn = Value(*event.qpn);
-      // The clients have no use for the event of a flush that the daemon started itself.
-      if (event.type == IBV_EVENT_QP_LAST_WQE_REACHED && last_wqe_.Reached(id, qpn)) continue;
-      QpEvent(node_, id, qpn, event.type);
+      // Clients have no use for the event of a flush that the daemon started itself.
+      if (event.type == IBV_EVENT_QP_LAST_WQE_REACHED && last_wqe_.OnEvent(id, qpn)) continue;
+      listener_.OnQpEvent(id, qpn, event.type);
     } else if (event.port == device.rail().port) {
       RefreshPort(id);
     }
   }
 }
 
-// Each domain has a context of its own, so each hears of this for itself.
-void Executor::LoseDevice(DomainId id, const std::string& sign) {
+// This concerns one domain only. Each has a verbs context of its own, and so gets its own event.
+void Executor::LoseDevice(DomainId id, const std::string& symptom) {
   OpenDomain& domain = domains_.at(id);
   domain.events.reset();
-  // The device may return with the same address, while the routes to it have changed.
-  domain.rail->paths.Clear();
-  DeviceLost(node_, id, sign);
+  // The device may return with the same address, but with other routes.
+  domain.rail->routes.Clear();
   inspecting_.Submit(
       0, [this, rail = domain.device->rail()] { inspector_.NoteDevice(rail.name, rail.device); });
-  InspectRails(node_, [](Node&) {});
+  listener_.OnDeviceLost(id, symptom);
 }
 
 void Executor::RefreshPort(DomainId id) {
@@ -402,21 +412,19 @@ void Executor::RefreshPort(DomainId id) {
     loop_.Post([this, id] {
       OpenDomain* changed = Find(domains_, id);
       if (!changed) return;
-      changed->routes.clear();
-      changed->rail->paths.Clear();
-      PortChanged(node_, id, ToWire(changed->device->rail().name, changed->device->port()));
-      LookAgainIfDown(id);
+      changed->rail->routes.Clear();
+      listener_.OnPortRead(id, ToProto(changed->device->rail().name, changed->device->port()));
+      PollPortIfDown(id);
     });
   });
 }
 
 // A port can become usable without an event, as when IPoIB gets its address back after a flap.
-void Executor::LookAgainIfDown(DomainId id) {
+void Executor::PollPortIfDown(DomainId id) {
   OpenDomain& domain = domains_.at(id);
-  node_.Cancel(domain.next_look);
+  loop_.CancelTimer(domain.port_poll);
   if (verbs::CheckActive(domain.device->port()).ok()) return;
-  domain.next_look =
-      node_.At(node_.now + node_.settings.timers.poll, [this, id](Node&) { RefreshPort(id); });
+  domain.port_poll = loop_.RunAfter(port_poll_, [this, id] { RefreshPort(id); });
 }
 
 }  // namespace xrcm::daemon

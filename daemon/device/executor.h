@@ -1,6 +1,6 @@
-// Carries out the core's jobs on the device, and reports their results and the device's events to
-// the core. Loop thread only; the verbs run on a pool for each rail, so that a slow or failing
-// adapter holds up nothing else.
+// Carries out the core's jobs on the device, and reports the device's events to a Listener. It
+// knows nothing else of the core. The Daemon owns it. Loop thread only; the verbs run on worker
+// pools of each rail, so that a slow or failing adapter holds up nothing else.
 #ifndef DAEMON_DEVICE_EXECUTOR_H_
 #define DAEMON_DEVICE_EXECUTOR_H_
 
@@ -11,112 +11,136 @@
 #include <string>
 #include <vector>
 
-#include "daemon/core/restore.h"
+#include "daemon/core/adoption.h"
+#include "daemon/core/effects.h"
 #include "daemon/device/device_domain.h"
 #include "daemon/device/inspector.h"
 #include "daemon/device/last_wqe_waits.h"
 #include "daemon/device/probes.h"
+#include "daemon/device/route_cache.h"
 #include "daemon/system/loop.h"
 #include "daemon/system/worker_pool.h"
-#include "verbs_core/route.h"
 
 namespace xrcm::daemon {
 
 class Executor {
  public:
-  Executor(Loop& loop, Node& node) : loop_(loop), node_(node) {}
+  // Called on the loop thread.
+  class Listener {
+   public:
+    virtual void OnQpEvent(DomainId domain, uint32_t qpn, ibv_event_type type) = 0;
+    // After each time that the port was read again. It may be unchanged.
+    virtual void OnPortRead(DomainId domain, const v1::Port& port) = 0;
+    virtual void OnDeviceLost(DomainId domain, const std::string& symptom) = 0;
+    // libibverbs keeps its record of each QP handle that a rotation replaces, and by now there are
+    // very many. Only a restart of the process frees them.
+    virtual void OnTooManyLeakedHandles(size_t count) = 0;
 
-  // For new domains. Those that are open keep the rail that they were opened with.
-  void SetRails(std::vector<verbs::RailSpec> rails) { specs_ = std::move(rails); }
+   protected:
+    ~Listener() = default;
+  };
 
-  // Adopts the node's loaded domains, and discards what is parked for any other. It blocks.
-  std::map<DomainId, Result<Adoption>> AdoptAll(Inherited& inherited);
+  // `node` is this node's name, for error messages.
+  Executor(Loop& loop, Listener& listener, std::string node)
+      : loop_(loop), listener_(listener), node_(std::move(node)) {}
 
-  void Run(effect::RunJob job);
+  // `rails` apply to new domains; open ones keep the settings that they were opened with. A port
+  // that is down is read again every `port_poll`.
+  void Configure(std::vector<verbs::RailSpec> rails, Time port_poll);
+
+  // Adopts the stored domains, and discards the descriptors parked for any other. It blocks.
+  Adoptions AdoptAll(const std::vector<StoredDomain>& stored, Inherited& inherited);
+
+  // The job's callback may run before this returns.
+  void RunJob(effect::RunJob job);
 
   // The file that names an open domain's XRC domain, or -1.
   int FileOf(DomainId id) const;
 
  private:
   struct Rail {
+    explicit Rail(Loop& loop);
+
     // An adapter's firmware takes few commands at a time. On RoCE, a move to RTR can wait a second
-    // for a neighbour.
+    // for ARP, so one user gets only half of the threads.
     WorkerPool verbs{8, /*max_per_user=*/4};
-    // Routes and pings can wait for seconds on the network.
+    // Route queries and pings, which can wait for seconds on the network.
     WorkerPool network{16};
-    // News of the port must wait behind neither.
+    // Reading the port after an event, which must not wait behind either of those.
     WorkerPool port{1};
-    verbs::PathCache paths;
-  };
-  struct Route {
-    std::string peer;
-    verbs::Port local;
-    verbs::PortAddress remote;
-    verbs::Path path;
-  };
-  // Shared, since a large job's start leaves tens of thousands of jobs waiting with one each.
-  using SharedRoute = std::shared_ptr<const Route>;
-  using RouteUser = std::function<void(const Result<SharedRoute>&)>;
-  // Jobs wait here for a route, so that a peer that does not answer ties up one thread at most.
-  struct RouteLookup {
-    std::string remote;  // The serialised address.
-    std::optional<Result<SharedRoute>> route;
-    std::vector<RouteUser> waiting;
+    RouteCache routes;
   };
   struct OpenDomain {
     std::shared_ptr<DeviceDomain> device;
     Rail* rail = nullptr;
     uint32_t uid = 0;
-    TimerId next_look{};  // At a port that is down.
+    TimerId port_poll{};
     std::optional<Loop::Watch> events;
-    std::map<std::string, std::shared_ptr<RouteLookup>> routes;
+  };
+  // Where a job is to run.
+  struct Target {
+    const std::string& rail;
+    DomainId domain;
   };
 
-  using DomainWork = std::function<JobResult(DeviceDomain&)>;
+  template <typename T>
+  using Callback = std::function<void(const Result<T>&)>;
 
-  void Start(const effect::RunJob& job, const job::OpenDomain& work);
-  void Start(const effect::RunJob& job, const job::CloseDomain& work);
-  void Start(const effect::RunJob& job, const job::CreateQp& work);
-  void Start(const effect::RunJob& job, const job::AbandonQp& work);
-  void Start(const effect::RunJob& job, const job::ModifyQp& work);
-  void Start(const effect::RunJob& job, const job::QueryQp& work);
-  void Start(const effect::RunJob& job, const job::DestroyQp& work);
-  void Start(const effect::RunJob& job, const job::FindFailedQps& work);
-  void Start(const effect::RunJob& job, const job::Rotate& work);
-  void Start(const effect::RunJob& job, const job::ResolvePath& work);
-  void Start(const effect::RunJob& job, const job::InspectRails& work);
-  void Start(const effect::RunJob& job, const job::OpenProbe& work);
-  void Start(const effect::RunJob& job, const job::ConnectProbe& work);
-  void Start(const effect::RunJob& job, const job::CloseProbe& work);
+  void StartJob(Target target, Job<job::OpenDomain> job);
+  void StartJob(Target target, Job<job::CloseDomain> job);
+  void StartJob(Target target, Job<job::CreateQp> job);
+  void StartJob(Target target, Job<job::AbandonQp> job);
+  void StartJob(Target target, Job<job::ModifyQp> job);
+  void StartJob(Target target, Job<job::QueryQp> job);
+  void StartJob(Target target, Job<job::DestroyQp> job);
+  void StartJob(Target target, Job<job::FindFailedQps> job);
+  void StartJob(Target target, Job<job::Rotate> job);
+  void StartJob(Target target, Job<job::ResolvePath> job);
+  void StartJob(Target target, Job<job::InspectRails> job);
+  void StartJob(Target target, Job<job::OpenProbe> job);
+  void StartJob(Target target, Job<job::ServeProbe> job);
+  void StartJob(Target target, Job<job::RunProbe> job);
+  void StartJob(Target target, Job<job::CloseProbe> job);
 
-  // Any thread.
-  void Finish(JobId job, JobResult result);
-  void Submit(WorkerPool& pool, JobId job, std::function<JobResult()> work);
-  void OnDomain(JobId job, DomainId id, DomainWork work);
-  // Runs `stop`, and then `work`. In between it awaits the QP's flush, if `stop` gives true.
-  void AfterFlush(JobId job, DomainId id, uint32_t qpn,
-                  std::function<Result<bool>(DeviceDomain&)> stop, DomainWork work);
-  void WithRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
-                 RouteUser user);
+  // Any thread. Runs `done` on the loop.
+  template <typename T>
+  void PostResult(Callback<T> done, std::type_identity_t<Result<T>> result);
+  // These two run `work` on a worker thread, and give its result to `done` on the loop.
+  template <typename T, typename Work>
+  void RunInPool(WorkerPool& pool, Callback<T> done, Work work);
+  template <typename T, typename Work>
+  void RunOnDomain(DomainId id, Callback<T> done, Work work);
+  // Runs `stop`, and then `work`. If `stop` returns true, the QP has gone to ERR, and `work` waits
+  // for its flush.
+  void RunAfterFlush(DomainId id, uint32_t qpn, Callback<void> done,
+                     std::function<Result<bool>(DeviceDomain&)> stop,
+                     std::function<Status(DeviceDomain&)> work);
+  void GetRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
+                RouteCache::Callback then);
+
+  // The rail named "" has the pools for work that belongs to no rail.
+  Rail& RailNamed(const std::string& name) { return rails_.try_emplace(name, loop_).first->second; }
   Result<verbs::RailSpec> SpecOf(const std::string& rail) const;
-  void ForgetRoute(DomainId id, const std::string& peer);
-  void Add(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device);
-  void CountLeakedHandles(size_t count);
+  void DiscardUnrecorded(const std::vector<StoredDomain>& stored,
+                         std::map<DomainId, std::vector<Parked>>& parked);
+  void AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device);
   void ReadEvents(DomainId id);
-  void LoseDevice(DomainId id, const std::string& sign);
+  void LoseDevice(DomainId id, const std::string& symptom);
   void RefreshPort(DomainId id);
-  void LookAgainIfDown(DomainId id);
+  void PollPortIfDown(DomainId id);
 
   Loop& loop_;
-  Node& node_;
+  Listener& listener_;
+  const std::string node_;
   std::vector<verbs::RailSpec> specs_;
+  Time port_poll_{};
   std::map<std::string, Rail> rails_;
   std::map<DomainId, OpenDomain> domains_;
-  size_t domains_in_store_ = 0;  // With those that are being opened or closed.
+  size_t domains_in_store_ = 0;  // Includes those that are being opened or closed.
   size_t leaked_handles_ = 0;
-  LastWqeWaits last_wqe_{node_};
+  LastWqeWaits last_wqe_{loop_};
   Probes probes_;
-  Inspector inspector_;  // For the thread of `inspecting_` only.
+  Inspector inspector_;  // Only the thread of `inspecting_` uses it.
   WorkerPool inspecting_{1};
 };
 

@@ -1,13 +1,14 @@
 #include "daemon/device/inspector.h"
 
 #include "base/try.h"
-#include "daemon/core/words.h"
-#include "daemon/device/wire.h"
+#include "daemon/core/describe.h"
+#include "daemon/core/proto_convert.h"
+#include "daemon/device/verbs_convert.h"
 #include "verbs_core/port.h"
 
 namespace xrcm::daemon {
 
-v1::ListDevicesReply Inspector::Inspect(const std::vector<verbs::RailSpec>& rails) {
+v1::ListDevicesReply Inspector::InspectRails(const std::vector<verbs::RailSpec>& rails) {
   v1::ListDevicesReply reply;
   for (const verbs::RailSpec& rail : rails) {
     v1::DeviceInfo& info = *reply.add_devices();
@@ -15,7 +16,7 @@ v1::ListDevicesReply Inspector::Inspect(const std::vector<verbs::RailSpec>& rail
       info = *std::move(found);
     } else {
       info.mutable_port()->set_rail(rail.name);
-      *info.mutable_error() = ToWire(WithLastDevice(rail, found.error()));
+      *info.mutable_error() = ToProto(WithLastDevice(rail, found.error()));
     }
   }
   return reply;
@@ -30,7 +31,7 @@ Result<v1::DeviceInfo> Inspector::InspectRail(const verbs::RailSpec& rail) {
     can_adopt_[port.device] = can_adopt;
   }
   v1::DeviceInfo info;
-  *info.mutable_port() = ToWire(rail.name, port);
+  *info.mutable_port() = ToProto(rail.name, port);
   info.set_max_qp(port.max_qp);
   info.set_can_adopt(can_adopt_[port.device]);
   return info;

@@ -16,8 +16,9 @@ namespace xrcm::daemon {
 class Inspector {
  public:
   // One entry for each rail, with an error if the rail cannot serve.
-  v1::ListDevicesReply Inspect(const std::vector<verbs::RailSpec>& rails);
-  // A rail need not name its device. This lets an error name it once it has gone.
+  v1::ListDevicesReply InspectRails(const std::vector<verbs::RailSpec>& rails);
+  // The configuration need not name a rail's device. Remembering it lets an error say which device
+  // has gone.
   void NoteDevice(const std::string& rail, const std::string& device) {
     last_device_[rail] = device;
   }

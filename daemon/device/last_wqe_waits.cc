@@ -2,27 +2,27 @@
 
 namespace xrcm::daemon {
 
-void LastWqeWaits::Await(Ticket ticket, std::function<void()> then) {
+void LastWqeWaits::AwaitEvent(Ticket ticket, std::function<void()> then) {
   Wait& wait = ticket->second;
   wait.then = std::move(then);
-  if (wait.reached) return End(ticket);
-  wait.timeout = node_.At(node_.now + kLongest, [this, ticket](Node&) { End(ticket); });
+  if (wait.reached) return FinishWait(ticket);
+  wait.timeout = loop_.RunAfter(kLongest, [this, ticket] { FinishWait(ticket); });
 }
 
-bool LastWqeWaits::Reached(DomainId domain, uint32_t qpn) {
+bool LastWqeWaits::OnEvent(DomainId domain, uint32_t qpn) {
   auto [next, end] = waits_.equal_range({domain, qpn});
   const bool expected = next != end;
   while (next != end) {
     const Ticket ticket = next++;
     ticket->second.reached = true;
-    if (ticket->second.then) End(ticket);
+    if (ticket->second.then) FinishWait(ticket);
   }
   return expected;
 }
 
-void LastWqeWaits::End(Ticket ticket) {
+void LastWqeWaits::FinishWait(Ticket ticket) {
   const Wait wait = std::move(waits_.extract(ticket).mapped());
-  node_.Cancel(wait.timeout);
+  loop_.CancelTimer(wait.timeout);
   wait.then();
 }
 

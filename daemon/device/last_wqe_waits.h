@@ -1,6 +1,6 @@
 // The receive QPs that are going to ERR, and whose next step waits for
 // IBV_EVENT_QP_LAST_WQE_REACHED. That event says that the QP has given back any receive buffer that
-// it had taken from an SRQ. No thread waits. Loop thread only.
+// it had taken from an SRQ. No thread blocks on it. The Executor owns this. Loop thread only.
 #ifndef DAEMON_DEVICE_LAST_WQE_WAITS_H_
 #define DAEMON_DEVICE_LAST_WQE_WAITS_H_
 
@@ -8,7 +8,8 @@
 #include <map>
 #include <utility>
 
-#include "daemon/core/node.h"
+#include "daemon/core/types.h"
+#include "daemon/system/loop.h"
 
 namespace xrcm::daemon {
 
@@ -22,28 +23,28 @@ class LastWqeWaits {
 
  public:
   // The event never comes for an adopted QP or one that was already in ERR, and some devices may
-  // not send it for XRC at all. A flush needs nothing from the network, so it should be over long
-  // before this, and each release on such a device takes this long.
+  // not send it for XRC at all. Each such release takes this long. A flush needs nothing from the
+  // network, so it should be over well before.
   static constexpr Time kLongest = std::chrono::milliseconds(50);
 
   using Ticket = Waits::iterator;
 
-  explicit LastWqeWaits(Node& node) : node_(node) {}
+  explicit LastWqeWaits(Loop& loop) : loop_(loop) {}
 
-  // Before the move to ERR, since the event can overtake the verb's result. Give the ticket to
-  // either Await or Forget.
-  Ticket Expect(DomainId domain, uint32_t qpn) { return waits_.insert({{domain, qpn}, {}}); }
+  // Call it before the move to ERR, since the event can arrive before that verb returns. Pass the
+  // ticket to either AwaitEvent or CancelWait.
+  Ticket ExpectEvent(DomainId domain, uint32_t qpn) { return waits_.insert({{domain, qpn}, {}}); }
   // Runs `then` once the event has come, or after kLongest.
-  void Await(Ticket ticket, std::function<void()> then);
-  void Forget(Ticket ticket) { waits_.erase(ticket); }
+  void AwaitEvent(Ticket ticket, std::function<void()> then);
+  void CancelWait(Ticket ticket) { waits_.erase(ticket); }
 
-  // Reports the event. False if nobody expected it.
-  bool Reached(DomainId domain, uint32_t qpn);
+  // Returns false if nobody expected the event.
+  bool OnEvent(DomainId domain, uint32_t qpn);
 
  private:
-  void End(Ticket ticket);
+  void FinishWait(Ticket ticket);
 
-  Node& node_;
+  Loop& loop_;
   Waits waits_;
 };
 

@@ -122,7 +122,7 @@ struct Metrics::State {
       Counters(registry, "xrcm_rotations_total", "Batches of adopted QPs that were freed.").Add({});
   prometheus::Counter& restarts =
       Counters(registry, "xrcm_restarts_total", "Restarts that found the daemon's state.").Add({});
-  // From one idle round trip up to a wait for a rank that starts late.
+  // The buckets range from one idle round trip to a wait for a rank that starts late.
   prometheus::Histogram& connects =
       prometheus::BuildHistogram()
           .Name("xrcm_connect_duration_seconds")
@@ -136,13 +136,13 @@ struct Metrics::State {
   MetricsSnapshot snapshot;
   std::optional<system_clock::time_point> certificate_expiry;
 
-  // Apart from values_mutex, since stopping the server waits for scrapes, which take that one.
+  // Separate from values_mutex: stopping the server waits for scrapes, which take that mutex.
   std::mutex server_mutex;
   std::unique_ptr<HttpServer> server;
 };
 
 Metrics::Metrics() : state_(std::make_unique<State>()) {
-  // rate() misses the first step of a series that is born at 1, and these are what alerts watch.
+  // These start at 0, because alerts use rate(), which misses a series that first appears at 1.
   for (const auto& [code, reason] : kReasons) {
     state_->failures.Add({{"operation", Label(Operation::kConnect)}, {"reason", reason}});
   }
@@ -187,7 +187,7 @@ void Metrics::CountRestarts(uint64_t count) {
 }
 
 std::string Metrics::Render() const {
-  // Made afresh, so that a scrape sees one whole snapshot and no rail that has gone.
+  // Built for each scrape, so that it shows one consistent snapshot, and no rail that has gone.
   Registry gauges;
   Gauges(gauges, "xrcm_start_time_seconds", "When this daemon started, in Unix time.")
       .Add({})

@@ -38,7 +38,7 @@ struct MetricsSnapshot {
 
 class Metrics {
  public:
-  // What failed. kAccept is the far half of another node's connect; kPeer is a peer's stream.
+  // What failed. kAccept is the receiving side of a connect; kPeer is a stream to or from a peer.
   enum class Operation {
     kAttach,
     kReceiveQp,

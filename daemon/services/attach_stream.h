@@ -10,39 +10,39 @@
 #include <optional>
 
 #include "daemon/core/node.h"
-#include "daemon/services/shares.h"
+#include "daemon/services/user_limits.h"
 #include "daemon/system/loop.h"
 
 namespace xrcm::daemon {
 
 class AttachStream final : public grpc::ServerWriteReactor<v1::AttachReply> {
  public:
-  AttachStream(Loop& loop, Node& node, Buffers& buffers, grpc::CallbackServerContext& context,
-               const Call& call)
-      : loop_(loop), node_(node), buffers_(buffers), context_(context), call_(call) {}
+  AttachStream(Loop& loop, Node& node, BufferQuota& buffer_quota,
+               grpc::CallbackServerContext& context, const Call& call)
+      : loop_(loop), node_(node), buffer_quota_(buffer_quota), context_(context), call_(call) {}
 
   bool broken() const { return broken_; }
 
-  void Begin(v1::Attached attached);
-  void Queue(v1::Event event);
+  void QueueGreeting(v1::Attached attached);
+  void QueueEvent(v1::Event event);
   void Flush();
   // Sends what is queued first. The stream must not be used afterwards.
-  void End(const Status& outcome);
+  void EndCall(const Status& outcome);
 
  private:
   void OnWriteDone(bool ok) override;
   void OnCancel() override;
   void OnDone() override;
-  void Break(bool overflowed);
+  void MarkBroken(bool overflowed);
 
   Loop& loop_;
   Node& node_;
-  Buffers& buffers_;
+  BufferQuota& buffer_quota_;
   grpc::CallbackServerContext& context_;
   const Call call_;
   std::deque<v1::Event> queued_;
   v1::AttachReply message_;
-  Buffers::Charge unread_;
+  BufferQuota::Charge unread_;
   bool writing_ = false;
   bool broken_ = false;
   bool overflowed_ = false;

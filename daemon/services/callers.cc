@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "absl/strings/numbers.h"
-#include "daemon/core/words.h"
+#include "daemon/core/describe.h"
 #include "daemon/services/sockets.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
@@ -17,9 +17,11 @@
 namespace xrcm::daemon {
 namespace {
 
-// A user at the limit must not make the daemon do nothing but count.
+// A recount looks at every socket. This pause keeps a user at the limit from making the daemon
+// recount all the time.
 constexpr Time kBetweenRecounts = std::chrono::milliseconds(100);
-// Only a call can carry a refusal, so a user's latest few sockets past the limit stay open.
+// A refusal can only be explained in the answer to a call. So a user's latest few sockets past the
+// limit stay open, and their calls fail.
 constexpr size_t kRefusedSocketsKept = 16;
 
 ino_t InodeOf(int fd) {
@@ -27,7 +29,8 @@ ino_t InodeOf(int fd) {
   return fstat(fd, &facts) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino : 0;
 }
 
-// gRPC may close `fd` at any moment, and the number is then another file's. A copy stays put.
+// gRPC may close `fd` at any moment, and its number may then be reused. So this checks and shuts
+// down a duplicate.
 void HangUp(int fd, ino_t inode) {
   const Fd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
   if (InodeOf(copy.get()) == inode) shutdown(copy.get(), SHUT_RDWR);
@@ -35,7 +38,7 @@ void HangUp(int fd, ino_t inode) {
 
 }  // namespace
 
-void Callers::Serve(Fd listener, grpc::Server& server) {
+void Callers::StartAccepting(Fd listener, grpc::Server& server) {
   std::thread([this, listener = std::move(listener), &server] {
     while (true) {
       pollfd waiting{.fd = listener.get(), .events = POLLIN};
@@ -44,13 +47,13 @@ void Callers::Serve(Fd listener, grpc::Server& server) {
       if (!socket) continue;
       const Result<Caller> caller = CallerOf(socket.get());
       if (!caller.ok()) continue;
-      Admit(socket.get(), *caller);
+      RegisterSocket(socket.get(), *caller);
       grpc::AddInsecureChannelFromFd(&server, socket.Release());
     }
   }).detach();
 }
 
-void Callers::Admit(int fd, const Caller& caller) {
+void Callers::RegisterSocket(int fd, const Caller& caller) {
   const std::lock_guard lock(mutex_);
   if (const auto closed = sockets_.extract(fd); closed && !closed.mapped().refused) {
     --usage_[closed.mapped().caller.uid].sockets;
@@ -81,7 +84,7 @@ Error Callers::TooManySockets(uint32_t uid) const {
   return OverLimit(User(uid), "sockets", "sockets_per_user", sockets_per_user_, "this node");
 }
 
-Result<Caller> Callers::Of(const std::string& peer) {
+Result<Caller> Callers::FindCaller(const std::string& peer) {
   int fd = -1;
   const bool numbered = peer.starts_with("fd:") && absl::SimpleAtoi(peer.substr(3), &fd);
   const std::lock_guard lock(mutex_);

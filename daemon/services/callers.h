@@ -21,11 +21,11 @@ namespace xrcm::daemon {
 
 class Callers {
  public:
-  void Serve(Fd listener, grpc::Server& server);
+  void StartAccepting(Fd listener, grpc::Server& server);
   void SetSocketsPerUser(uint32_t limit) { sockets_per_user_ = limit; }
 
   // `peer` is that of a live call's context. Fails for a socket that came past its user's limit.
-  Result<Caller> Of(const std::string& peer);
+  Result<Caller> FindCaller(const std::string& peer);
 
  private:
   struct Socket {
@@ -39,12 +39,13 @@ class Callers {
     std::deque<std::pair<int, ino_t>> refused;  // Oldest first.
   };
 
-  void Admit(int fd, const Caller& caller);
+  void RegisterSocket(int fd, const Caller& caller);
   Error TooManySockets(uint32_t uid) const;
 
   std::atomic<uint32_t> sockets_per_user_ = 0;
   std::mutex mutex_;
-  // gRPC does not say when it closes one, so these include closed sockets.
+  // By descriptor. gRPC does not say when it closes a socket, so closed ones remain here for a
+  // while.
   std::map<int, Socket> sockets_;
   std::map<uint32_t, Usage> usage_;
 };

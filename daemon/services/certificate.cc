@@ -102,7 +102,7 @@ Status CheckCertificate(const Certificate& certificate, const std::string& node)
 
   const std::string what = "the certificate " + certificate.path;
   const std::string advice = ". Make a new one with `xrcctl cert issue " + node + "`";
-  // Each daemon both dials and answers.
+  // Each daemon is both a TLS client and a TLS server, so the certificate must allow both.
   for (const int purpose : {X509_PURPOSE_SSL_SERVER, X509_PURPOSE_SSL_CLIENT}) {
     const Owned<X509_STORE_CTX> check(X509_STORE_CTX_new());
     X509_STORE_CTX_init(check.get(), trusted.get(), chain.front().get(), intermediates.get());

@@ -14,10 +14,11 @@ namespace xrcm::daemon {
 void SetUpGrpc() {
   // getaddrinfo follows nsswitch.conf, as every other program on the cluster does.
   setenv("GRPC_DNS_RESOLVER", "native", /*overwrite=*/0);
-  // Debian leaves this debugging aid on. It makes every lock six times slower, and can abort.
+  // Debian's Abseil has deadlock detection on. It makes every lock six times slower, and can abort.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::EnableDefaultHealthCheckService(true);
-  // Strangers can cause both kinds of line. gRPC's say why a TLS handshake failed.
+  // Anyone who can connect can cause these two kinds of line, so they are rate-limited. gRPC's
+  // lines say why a TLS handshake failed.
   gpr_set_log_function([](gpr_log_func_args* line) {
     Log(Severity::kWarning, "grpc", std::string("grpc: ") + line->message);
   });

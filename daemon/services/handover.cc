@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "daemon/core/events.h"
+#include "daemon/core/node.h"
 #include "daemon/services/sockets.h"
 #include "daemon/system/fault_point.h"
 #include "daemon/system/process.h"
@@ -13,7 +13,7 @@
 namespace xrcm::daemon {
 namespace {
 
-// A caller that has gone gets nothing, and needs nothing.
+// A failed send is ignored: it means that the caller has gone.
 void SendFile(int socket, int error, int file) {
   uint32_t code = htole32(error);
   iovec body{&code, sizeof(code)};
@@ -36,38 +36,38 @@ Handover::Handover(Loop& loop, Node& node, Fd listener, std::function<int(Domain
     : loop_(loop),
       node_(node),
       listener_(std::move(listener)),
-      listening_(loop, listener_.get(), [this] { Admit(); }),
+      listening_(loop, listener_.get(), [this] { AcceptRequester(); }),
       file_of_(std::move(file_of)) {}
 
-void Handover::Admit() {
+void Handover::AcceptRequester() {
   Fd socket = AcceptCaller(listener_.get());
   if (!socket) return;
   const int fd = socket.get();
   const Result<Caller> caller = CallerOf(fd);
   if (!caller.ok()) return;
-  size_t& count = visitors_by_user_[caller->uid];
-  if (count >= node_.settings.limits.sockets_per_user) return SendFile(fd, EDQUOT, -1);
+  size_t& count = requesters_by_user_[caller->uid];
+  if (count >= node_.settings().limits.sockets_per_user) return SendFile(fd, EDQUOT, -1);
   ++count;
-  Visitor& visitor = visitors_[fd];
-  visitor.socket = std::move(socket);
-  visitor.caller = *caller;
-  visitor.watch.emplace(loop_, fd, [this, fd] { Serve(fd); });
+  Requester& requester = requesters_[fd];
+  requester.socket = std::move(socket);
+  requester.caller = *caller;
+  requester.watch.emplace(loop_, fd, [this, fd] { AnswerRequest(fd); });
 }
 
-void Handover::Serve(int socket) {
-  const Caller caller = visitors_.at(socket).caller;
+void Handover::AnswerRequest(int socket) {
+  const Caller caller = requesters_.at(socket).caller;
   uint64_t client = 0;
   const ssize_t size = recv(socket, &client, sizeof(client), MSG_TRUNC);
   if (size < 0 && errno == EAGAIN) return;
   if (size == sizeof(client)) {
     FaultPoint("handover");
-    const Result<DomainId> domain = DomainForHandover(node_, caller, ClientId{le64toh(client)});
+    const Result<DomainId> domain = node_.DomainForHandover(caller, ClientId{le64toh(client)});
     SendFile(socket, domain.code(), domain.ok() ? file_of_(*domain) : -1);
   } else {
     SendFile(socket, EINVAL, -1);
   }
-  visitors_.erase(socket);
-  if (--visitors_by_user_[caller.uid] == 0) visitors_by_user_.erase(caller.uid);
+  requesters_.erase(socket);
+  if (--requesters_by_user_[caller.uid] == 0) requesters_by_user_.erase(caller.uid);
 }
 
 }  // namespace xrcm::daemon

@@ -1,5 +1,5 @@
-// Gives clients their domain's file, which gRPC cannot carry. client.proto has the exchange. Loop
-// thread only.
+// Gives clients the descriptor of their domain's file, which gRPC cannot carry, on a second Unix
+// socket. client.proto describes the exchange. The Daemon owns it. Loop thread only.
 #ifndef DAEMON_SERVICES_HANDOVER_H_
 #define DAEMON_SERVICES_HANDOVER_H_
 
@@ -18,22 +18,22 @@ class Handover {
   Handover(Loop& loop, Node& node, Fd listener, std::function<int(DomainId)> file_of);
 
  private:
-  struct Visitor {
+  struct Requester {
     Fd socket;
     Caller caller;
     std::optional<Loop::Watch> watch;
   };
 
-  void Admit();
-  void Serve(int socket);
+  void AcceptRequester();
+  void AnswerRequest(int socket);
 
   Loop& loop_;
   Node& node_;
   Fd listener_;
   Loop::Watch listening_;
   std::function<int(DomainId)> file_of_;
-  std::map<int, Visitor> visitors_;
-  std::map<uint32_t, size_t> visitors_by_user_;
+  std::map<int, Requester> requesters_;
+  std::map<uint32_t, size_t> requesters_by_user_;
 };
 
 }  // namespace xrcm::daemon

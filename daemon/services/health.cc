@@ -4,7 +4,7 @@
 
 #include <cerrno>
 
-#include "daemon/core/words.h"
+#include "daemon/core/describe.h"
 #include "verbs_core/path.h"
 
 namespace xrcm::daemon {

@@ -7,13 +7,13 @@
 #include <unordered_map>
 
 #include "base/try.h"
-#include "daemon/core/events.h"
+#include "daemon/core/node.h"
 #include "daemon/services/attach_stream.h"
 #include "daemon/services/callers.h"
 #include "daemon/services/health.h"
 #include "daemon/services/servers.h"
-#include "daemon/services/shares.h"
 #include "daemon/services/status.h"
+#include "daemon/services/user_limits.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
 #include "xrcm/v1/admin.grpc.pb.h"
@@ -26,11 +26,12 @@ using Operation = Metrics::Operation;
 using Message = google::protobuf::Message;
 
 constexpr int kCallsPerSocket = 1024;
-// For requests that are still arriving. Past it gRPC resets streams, of any user.
+// Memory for requests that are still arriving. Past it, gRPC resets streams, whichever user they
+// belong to.
 constexpr size_t kReceiveBufferBytes = size_t{1} << 30;
 // About what gRPC keeps for any call.
 constexpr size_t kBytesPerCall = 16 << 10;
-// The reply to a batch this small takes less than that.
+// The reply to a batch of this many items fits within kBytesPerCall.
 constexpr int kShortBatch = 16;
 
 bool MayGetLongReply(const Message&) { return false; }
@@ -42,18 +43,19 @@ bool MayGetLongReply(const v1::ConnectRequest& request) {
   return request.connections_size() > kShortBatch;
 }
 
-// Keeps a reply charged to its user until it is read. gRPC's default reactor cannot tell when that
-// is, but saves a thread switch, so short replies use that one.
+// Keeps a reply counted against its user's BufferQuota until it has been sent. gRPC's default
+// reactor cannot tell when that is, but it saves a thread switch, so short replies use that one.
 class LongReply final : public grpc::ServerUnaryReactor {
  public:
-  Buffers::Charge unread;
+  BufferQuota::Charge unread;
 
  private:
   void OnDone() override { delete this; }
 };
 
-// A little before the caller gives up, so that it hears why and not only that time ran out.
-Time AnswerBy(const grpc::CallbackServerContext& context) {
+// A little before the caller's own deadline, so that the caller gets the daemon's explanation and
+// not gRPC's bare timeout.
+Time AnswerDeadlineOf(const grpc::CallbackServerContext& context) {
   if (context.deadline() == std::chrono::system_clock::time_point::max()) return Time::max();
   const auto left =
       std::chrono::duration_cast<Time>(context.deadline() - std::chrono::system_clock::now());
@@ -66,80 +68,83 @@ class Dispatcher {
   using Handler = std::function<void(Node&, const Call&, const Message&)>;
 
   Dispatcher(Loop& loop, Node& node, Metrics& metrics)
-      : loop_(loop), node_(node), metrics_(metrics), turns_(loop) {}
+      : loop_(loop), node_(node), metrics_(metrics), scheduler_(loop) {}
 
   // A request that is to get one reply.
   struct Pending {
     grpc::CallbackServerContext* context;
     Message* reply;
-    Buffers::Charge* unread;             // Where a long reply's charge goes; else null.
-    std::optional<Operation> operation;  // Under which a refusal is counted.
+    BufferQuota::Charge* unread;         // Where a long reply's charge goes; else null.
+    std::optional<Operation> operation;  // The label under which a failure is counted.
     std::function<void(const grpc::Status&)> finish;
     uint32_t uid = 0;
   };
 
   // These four are for gRPC's threads.
 
-  Result<Buffers::Charge> ChargeForStream(const grpc::CallbackServerContext& context) {
+  Result<BufferQuota::Charge> ChargeForStream(const grpc::CallbackServerContext& context) {
     XRCM_ASSIGN_OR_RETURN(const Call call, NewCall(context));
-    return buffers.Add(call.caller.uid, kBytesPerCall);
+    return buffer_quota.Add(call.caller.uid, kBytesPerCall);
   }
 
-  void Start(const Message* request, Pending pending, Handler handler) {
+  void StartCall(const Message* request, Pending pending, Handler handler) {
     const Result<Call> call = NewCall(*pending.context);
     if (!call.ok()) return pending.finish(Refusal(*pending.context, call.error()));
     pending.uid = call->caller.uid;
-    Queue(
+    QueueForLoop(
         *call, request,
         [this, request, call = *call, pending = std::move(pending), handler = std::move(handler)] {
           pending_[call.id] = pending;
-          handler(node_, call, *Take(request));
+          handler(node_, call, *TakeRequest(request));
         });
   }
 
-  grpc::ServerUnaryReactor* Unary(grpc::CallbackServerContext* context, const Message* request,
-                                  Message* reply, bool long_reply,
-                                  std::optional<Operation> operation, Handler handler) {
+  grpc::ServerUnaryReactor* StartUnaryCall(grpc::CallbackServerContext* context,
+                                           const Message* request, Message* reply, bool long_reply,
+                                           std::optional<Operation> operation, Handler handler) {
     LongReply* charged = long_reply ? new LongReply : nullptr;
     grpc::ServerUnaryReactor* reactor = charged ? charged : context->DefaultReactor();
-    Start(request,
-          {context, reply, charged ? &charged->unread : nullptr, operation,
-           [reactor](const grpc::Status& status) { reactor->Finish(status); }},
-          std::move(handler));
+    StartCall(request,
+              {context, reply, charged ? &charged->unread : nullptr, operation,
+               [reactor](const grpc::Status& status) { reactor->Finish(status); }},
+              std::move(handler));
     return reactor;
   }
 
   AttachStream* Attach(grpc::CallbackServerContext* context, const v1::AttachRequest* request) {
     const Result<Call> call = NewCall(*context);
-    auto* stream = new AttachStream(loop_, node_, buffers, *context, call.ok() ? *call : Call());
+    auto* stream =
+        new AttachStream(loop_, node_, buffer_quota, *context, call.ok() ? *call : Call());
     if (!call.ok()) {
-      loop_.Post([stream, call] { stream->End(call.error()); });
+      loop_.Post([stream, call] { stream->EndCall(call.error()); });
       return stream;
     }
-    Queue(*call, request, [=, this, call = *call] {
-      // The core was told of the break before it knew the call, so it would never end it.
-      if (stream->broken()) return stream->End({});
-      if (Status room = buffers.CheckRoom(call.caller.uid); !room.ok()) return stream->End(room);
+    QueueForLoop(*call, request, [=, this, call = *call] {
+      // The stream broke before the core knew of the call, so the core would never end it.
+      if (stream->broken()) return stream->EndCall({});
+      if (Status room = buffer_quota.CheckRoom(call.caller.uid); !room.ok())
+        return stream->EndCall(room);
       streams_[call.id] = stream;
-      Handle(node_, call, static_cast<const v1::AttachRequest&>(*Take(request)));
+      node_.Handle(call, static_cast<const v1::AttachRequest&>(*TakeRequest(request)));
     });
     return stream;
   }
 
-  void Answer(effect::Reply reply) {
+  void DeliverReply(effect::Reply reply) {
     if (const auto stream = streams_.extract(reply.call)) {
-      // ECANCELED and ESTALE are how the streams of clients that did attach end.
+      // ECANCELED and ESTALE end the streams of clients that did attach, so they are no failed
+      // attaches.
       const int code = reply.outcome.code();
       if (code != 0 && code != ECANCELED && code != ESTALE) {
         metrics_.CountFailure(Operation::kAttach, code);
       }
-      return stream.mapped()->End(code == 0 ? Status() : reply.outcome.error());
+      return stream.mapped()->EndCall(code == 0 ? Status() : reply.outcome.error());
     }
     const Pending call = pending_.extract(reply.call).mapped();
     if (call.unread && reply.outcome.ok()) {
-      // Such calls can all be repeated, so nothing is lost with the reply.
-      if (Status room = buffers.CheckRoom(call.uid); room.ok()) {
-        *call.unread = buffers.Add(call.uid, (*reply.outcome)->ByteSizeLong());
+      // A call with a long reply can always be repeated, so dropping the reply loses nothing.
+      if (Status room = buffer_quota.CheckRoom(call.uid); room.ok()) {
+        *call.unread = buffer_quota.Add(call.uid, (*reply.outcome)->ByteSizeLong());
       } else {
         reply.outcome = room.error();
       }
@@ -164,50 +169,54 @@ class Dispatcher {
   }
 
   Callers callers;
-  Buffers buffers;
+  BufferQuota buffer_quota;
 
  private:
-  // gRPC keeps a request until its call ends, and one that waits must not hold on to megabytes.
-  static std::unique_ptr<Message> Take(const Message* request) {
+  // Empties gRPC's copy of the request. gRPC keeps that until the call ends, and a call that waits
+  // must not hold on to megabytes.
+  static std::unique_ptr<Message> TakeRequest(const Message* request) {
     std::unique_ptr<Message> taken(request->New());
     request->GetReflection()->Swap(taken.get(), const_cast<Message*>(request));
     return taken;
   }
 
   Result<Call> NewCall(const grpc::CallbackServerContext& context) {
-    XRCM_ASSIGN_OR_RETURN(const Caller caller, callers.Of(context.peer()));
-    XRCM_RETURN_IF_ERROR(buffers.CheckRoom(caller.uid));
-    return Call{CallId{++last_call_}, caller, AnswerBy(context)};
+    XRCM_ASSIGN_OR_RETURN(const Caller caller, callers.FindCaller(context.peer()));
+    XRCM_RETURN_IF_ERROR(buffer_quota.CheckRoom(caller.uid));
+    return Call{CallId{++last_call_}, caller, AnswerDeadlineOf(context)};
   }
 
-  void Queue(const Call& call, const Message* request, Loop::Task task) {
-    // They would travel along with each part of the request that the core keeps.
+  void QueueForLoop(const Call& call, const Message* request, Loop::Task task) {
+    // Unknown fields would be copied along with each part of the request that the core keeps.
     const_cast<Message*>(request)->DiscardUnknownFields();
-    Buffers::Charge queued = buffers.Add(call.caller.uid, kBytesPerCall + request->SpaceUsedLong());
-    turns_.Post(call.caller.uid, [queued = std::move(queued), task = std::move(task)]() mutable {
-      queued.reset();
-      task();
-    });
+    BufferQuota::Charge queued =
+        buffer_quota.Add(call.caller.uid, kBytesPerCall + request->SpaceUsedLong());
+    scheduler_.Post(call.caller.uid,
+                    [queued = std::move(queued), task = std::move(task)]() mutable {
+                      queued.reset();
+                      task();
+                    });
   }
 
   Loop& loop_;
   Node& node_;
   Metrics& metrics_;
-  Turns turns_;
+  FairScheduler scheduler_;
   std::atomic<uint64_t> last_call_ = 0;
   std::unordered_map<CallId, Pending> pending_;
   std::unordered_map<CallId, AttachStream*> streams_;
   std::set<CallId> unflushed_;
 };
 
-// Calls of one method, one after another on a stream. It reads, waits for the core and writes in
-// turn, so only one thread has it at a time, and a caller who does not read is no longer heard.
+// Serves ResolveEach and ConnectEach: calls of one method, one after another on a stream. It reads,
+// waits for the core and writes in turn, so only one thread uses it at a time. If the caller stops
+// reading replies, its requests are no longer read.
 template <typename Request, typename Reply>
 class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
  public:
   CallSeries(Dispatcher& calls, grpc::CallbackServerContext* context, Operation operation)
       : calls_(calls), context_(context), operation_(operation) {
-    Result<Buffers::Charge> charge = calls_.ChargeForStream(*context);
+    Result<BufferQuota::Charge> charge = calls_.ChargeForStream(*context);
     if (!charge.ok()) {
       this->Finish(Refusal(*context, charge.error()));
       return;
@@ -222,11 +231,11 @@ class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
     const auto finish = [this](const grpc::Status& status) {
       status.ok() ? this->StartWrite(&reply_) : this->Finish(status);
     };
-    calls_.Start(
+    calls_.StartCall(
         &request_,
         {context_, &reply_, MayGetLongReply(request_) ? &unread_ : nullptr, operation_, finish},
         [](Node& node, const Call& call, const Message& request) {
-          Handle(node, call, static_cast<const Request&>(request));
+          node.Handle(call, static_cast<const Request&>(request));
         });
   }
 
@@ -244,18 +253,20 @@ class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
   const Operation operation_;
   Request request_;
   Reply reply_;
-  Buffers::Charge open_;
-  Buffers::Charge unread_;
+  BufferQuota::Charge open_;
+  BufferQuota::Charge unread_;
 };
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.
-#define XRCM_UNARY(Method, Request, Reply, handle, operation)                               \
-  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                    \
-                                   const v1::Request* request, v1::Reply* reply) override { \
-    return calls_.Unary(context, request, reply, MayGetLongReply(*request), operation,      \
-                        [](Node& node, const Call& call, const Message& message) {          \
-                          handle(node, call, static_cast<const v1::Request&>(message));     \
-                        });                                                                 \
+// Defines one unary RPC. `handle` is the method of Node that gets it, and `operation` the label
+// under which its failures are counted. NOLINTBEGIN(bugprone-macro-parentheses): the arguments are
+// names.
+#define XRCM_UNARY(Method, Request, Reply, handle, operation)                                   \
+  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                        \
+                                   const v1::Request* request, v1::Reply* reply) override {     \
+    return calls_.StartUnaryCall(context, request, reply, MayGetLongReply(*request), operation, \
+                                 [](Node& node, const Call& call, const Message& message) {     \
+                                   node.handle(call, static_cast<const v1::Request&>(message)); \
+                                 });                                                            \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -308,40 +319,42 @@ class AdminService final : public v1::Admin::CallbackService {
   grpc::ServerUnaryReactor* CheckNode(grpc::CallbackServerContext* context,
                                       const v1::CheckNodeRequest* request,
                                       v1::CheckNodeReply* reply) override {
-    return calls_.Unary(
+    return calls_.StartUnaryCall(
         context, request, reply, /*long_reply=*/false, std::nullopt,
-        [this](Node& node, const Call& call, const Message&) { Check(node, call); });
+        [this](Node& node, const Call& call, const Message&) { CheckHealthOf(node, call); });
   }
-  XRCM_UNARY(GetStatus, GetStatusRequest, NodeStatus, Handle, std::nullopt)
-  XRCM_UNARY(ListDevices, ListRequest, ListDevicesReply, daemon::ListDevices, std::nullopt)
-  XRCM_UNARY(ListDomains, ListRequest, ListDomainsReply, daemon::ListDomains, std::nullopt)
-  XRCM_UNARY(ListClients, ListRequest, ListClientsReply, daemon::ListClients, std::nullopt)
-  XRCM_UNARY(ListQueues, ListRequest, ListQueuesReply, daemon::ListQueues, std::nullopt)
-  XRCM_UNARY(ListQps, ListRequest, ListQpsReply, daemon::ListQps, std::nullopt)
-  XRCM_UNARY(ListConnections, ListRequest, ListConnectionsReply, daemon::ListConnections,
+  XRCM_UNARY(GetStatus, GetStatusRequest, NodeStatus, commands().GetStatus, std::nullopt)
+  XRCM_UNARY(ListDevices, ListRequest, ListDevicesReply, lister().ListDevices, std::nullopt)
+  XRCM_UNARY(ListDomains, ListRequest, ListDomainsReply, lister().ListDomains, std::nullopt)
+  XRCM_UNARY(ListClients, ListRequest, ListClientsReply, lister().ListClients, std::nullopt)
+  XRCM_UNARY(ListQueues, ListRequest, ListQueuesReply, lister().ListQueues, std::nullopt)
+  XRCM_UNARY(ListQps, ListRequest, ListQpsReply, lister().ListQps, std::nullopt)
+  XRCM_UNARY(ListConnections, ListRequest, ListConnectionsReply, lister().ListConnections,
              std::nullopt)
-  XRCM_UNARY(ListPeers, ListRequest, ListPeersReply, daemon::ListPeers, std::nullopt)
-  XRCM_UNARY(ExplainDomain, ListRequest, ExplainDomainReply, daemon::ExplainDomain, std::nullopt)
-  XRCM_UNARY(PingPeer, PingPeerRequest, PingPeerReply, Handle, std::nullopt)
-  XRCM_UNARY(DestroyDomain, DestroyDomainRequest, DestroyDomainReply, Handle, std::nullopt)
-  XRCM_UNARY(SetDraining, SetDrainingRequest, NodeStatus, Handle, std::nullopt)
-  XRCM_UNARY(EvictPeer, EvictPeerRequest, EvictPeerReply, Handle, std::nullopt)
+  XRCM_UNARY(ListPeers, ListRequest, ListPeersReply, lister().ListPeers, std::nullopt)
+  XRCM_UNARY(ExplainDomain, ListRequest, ExplainDomainReply, explainer().ExplainDomain,
+             std::nullopt)
+  XRCM_UNARY(PingPeer, PingPeerRequest, PingPeerReply, pinger().PingPeer, std::nullopt)
+  XRCM_UNARY(DestroyDomain, DestroyDomainRequest, DestroyDomainReply, commands().DestroyDomain,
+             std::nullopt)
+  XRCM_UNARY(SetDraining, SetDrainingRequest, NodeStatus, commands().SetDraining, std::nullopt)
+  XRCM_UNARY(EvictPeer, EvictPeerRequest, EvictPeerReply, commands().EvictPeer, std::nullopt)
 
  private:
-  void Check(Node& node, const Call& call) {
-    if (!node.HoldOrFail(call)) return;
-    InspectRails(node, [this, id = call.id](Node& n) {
-      // Verifying the certificate takes milliseconds, so one inspection's callers share that too.
-      if (std::exchange(checked_, n.devices) != n.devices) {
-        health_ = CheckHealth(n.settings.node, *n.devices, certificate_);
+  void CheckHealthOf(Node& node, const Call& call) {
+    node.commands().CheckNode(call, [this, &node](const RailStatus::Devices& devices) {
+      // Verifying the certificate takes milliseconds, so the callers who share an inspection of the
+      // rails share the whole result.
+      if (std::exchange(checked_, devices) != devices) {
+        health_ = CheckHealth(node.settings().node, *devices, certificate_);
       }
-      n.Reply(id, health_);
+      return health_;
     });
   }
 
   Dispatcher& calls_;
   const std::optional<Certificate>& certificate_;
-  std::shared_ptr<const v1::ListDevicesReply> checked_;
+  RailStatus::Devices checked_;
   v1::CheckNodeReply health_;
 };
 
@@ -369,20 +382,20 @@ class GrpcLocalServer final : public LocalServer {
     server_ = builder.BuildAndStart();
     if (!server_) Fatal({EIO, "cannot start the local gRPC server"});
     Reconfigure();
-    calls_.callers.Serve(std::move(listener), *server_);
+    calls_.callers.StartAccepting(std::move(listener), *server_);
   }
 
-  void Apply(effect::Reply reply) override { calls_.Answer(std::move(reply)); }
+  void Apply(effect::Reply reply) override { calls_.DeliverReply(std::move(reply)); }
   void Apply(effect::Attached attached) override {
-    calls_.StreamToFlush(attached.call).Begin(std::move(attached.attached));
+    calls_.StreamToFlush(attached.call).QueueGreeting(std::move(attached.attached));
   }
   void Apply(effect::Notify notify) override {
-    calls_.StreamToFlush(notify.call).Queue(std::move(notify.event));
+    calls_.StreamToFlush(notify.call).QueueEvent(std::move(notify.event));
   }
   void Flush() override { calls_.Flush(); }
   void Reconfigure() override {
-    calls_.callers.SetSocketsPerUser(node_.settings.limits.sockets_per_user);
-    calls_.buffers.SetBytesPerUser(node_.settings.limits.buffer_bytes_per_user);
+    calls_.callers.SetSocketsPerUser(node_.settings().limits.sockets_per_user);
+    calls_.buffer_quota.SetBytesPerUser(node_.settings().limits.buffer_bytes_per_user);
   }
 
  private:

@@ -1,5 +1,6 @@
-// What the two ends of a Link stream share: reading, and writing in batches. gRPC's reactions only
-// post to the loop, so all state is the loop thread's, but for that of the write in progress.
+// The base of both ends of a stream between daemons: it reads, and writes in batches. gRPC's
+// reactions only post to the loop, so all state belongs to the loop thread, except that of the
+// write in progress. Each stream deletes itself once gRPC is done with it.
 #ifndef DAEMON_SERVICES_PEER_STREAM_H_
 #define DAEMON_SERVICES_PEER_STREAM_H_
 
@@ -8,7 +9,7 @@
 #include <atomic>
 #include <deque>
 
-#include "daemon/core/events.h"
+#include "daemon/core/node.h"
 #include "daemon/system/loop.h"
 
 namespace xrcm::daemon {
@@ -20,7 +21,7 @@ class PeerStream : public Reactor {
   PeerStream(Loop& loop, Node& node, StreamId id) : loop_(loop), node_(node), id_(id) {}
 
   template <typename Message>
-  void Queue(Message message) {
+  void QueueMessage(Message message) {
     if (closed_) return;
     const size_t size = message.ByteSizeLong();
     if (queued_.empty() || last_batch_bytes_ + size > kBatchBytes) {
@@ -29,10 +30,11 @@ class PeerStream : public Reactor {
     }
     last_batch_bytes_ += size;
     *queued_.back().add_messages() = std::move(message);
-    // A new stream's queue tables can fill the queue at once, through no fault of the peer's. The
-    // next stream starts from a snapshot, so nothing is lost with this one.
+    // A long backlog alone is not the peer's fault, since a new stream sends whole lists of queues
+    // at once. So the stream is closed only if a write is stuck too. That loses nothing: the next
+    // stream starts from a snapshot.
     if (queued_.size() > kMaxQueuedBatches && writing() &&
-        node_.now - write_started_ > kLongestWrite) {
+        node_.now() - write_started_ > kLongestWrite) {
       Close({grpc::RESOURCE_EXHAUSTED, "it does not read what it is sent"});
     }
   }
@@ -43,7 +45,7 @@ class PeerStream : public Reactor {
     outgoing_ = std::move(queued_.front());
     queued_.pop_front();
     if (queued_.empty()) write_ = Write::kRunning;
-    write_started_ = node_.now;
+    write_started_ = node_.now();
     this->StartWrite(&outgoing_);
   }
 
@@ -51,14 +53,14 @@ class PeerStream : public Reactor {
   void Close(const grpc::Status& why) {
     if (std::exchange(closed_, true)) return;
     queued_.clear();
-    Stop(why);
+    OnClosed(why);
   }
 
  protected:
-  // Vets a batch before the core sees any of it.
-  virtual grpc::Status Admit(const In& batch) = 0;
+  // Checks a batch before the core sees any of it. An error closes the stream.
+  virtual grpc::Status CheckBatch(const In& batch) = 0;
   // Called once. No read or write starts afterwards.
-  virtual void Stop(const grpc::Status& why) = 0;
+  virtual void OnClosed(const grpc::Status& why) = 0;
 
   void ReadNext() { this->StartRead(&incoming_); }
   bool writing() const { return write_ != Write::kNone; }
@@ -68,7 +70,8 @@ class PeerStream : public Reactor {
   const StreamId id_;
 
  private:
-  // The end of a write wakes the loop only if that has more to send.
+  // kAwaited is a running write with more queued behind it. Only the end of such a write wakes the
+  // loop.
   enum class Write : uint8_t { kNone, kRunning, kAwaited };
 
   static constexpr size_t kBatchBytes = 1 << 20;
@@ -80,8 +83,8 @@ class PeerStream : public Reactor {
     loop_.Post([this, ok] {
       if (!ok || closed_) return Close(grpc::Status::OK);
       const In batch = std::exchange(incoming_, {});
-      if (const grpc::Status admitted = Admit(batch); !admitted.ok()) return Close(admitted);
-      for (const auto& message : batch.messages()) Receive(node_, id_, message);
+      if (const grpc::Status admitted = CheckBatch(batch); !admitted.ok()) return Close(admitted);
+      for (const auto& message : batch.messages()) node_.OnPeerMessage(id_, message);
       ReadNext();
     });
   }

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_split.h"
 #include "base/escape.h"
-#include "daemon/core/words.h"
+#include "daemon/core/describe.h"
 #include "daemon/services/peer_stream.h"
 #include "daemon/services/peer_tls.h"
 #include "daemon/services/servers.h"
@@ -19,8 +19,8 @@
 namespace xrcm::daemon {
 namespace {
 
-// A dead stream destroys nothing, so it may take a while to notice one. Pings are noise to 500
-// nodes' ranks.
+// A dead stream destroys nothing, so noticing it late is harmless. Frequent keepalives from 500
+// peers would take CPU time from the ranks.
 constexpr int kKeepaliveMs = 30'000;
 constexpr int kKeepaliveTimeoutMs = 20'000;
 constexpr int kHandshakeTimeoutMs = 10'000;
@@ -36,14 +36,14 @@ std::string CauseOf(const grpc::Status& status) {
 }
 
 class DialledStream;
-class AnsweredStream;
+class AcceptedStream;
 
 struct PeerSwitchboard {
   Loop& loop;
   Node& node;
   Metrics& metrics;
   std::map<StreamId, DialledStream*> dialled;
-  std::map<StreamId, AnsweredStream*> answered;
+  std::map<StreamId, AcceptedStream*> accepted;
 };
 
 class DialledStream final
@@ -66,22 +66,22 @@ class DialledStream final
   }
 
  private:
-  grpc::Status Admit(const v1::PeerReplies&) override {
-    trusted_ = trusted_ || SpeaksFor(context_.auth_context().get(), peer_);
+  grpc::Status CheckBatch(const v1::PeerReplies&) override {
+    trusted_ = trusted_ || CertificateNames(context_.auth_context().get(), peer_);
     if (trusted_) return grpc::Status::OK;
     return {grpc::PERMISSION_DENIED, "its certificate does not name " + peer_};
   }
 
-  void Stop(const grpc::Status& why) override {
+  void OnClosed(const grpc::Status& why) override {
     why_ = why.error_message();
-    // Otherwise the other end's own reason is on its way.
+    // If the other end closed the stream, cancelling would discard the reason that it gives.
     if (!why.ok()) context_.TryCancel();
     RemoveHold();
   }
 
   void OnDone(const grpc::Status& status) override {
     loop_.Post([this, reason = CauseOf(status)] {
-      StreamEnded(node_, id_, !why_.empty() ? why_ : (reason.empty() ? "it hung up" : reason));
+      node_.OnPeerStreamEnded(id_, !why_.empty() ? why_ : (reason.empty() ? "it hung up" : reason));
       board_.dialled.erase(id_);
       delete this;
     });
@@ -95,50 +95,50 @@ class DialledStream final
   grpc::ClientContext context_;
 };
 
-class AnsweredStream final
+class AcceptedStream final
     : public PeerStream<grpc::ServerBidiReactor<v1::PeerRequests, v1::PeerReplies>,
                         v1::PeerRequests, v1::PeerReplies> {
  public:
   // On a thread of gRPC's.
-  AnsweredStream(PeerSwitchboard& board, StreamId id, grpc::CallbackServerContext& context,
+  AcceptedStream(PeerSwitchboard& board, StreamId id, grpc::CallbackServerContext& context,
                  bool tls)
       : PeerStream(board.loop, board.node, id), board_(board), context_(context), tls_(tls) {
     loop_.Post([this] {
-      board_.answered[id_] = this;
+      board_.accepted[id_] = this;
       ReadNext();
     });
   }
 
  private:
-  grpc::Status Admit(const v1::PeerRequests& batch) override {
+  grpc::Status CheckBatch(const v1::PeerRequests& batch) override {
     for (const v1::PeerRequest& message : batch.messages()) {
-      const std::string refusal = Objection(message);
+      const std::string refusal = FindProtocolError(message);
       if (refusal.empty()) continue;
       board_.metrics.CountFailure(Metrics::Operation::kPeer, EPERM);
       Log(Severity::kWarning, "refused peer",
           StrCat("refused a stream from ", context_.peer(), ": ", refusal));
       return {grpc::PERMISSION_DENIED,
-              StrCat(node_.settings.node, " refuses this node: ", refusal)};
+              StrCat(node_.settings().node, " refuses this node: ", refusal)};
     }
     return grpc::Status::OK;
   }
 
-  std::string Objection(const v1::PeerRequest& message) {
+  std::string FindProtocolError(const v1::PeerRequest& message) {
     if (message.has_hello() == greeted_) return "a stream has one Hello, and that comes first";
     if (std::exchange(greeted_, true)) return "";
     const std::string& peer = message.hello().node();
     const std::string name = QuoteStart(peer);
-    if (tls_ && !SpeaksFor(context_.auth_context().get(), peer)) {
+    if (tls_ && !CertificateNames(context_.auth_context().get(), peer)) {
       return "its certificate does not name " + name;
     }
-    return node_.settings.peers.contains(peer) ? "" : name + " is not in peers.nodes";
+    return node_.settings().peers.contains(peer) ? "" : name + " is not in peers.nodes";
   }
 
-  void Stop(const grpc::Status& why) override {
-    // A status would wait behind a write that the peer may never take.
+  void OnClosed(const grpc::Status& why) override {
+    // Finish alone would wait behind a write that the peer may never read.
     if (writing()) context_.TryCancel();
-    board_.answered.erase(id_);
-    StreamEnded(node_, id_, why.error_message());
+    board_.accepted.erase(id_);
+    node_.OnPeerStreamEnded(id_, why.error_message());
     Finish(why);
   }
 
@@ -172,11 +172,12 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
     return {};
   }
 
-  // A channel for each attempt leaves the pauses between attempts to the core, and looks the
-  // address up afresh.
+  // Each attempt gets a new channel. So the core decides when to retry, not gRPC, and the peer's
+  // address is resolved afresh.
   void Apply(effect::Dial dial) override {
     const Address* address = Find(addresses_, dial.node);
-    if (!address) return StreamEnded(board_.node, dial.stream, "it is not in the configuration");
+    if (!address)
+      return board_.node.OnPeerStreamEnded(dial.stream, "it is not in the configuration");
     grpc::ChannelArguments arguments;
     if (credentials_) arguments.SetSslTargetNameOverride(dial.node);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -194,25 +195,25 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
   }
 
   void Apply(effect::SendRequest send) override { QueueOn(board_.dialled, std::move(send)); }
-  void Apply(effect::SendReply send) override { QueueOn(board_.answered, std::move(send)); }
+  void Apply(effect::SendReply send) override { QueueOn(board_.accepted, std::move(send)); }
 
   void Apply(effect::CloseStream close) override {
     const grpc::Status why(grpc::ABORTED, "it closed the stream");
     if (auto* stream = Find(board_.dialled, close.stream)) (*stream)->Close(why);
-    if (auto* stream = Find(board_.answered, close.stream)) (*stream)->Close(why);
+    if (auto* stream = Find(board_.accepted, close.stream)) (*stream)->Close(why);
   }
 
   void Flush() override {
     for (StreamId id : std::exchange(unflushed_, {})) {
       if (auto* stream = Find(board_.dialled, id)) (*stream)->Flush();
-      if (auto* stream = Find(board_.answered, id)) (*stream)->Flush();
+      if (auto* stream = Find(board_.accepted, id)) (*stream)->Flush();
     }
   }
 
  private:
   grpc::ServerBidiReactor<v1::PeerRequests, v1::PeerReplies>* Link(
       grpc::CallbackServerContext* context) override {
-    return new AnsweredStream(board_, StreamId{last_answered_ += 2}, *context,
+    return new AcceptedStream(board_, StreamId{last_accepted_ += 2}, *context,
                               credentials_ != nullptr);
   }
 
@@ -220,7 +221,7 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
   void QueueOn(Streams& streams, Send send) {
     if (auto* stream = Find(streams, send.stream)) {
       unflushed_.insert(send.stream);
-      (*stream)->Queue(std::move(send.message));
+      (*stream)->QueueMessage(std::move(send.message));
     }
   }
 
@@ -259,7 +260,7 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
   std::shared_ptr<ReloadableCredentials> credentials_;  // Null for plain TCP.
   std::shared_ptr<grpc::ChannelCredentials> dial_with_;
   std::unique_ptr<grpc::Server> server_;
-  std::atomic<uint64_t> last_answered_ = 0;
+  std::atomic<uint64_t> last_accepted_ = 0;
   std::set<StreamId> unflushed_;
 };
 

@@ -36,7 +36,7 @@ grpc_ssl_certificate_config_reload_status ReloadableCredentials::Fetch(
   return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
 }
 
-bool SpeaksFor(const grpc::AuthContext* peer, const std::string& node) {
+bool CertificateNames(const grpc::AuthContext* peer, const std::string& node) {
   return peer && std::ranges::any_of(
                      peer->FindPropertyValues(GRPC_PEER_DNS_PROPERTY_NAME), [&](const auto& name) {
                        return absl::EqualsIgnoreCase({name.data(), name.size()}, node);

@@ -32,8 +32,8 @@ class ReloadableCredentials final : public grpc::ServerCredentials {
   bool fetched_ = false;
 };
 
-// Whether the other end's certificate has this very name. A wildcard speaks for no node.
-bool SpeaksFor(const grpc::AuthContext* peer, const std::string& node);
+// Whether the other end's certificate has exactly this node's name. A wildcard name does not count.
+bool CertificateNames(const grpc::AuthContext* peer, const std::string& node);
 
 }  // namespace xrcm::daemon
 

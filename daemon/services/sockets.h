@@ -15,7 +15,8 @@ namespace xrcm::daemon {
 Result<Fd> ListenLocally(Inherited& inherited, const std::string& name, const std::string& path,
                          int type);
 
-// Not valid if nobody is waiting. Out of descriptors it logs, and pauses so as not to spin.
+// Returns an invalid Fd if nobody is waiting. When descriptors run out, it logs that and pauses, so
+// that its caller does not spin.
 Fd AcceptCaller(int listener);
 
 }  // namespace xrcm::daemon

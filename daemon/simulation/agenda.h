@@ -1,4 +1,4 @@
-// The clock, the dice and the work in flight of one simulated schedule. One thread.
+// The clock, the random numbers and the pending tasks of one simulated schedule. One thread.
 #ifndef DAEMON_SIMULATION_AGENDA_H_
 #define DAEMON_SIMULATION_AGENDA_H_
 
@@ -20,7 +20,8 @@ inline void Require(bool holds, const char* rule) {
   if (!holds) throw std::logic_error(rule);
 }
 
-// Tasks of one lane keep their order. Lanes overtake each other freely.
+// A queue of tasks that run in order, such as one direction of a stream. The tasks of different
+// lanes run in any order.
 struct Lane {
   std::list<std::function<void()>> tasks;
   std::array<const bool*, 2> blocked_by{};
@@ -48,7 +49,7 @@ class Agenda {
   }
   void Post(std::function<void()> task) { Post(NewLane(), std::move(task)); }
 
-  // What a breaking stream does to the messages in it.
+  // Drops some of the last tasks, as a breaking stream drops the messages in it.
   void LoseTail(Lane& lane) { lane.tasks.resize(Below(lane.tasks.size() + 1)); }
 
   // False if nothing can run.

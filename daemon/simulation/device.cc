@@ -13,88 +13,83 @@ uint32_t LowestFree(const auto& by_number) {
 
 }  // namespace
 
-JobResult Device::Run(DomainId domain, const JobWork& work) {
-  if (std::holds_alternative<job::OpenDomain>(work)) {
-    domains.insert(domain);
-    opened.insert(domain);
-    return JobValue(port());
-  }
-  if (!domains.contains(domain)) return Error{ECANCELED, "the domain has ended"};
-  if (const auto* create = std::get_if<job::CreateQp>(&work)) return CreateQp(domain, *create);
-  if (const auto* abandon = std::get_if<job::AbandonQp>(&work)) {
-    abandoned_.emplace(domain, abandon->qp);
-    return JobValue();
-  }
-  if (std::holds_alternative<job::ResolvePath>(work)) return JobValue(v1::Path());
-  if (const auto* find = std::get_if<job::FindFailedQps>(&work)) {
-    return JobValue(FailedQps(domain, find->qps));
-  }
-  if (const auto* destroy = std::get_if<job::DestroyQp>(&work)) {
-    if (refuses_to_stop_qps) return Error{EBUSY, "cannot move the QP to ERR"};
-    DestroyQp(domain, destroy->qp);
-  } else if (std::holds_alternative<job::Rotate>(work)) {
-    std::erase_if(qps, [&](auto& at) { return at.second.domain == domain && at.second.released; });
-  } else {
-    Require(std::holds_alternative<job::CloseDomain>(work), "the device was given an unknown job");
-    domains.erase(domain);
-    std::erase_if(qps, [&](auto& at) { return at.second.domain == domain; });
-  }
-  return JobValue();
+Result<v1::Port> Device::RunJob(DomainId domain, const job::OpenDomain&) {
+  domains.insert(domain);
+  opened.insert(domain);
+  return port();
 }
 
-JobResult Device::CreateQp(DomainId domain, const job::CreateQp& work) {
+Status Device::RunInDomain(DomainId domain, const job::CloseDomain&) {
+  domains.erase(domain);
+  std::erase_if(qps, [&](auto& at) { return at.second.domain == domain; });
+  return {};
+}
+
+Result<uint32_t> Device::RunInDomain(DomainId domain, const job::CreateQp& work) {
   if (abandoned_.contains({domain, work.qp})) return Error{ECANCELED, "abandoned"};
   if (out_of_qps) return Error{ENOMEM, "out of QPs"};
   const uint32_t qpn = LowestFree(qps);
-  qps[qpn] = {domain, work.qp, ++last_serial_, work.sender ? work.sender->qpn : 0,
-              work.sender ? work.sender->psn : 0};
-  return JobValue(qpn);
+  qps[qpn] = {domain, work.qp, ++last_serial_, work.peer ? work.peer->qpn : 0,
+              work.peer ? work.peer->psn : 0};
+  return qpn;
 }
 
-void Device::DestroyQp(DomainId domain, QpId id) {
+Status Device::RunInDomain(DomainId domain, const job::AbandonQp& work) {
+  abandoned_.emplace(domain, work.qp);
+  return {};
+}
+
+Status Device::RunInDomain(DomainId domain, const job::DestroyQp& work) {
+  if (refuses_to_stop_qps) return Error{EBUSY, "cannot move the QP to ERR"};
   const auto qp = std::ranges::find_if(qps, [&](auto& at) {
-    return at.second.domain == domain && at.second.id == id && !at.second.released;
+    return at.second.domain == domain && at.second.id == work.qp && !at.second.released;
   });
   Require(qp != qps.end(), "a QP was destroyed twice, or before it was made");
   qp->second.released = true;
   if (!qp->second.adopted) qps.erase(qp);
+  return {};
 }
 
-std::vector<QpId> Device::FailedQps(DomainId domain, const std::vector<QpId>& among) const {
+Result<std::vector<QpId>> Device::RunInDomain(DomainId domain, const job::FindFailedQps& work) {
   std::vector<QpId> failed;
   for (const auto& [qpn, qp] : qps) {
-    if (qp.domain == domain && qp.failed && std::ranges::count(among, qp.id) != 0) {
+    if (qp.domain == domain && qp.failed && std::ranges::count(work.qps, qp.id) != 0) {
       failed.push_back(qp.id);
     }
   }
   return failed;
 }
 
-std::map<DomainId, Result<Adoption>> Device::Adopt(const Node& node) {
-  std::erase_if(domains, [&](DomainId id) { return !node.domains.contains(id); });
-  std::map<DomainId, Result<Adoption>> adoptions;
+Status Device::RunInDomain(DomainId domain, const job::Rotate&) {
+  std::erase_if(qps, [&](auto& at) { return at.second.domain == domain && at.second.released; });
+  return {};
+}
+
+JobResult<job::ResolvePath> Device::RunInDomain(DomainId, const job::ResolvePath&) {
+  return std::make_shared<const v1::Path>();
+}
+
+Adoptions Device::AdoptAll(const std::vector<StoredDomain>& stored) {
+  std::erase_if(
+      domains, [&](DomainId id) { return std::ranges::count(stored, id, &StoredDomain::id) == 0; });
+  Adoptions adoptions;
   std::map<uint32_t, DeviceQp> kept;
-  for (const auto& [id, domain] : node.domains) {
-    if (!domains.contains(id)) {
-      adoptions.emplace(id, Error{ENOENT, "not in the store"});
+  for (const StoredDomain& domain : stored) {
+    if (!domains.contains(domain.id)) {
+      adoptions.emplace(domain.id, Error{ENOENT, "not in the store"});
       continue;
     }
     Adoption adoption{port()};
-    for (const auto& [qp_id, row] : domain.qps) {
+    for (const StoredQp& row : domain.qps) {
       const DeviceQp* qp = Find(qps, row.qpn);
-      if (row.phase == Qp::kDestroying) {
-        if (qp && qp->domain == id && qp->id == qp_id && !qp->released) {
-          (kept[row.qpn] = *qp).adopted = true;
-        } else {
-          adoption.missing.push_back(qp_id);
-        }
-        continue;
+      if (qp && qp->domain == domain.id && qp->id == row.id && !qp->released) {
+        (kept[row.qpn] = *qp).adopted = true;
+      } else {
+        Require(row.released, "7: a row names a QP that is gone");
+        adoption.missing.push_back(row.id);
       }
-      Require(qp && qp->domain == id && qp->id == qp_id && !qp->released,
-              "7: a row names a QP that is gone");
-      (kept[row.qpn] = *qp).adopted = true;
     }
-    adoptions.emplace(id, std::move(adoption));
+    adoptions.emplace(domain.id, std::move(adoption));
   }
   qps = std::move(kept);
   abandoned_.clear();

@@ -5,8 +5,12 @@
 
 #include <map>
 #include <set>
+#include <stdexcept>
+#include <vector>
 
-#include "daemon/core/restore.h"
+#include "daemon/core/adoption.h"
+#include "daemon/core/jobs.h"
+#include "daemon/core/maps.h"
 
 namespace xrcm::daemon::simulation {
 
@@ -28,15 +32,20 @@ struct DeviceSrq {
 
 class Device {
  public:
-  JobResult Run(DomainId domain, const JobWork& work);
+  Result<v1::Port> RunJob(DomainId domain, const job::OpenDomain& work);
+  template <typename Work>
+  JobResult<Work> RunJob(DomainId domain, const Work& work) {
+    if (!domains.contains(domain)) return Error{ECANCELED, "the domain has ended"};
+    return RunInDomain(domain, work);
+  }
   // Keeps the QPs that the node has rows for, as a starting daemon does.
-  std::map<DomainId, Result<Adoption>> Adopt(const Node& node);
+  Adoptions AdoptAll(const std::vector<StoredDomain>& stored);
   uint32_t CreateSrq(DomainId domain);
   v1::Port port() const;
 
   std::set<DomainId> domains;
   std::set<DomainId> opened;   // Since the driver was loaded, with those that have ended.
-  std::set<DomainId> removed;  // Before that. The contexts of their ranks are dead.
+  std::set<DomainId> removed;  // Opened before the last reload. Their ranks' contexts are dead.
   std::map<uint32_t, DeviceQp> qps;
   std::map<uint32_t, DeviceSrq> srqs;
   uint32_t lid = 1;
@@ -44,9 +53,17 @@ class Device {
   bool refuses_to_stop_qps = false;
 
  private:
-  JobResult CreateQp(DomainId domain, const job::CreateQp& work);
-  void DestroyQp(DomainId domain, QpId id);
-  std::vector<QpId> FailedQps(DomainId domain, const std::vector<QpId>& among) const;
+  Status RunInDomain(DomainId domain, const job::CloseDomain& work);
+  Result<uint32_t> RunInDomain(DomainId domain, const job::CreateQp& work);
+  Status RunInDomain(DomainId domain, const job::AbandonQp& work);
+  Status RunInDomain(DomainId domain, const job::DestroyQp& work);
+  Result<std::vector<QpId>> RunInDomain(DomainId domain, const job::FindFailedQps& work);
+  Status RunInDomain(DomainId domain, const job::Rotate& work);
+  JobResult<job::ResolvePath> RunInDomain(DomainId domain, const job::ResolvePath& work);
+  template <typename Work>
+  JobResult<Work> RunInDomain(DomainId, const Work&) {
+    throw std::logic_error("the device was given a job that the simulation does not model");
+  }
 
   uint64_t last_serial_ = 0;
   std::set<std::pair<DomainId, QpId>> abandoned_;

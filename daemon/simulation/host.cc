@@ -11,24 +11,26 @@ void Host::Start() {
   std::vector<Row> rows;
   rows.reserve(rows_.size());
   for (const auto& [key, body] : rows_) rows.push_back({key, body});
-  Require(Load(*node_, rows).ok(), "7: the daemon cannot read what it stored");
+  Require(node_->recovery().LoadRows(rows).ok(), "7: the daemon cannot read what it stored");
   Trace("start");
   down = false;
   ++starts_;
-  Tell([&](Node& core) { Resume(core, device.Adopt(core)); });
+  ReportEvent([&](Node& core) {
+    core.recovery().Resume(device.AdoptAll(core.recovery().StoredDomains()));
+  });
 }
 
 void Host::Kill() {
   if (down) return;
   if (agenda_.Percent(50)) {
-    Batch batch = TakeBatch(*node_);
-    Commit(batch.rows);
+    Batch batch = node_->TakeBatch();
+    CommitRows(batch.rows);
     const size_t carried_out = agenda_.Below(batch.effects.size() + 1);
-    for (size_t i = 0; i < carried_out; ++i) Apply(batch.effects[i]);
+    for (size_t i = 0; i < carried_out; ++i) ApplyEffect(batch.effects[i]);
   }
   Trace("killed");
   network_.HostDied(*this);
-  for (auto& [id, call] : std::exchange(calls_, {})) Break(call);
+  for (auto& [id, call] : std::exchange(calls_, {})) BreakCall(call);
   watched_.clear();
   node_.reset();
   down = true;
@@ -48,33 +50,33 @@ void Host::ReloadDriver() {
 
 void Host::ReportDeviceLost(DomainId id) {
   if (down) return;
-  Later([this, id] {
+  RunLater([this, id] {
     // The real daemon reads a domain's events only once its open has finished.
-    const Domain* domain = node_->FindDomain(id);
-    if (domain && !domain->open) return ReportDeviceLost(id);
-    Tell([&](Node& core) { DeviceLost(core, id, "reloaded"); });
+    const Domain* domain = Find(node_->domains().all(), id);
+    if (domain && !domain->open()) return ReportDeviceLost(id);
+    ReportEvent([&](Node& core) { core.OnDeviceLost(id, "reloaded"); });
   });
 }
 
-void Host::Tell(const std::function<void(Node&)>& event) {
+void Host::ReportEvent(const std::function<void(Node&)>& event) {
   if (down) return;
-  node_->now = agenda_.now;
+  node_->SetTime(agenda_.now);
   event(*node_);
-  if (agenda_.Percent(80)) return Settle();
-  Later([this] { Settle(); });
+  if (agenda_.Percent(80)) return DrainBatch();
+  RunLater([this] { DrainBatch(); });
 }
 
 void Host::FireTimers() {
-  if (!down && node_->NextTimer().value_or(Time::max()) <= agenda_.now) Tell([](Node&) {});
+  if (!down && node_->NextTimer().value_or(Time::max()) <= agenda_.now) ReportEvent([](Node&) {});
 }
 
-void Host::Settle() {
-  Batch batch = TakeBatch(*node_);
-  Commit(batch.rows);
-  for (Effect& effect : batch.effects) Apply(effect);
+void Host::DrainBatch() {
+  Batch batch = node_->TakeBatch();
+  CommitRows(batch.rows);
+  for (Effect& effect : batch.effects) ApplyEffect(effect);
 }
 
-void Host::Commit(const std::vector<RowChange>& changes) {
+void Host::CommitRows(const std::vector<RowChange>& changes) {
   for (const RowChange& change : changes) {
     if (change.body) {
       rows_[change.key] = *change.body;
@@ -86,10 +88,10 @@ void Host::Commit(const std::vector<RowChange>& changes) {
   }
 }
 
-void Host::Apply(Effect& effect) {
+void Host::ApplyEffect(Effect& effect) {
   std::visit(
       Overloaded{
-          [&](effect::Reply& reply) { Answer(reply); },
+          [&](effect::Reply& reply) { DeliverReply(reply); },
           [&](effect::Attached& first) {
             OpenCall& call = calls_.at(first.call);
             call.streaming = true;
@@ -110,14 +112,16 @@ void Host::Apply(Effect& effect) {
             if (dead_pids_.contains(watch.process.pid)) ReportExit(watch.client);
           },
           [&](effect::UnwatchProcess& unwatch) { watched_.erase(unwatch.client); },
-          [&](effect::RunJob& job) { RunJob(std::move(job)); },
+          [&](effect::RunJob& run) {
+            std::visit([&](auto& job) { RunJob(run.domain, std::move(job)); }, run.job);
+          },
           [&](effect::Log& line) { Trace(line.text.c_str()); },
           [](effect::Count&) {},
       },
       effect);
 }
 
-void Host::Answer(effect::Reply& reply) {
+void Host::DeliverReply(effect::Reply& reply) {
   const auto call = calls_.extract(reply.call);
   Require(!call.empty(), "a call was answered twice");
   std::shared_ptr<google::protobuf::MessageLite> message;
@@ -127,7 +131,7 @@ void Host::Answer(effect::Reply& reply) {
                                     message] { to->ended(error, message.get()); });
 }
 
-void Host::Break(OpenCall& call) {
+void Host::BreakCall(OpenCall& call) {
   agenda_.LoseTail(*call.lane);
   agenda_.Post(call.lane, [to = call.listener] { to->ended(EPIPE, nullptr); });
   const Listener nobody{[](int, auto*) {}, [](const auto&) {}, [](const auto&) {}};
@@ -138,21 +142,25 @@ void Host::BreakAnAttachStream() {
   if (calls_.empty()) return;
   auto& [id, call] = agenda_.OneOf(calls_);
   if (!call.streaming) return;
-  Break(call);
-  Later([this, stream = id] { Tell([&](Node& core) { AttachStreamBroke(core, stream, true); }); });
+  BreakCall(call);
+  RunLater([this, stream = id] {
+    ReportEvent([&](Node& core) { core.OnAttachStreamBroke(stream, true); });
+  });
 }
 
-void Host::RunJob(effect::RunJob job) {
-  Later([this, job = std::move(job)] {
-    Later([this, id = job.id, result = device.Run(job.domain, job.work)]() mutable {
-      // The real daemon hears of any later change to the port as an event.
-      if (result.ok() && std::holds_alternative<v1::Port>(*result)) *result = device.port();
-      Tell([&](Node& core) { core.JobFinished(id, std::move(result)); });
+// The device does the work at one random moment, and the daemon gets the result at a later one.
+template <typename Work>
+void Host::RunJob(DomainId domain, Job<Work> job) {
+  RunLater([this, domain, job = std::move(job)] {
+    RunLater([this, done = job.done, result = device.RunJob(domain, job.work)]() mutable {
+      // The real daemon would hear of a change to the port since the open as an event.
+      if constexpr (std::is_same_v<Work, job::OpenDomain>) result = device.port();
+      ReportEvent([&](Node&) { done(result); });
     });
   });
 }
 
-void Host::Later(std::function<void()> task) {
+void Host::RunLater(std::function<void()> task) {
   agenda_.Post([this, began = life(), task = std::move(task)] {
     if (life() == began) task();
   });
@@ -178,7 +186,7 @@ void Host::Trace(const char* what, uint64_t id,
 }
 
 void Host::ReportExit(ClientId client) {
-  Later([this, client] { Tell([&](Node& core) { ProcessExited(core, client); }); });
+  RunLater([this, client] { ReportEvent([&](Node& core) { core.OnProcessExited(client); }); });
 }
 
 }  // namespace xrcm::daemon::simulation

@@ -6,7 +6,7 @@
 #include <map>
 #include <set>
 
-#include "daemon/core/events.h"
+#include "daemon/core/node.h"
 #include "daemon/simulation/agenda.h"
 #include "daemon/simulation/device.h"
 
@@ -36,21 +36,22 @@ class Host {
   // The device loses all that it had, and is back at once. A running daemon hears of it later.
   void ReloadDriver();
 
-  // Does nothing while the daemon is down. The batch may gather more events before it is taken.
-  void Tell(const std::function<void(Node&)>& event);
+  // Gives the core an event, unless the daemon is down. More events may join the batch before it is
+  // taken.
+  void ReportEvent(const std::function<void(Node&)>& event);
   void FireTimers();
 
   // The request waits while the daemon is down.
   template <typename Request>
   void Send(const Caller& caller, Request request, Listener listener) {
-    agenda_.Post(agenda_.NewLane(&down), [=, this] { Deliver(caller, request, listener); });
+    agenda_.Post(agenda_.NewLane(&down), [=, this] { DeliverCall(caller, request, listener); });
   }
   template <typename Request>
-  void Deliver(const Caller& caller, const Request& request, Listener listener) {
+  void DeliverCall(const Caller& caller, const Request& request, Listener listener) {
     const CallId id{++last_call_};
     Trace("call", Raw(id), &request);
     calls_[id] = {std::make_shared<Listener>(std::move(listener)), agenda_.NewLane()};
-    Tell([&](Node& core) { Handle(core, Call{id, caller}, request); });
+    ReportEvent([&](Node& core) { PassToCore(core, Call{id, caller}, request); });
   }
   void BreakAnAttachStream();
   void ProcessDied(uint32_t pid);
@@ -59,7 +60,7 @@ class Host {
 
   const std::string& name() const { return settings_.node; }
   const Node* node() const { return node_.get(); }
-  // Tells one run of the daemon from another, and is 0 between them.
+  // A number for the current run of the daemon, or 0 while it is down.
   uint64_t life() const { return down ? 0 : starts_; }
   size_t rows() const { return rows_.size(); }
   size_t open_calls() const { return calls_.size(); }
@@ -76,14 +77,25 @@ class Host {
     bool streaming = false;
   };
 
-  void Settle();
-  void Commit(const std::vector<RowChange>& changes);
-  void Apply(Effect& effect);
-  void Answer(effect::Reply& reply);
-  void Break(OpenCall& call);
-  void RunJob(effect::RunJob job);
+  static void PassToCore(Node& core, const Call& call, const auto& request) {
+    core.Handle(call, request);
+  }
+  static void PassToCore(Node& core, const Call& call, const v1::EvictPeerRequest& request) {
+    core.commands().EvictPeer(call, request);
+  }
+  static void PassToCore(Node& core, const Call& call, const v1::DestroyDomainRequest& request) {
+    core.commands().DestroyDomain(call, request);
+  }
+
+  void DrainBatch();
+  void CommitRows(const std::vector<RowChange>& changes);
+  void ApplyEffect(Effect& effect);
+  void DeliverReply(effect::Reply& reply);
+  void BreakCall(OpenCall& call);
+  template <typename Work>
+  void RunJob(DomainId domain, Job<Work> job);
   // Runs later, unless this run of the daemon is over by then.
-  void Later(std::function<void()> task);
+  void RunLater(std::function<void()> task);
   void ReportExit(ClientId client);
   void ReportDeviceLost(DomainId id);
 

@@ -5,7 +5,7 @@ namespace xrcm::daemon::simulation {
 namespace {
 
 // The QP that this connection's packets would reach.
-const DeviceQp* Receiver(const Host& target, const Sending& connection) {
+const DeviceQp* Receiver(const Host& target, const SendSide& connection) {
   if (!connection.established) return nullptr;
   const DeviceQp* qp = Find(target.device.qps, connection.established->receive_qpn());
   const bool paired =
@@ -19,11 +19,12 @@ bool AnyRankIn(const World& world, DomainId domain, const auto& condition) {
   });
 }
 
-bool MayHaveEnded(const World& world, const Sending& connection, const v1::Epoch& epoch) {
+bool MayHaveEnded(const World& world, const SendSide& connection, const v1::Epoch& epoch) {
   const DomainId remote{epoch.domain_incarnation()};
-  if (connection.struck || world.truth.doomed.contains(remote)) return true;
+  if (connection.excused || world.truth.excused_domains.contains(remote)) return true;
   if (!AnyRankIn(world, remote, [](const Rank&) { return true; })) return true;
-  // One that keeps half of the quarantine is ended. No more queues went than were ever there.
+  // The daemon may end a connection that keeps half of the quarantine filled. The queues that their
+  // ranks have given up are an upper bound on the withdrawals.
   const uint64_t queues = std::ranges::count_if(world.truth.owner_of_queue, [&](const auto& at) {
     return at.second->domain == remote &&
            (at.second->ended || !at.second->queues.contains(at.first));
@@ -108,14 +109,7 @@ void CheckEmpty(const World& world) {
     Require(host.rows() == 1, "10: left in the store");
     Require(host.open_calls() == 0, "9: a call was never answered");
     Require(host.watched_processes() == 0, "10: a process is still watched");
-    const Node& node = *host.node();
-    Require(node.domains.empty() && node.domain_by_key.empty() && node.domain_by_client.empty() &&
-                node.client_by_stream.empty() && node.creating.empty() && node.watchers.empty() &&
-                node.held_calls() == 0,
-            "10: left in memory");
-    for (const auto& [peer, link] : node.links) {
-      Require(link.in.served.empty() && link.in.watches.empty(), "10: left in a link");
-    }
+    Require(host.node()->empty(), "10: left in memory");
   }
 }
 

@@ -34,10 +34,10 @@ class Network {
     bool broken = false;
   };
 
-  static void TellEnd(const End& end, const std::function<void(Node&)>& event);
-  static void Arrive(const End& to, const auto& message);
+  static void ReportToEnd(const End& end, const std::function<void(Node&)>& event);
+  static void DeliverMessage(const End& to, const auto& message);
   void Accept(Stream& stream);
-  void Break(Stream& stream);
+  void BreakStream(Stream& stream);
 
   Agenda& agenda_;
   std::map<std::string, Host*> hosts_;

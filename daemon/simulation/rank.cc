@@ -3,20 +3,20 @@
 namespace xrcm::daemon::simulation {
 namespace {
 
-v1::ConnectionId IdTo(const Host& target, const Sending& connection) {
+v1::ConnectionId IdTo(const Host& target, const SendSide& connection) {
   v1::ConnectionId id;
   id.set_node(target.name());
   id.set_generation(connection.generation);
   return id;
 }
 
-bool Names(const v1::ConnectionId& id, const Host& target, const Sending& connection) {
+bool Names(const v1::ConnectionId& id, const Host& target, const SendSide& connection) {
   return id.node() == target.name() && id.generation() == connection.generation;
 }
 
 }  // namespace
 
-Rank::Rank(Agenda& agenda, Truth& truth, Host& home, DomainKey domain_key, uint32_t pid)
+Rank::Rank(Agenda& agenda, GroundTruth& truth, Host& home, DomainKey domain_key, uint32_t pid)
     : host(home),
       key(std::move(domain_key)),
       agenda_(agenda),
@@ -27,19 +27,20 @@ Rank::Rank(Agenda& agenda, Truth& truth, Host& home, DomainKey domain_key, uint3
 }
 
 template <typename Reply, typename Request>
-void Rank::Ask(Request request, std::function<void(int, const Reply&)> done, bool may_repeat) {
+void Rank::CallDaemon(Request request, std::function<void(int, const Reply&)> done,
+                      bool may_repeat) {
   request.set_client_id(client_id_);
   // A copy that the caller has given up on arrives at any time while this daemon runs.
   if (may_repeat && agenda_.Percent(15)) {
     agenda_.Post([this, request, life = host.life()] {
-      if (life != 0 && life == host.life()) host.Deliver(caller_, request, {[](int, auto*) {}});
+      if (life != 0 && life == host.life()) host.DeliverCall(caller_, request, {[](int, auto*) {}});
     });
   }
   host.Send(caller_, request, {[=, this](int error, const google::protobuf::MessageLite* reply) {
               if (dead_) return;
-              if (error == EPIPE) return Ask(request, done, may_repeat);
+              if (error == EPIPE) return CallDaemon(request, done, may_repeat);
               if (ended) return;
-              if (error == ESTALE) return Dismissed();
+              if (error == ESTALE) return OnClientUnknown();
               done(error, reply ? static_cast<const Reply&>(*reply) : Reply::default_instance());
             }});
 }
@@ -53,15 +54,15 @@ void Rank::Attach() {
   host.Send(caller_, request,
             {[this](int error, auto*) {
                if (ended) return;
-               if (error == ESTALE) return client_id_ == 0 ? Die() : Dismissed();
+               if (error == ESTALE) return client_id_ == 0 ? Die() : OnClientUnknown();
                Require(error == EPIPE, "an attach failed for no reason");
                Attach();
              },
-             [this](const v1::Attached& attached) { Resumed(attached); },
-             [this](const v1::Event& event) { Notified(event); }});
+             [this](const v1::Attached& attached) { OnAttached(attached); },
+             [this](const v1::Event& event) { OnEvent(event); }});
 }
 
-void Rank::Resumed(const v1::Attached& attached) {
+void Rank::OnAttached(const v1::Attached& attached) {
   if (ended) return;
   client_id_ = attached.client_id();
   domain = DomainId{attached.domain_incarnation()};
@@ -74,7 +75,7 @@ void Rank::Resumed(const v1::Attached& attached) {
   }
 }
 
-void Rank::Notified(const v1::Event& event) {
+void Rank::OnEvent(const v1::Event& event) {
   if (ended) return;
   for (const auto& [target, connection] : connections) {
     if (Names(event.renew_connection(), *target, connection)) return Connect(*target);
@@ -85,8 +86,8 @@ void Rank::Notified(const v1::Event& event) {
   }
 }
 
-void Rank::Dismissed() {
-  Require(truth_.doomed.contains(domain), "7: the daemon forgot a live client");
+void Rank::OnClientUnknown() {
+  Require(truth_.excused_domains.contains(domain), "7: the daemon forgot a live client");
   Die();
 }
 
@@ -99,7 +100,7 @@ void Rank::Die() {
 
 void Rank::Detach() {
   ended = true;
-  Ask<v1::DetachReply>(v1::DetachRequest(), {});
+  CallDaemon<v1::DetachReply>(v1::DetachRequest(), {});
 }
 
 void Rank::DetachAs(const Caller& stranger) {
@@ -119,7 +120,7 @@ void Rank::Reserve(std::vector<uint32_t> refused) {
   v1::ReserveQueueRequest request;
   request.set_srqn(srqn);
   request.set_request_id(agenda_.Random());
-  Ask<v1::ReserveQueueReply>(request, [=, this](int error, const auto& reply) mutable {
+  CallDaemon<v1::ReserveQueueReply>(request, [=, this](int error, const auto& reply) mutable {
     if (reply.incarnation() == 0) refused.push_back(srqn);
     if (error == 0 && reply.incarnation() == 0) return Reserve(refused);
     for (const uint32_t number : refused) DestroySrq(number);
@@ -134,7 +135,7 @@ void Rank::Publish(uint64_t incarnation, uint32_t srqn) {
   v1::PublishQueueRequest request;
   request.set_incarnation(incarnation);
   request.mutable_key()->set_rank(agenda_.Below(kRanksPerNode));
-  Ask<v1::PublishQueueReply>(request, [=, this](int error, const auto&) {
+  CallDaemon<v1::PublishQueueReply>(request, [=, this](int error, const auto&) {
     Require(error == 0 || error == EEXIST, "7: the daemon forgot a reserved queue");
     if (error != 0) return Withdraw(incarnation, srqn);
     queues[incarnation] = srqn;
@@ -151,7 +152,7 @@ void Rank::WithdrawQueue() {
 void Rank::Withdraw(uint64_t incarnation, uint32_t srqn) {
   v1::WithdrawQueueRequest request;
   request.set_incarnation(incarnation);
-  Ask<v1::WithdrawQueueReply>(request, [=, this](int, const auto&) { DestroySrq(srqn); });
+  CallDaemon<v1::WithdrawQueueReply>(request, [=, this](int, const auto&) { DestroySrq(srqn); });
 }
 
 // After a reload of the driver, the number may be another rank's.
@@ -182,7 +183,7 @@ void Rank::Resolve(Host& target) {
       addresses.push_back({&target, result});
     }
   };
-  Ask<v1::ResolveReply>(request, remember, false);
+  CallDaemon<v1::ResolveReply>(request, remember, false);
 }
 
 void Rank::CheckQueue() {
@@ -194,7 +195,7 @@ void Rank::CheckQueue() {
   *request.mutable_destination()->mutable_key() = address.resolved.queue().key();
   request.set_incarnation(incarnation);
   request.set_timeout_ms(kTimeoutMs);
-  Ask<v1::CheckQueueReply>(request, [this, incarnation](int, const auto& reply) {
+  CallDaemon<v1::CheckQueueReply>(request, [this, incarnation](int, const auto& reply) {
     const Rank& owner = *truth_.owner_of_queue.at(incarnation);
     Require(!(reply.gone() && owner.entitled() && owner.queues.contains(incarnation)),
             "4: a live queue was called gone");
@@ -202,42 +203,41 @@ void Rank::CheckQueue() {
 }
 
 void Rank::Connect(Host& target) {
-  const Sending& attempt = connections[&target] = {++last_generation_, ++truth_.last_send_qpn};
+  const SendSide& attempt = connections[&target] = {++last_generation_, ++truth_.last_send_qpn};
   v1::ConnectRequest request;
   *request.add_connections()->mutable_id() = IdTo(target, attempt);
   request.mutable_connections(0)->set_send_qpn(attempt.send_qpn);
   request.mutable_patience()->set_timeout_ms(kTimeoutMs);
-  Ask<v1::ConnectReply>(request,
-                        [this, &target, id = IdTo(target, attempt)](int error, const auto& reply) {
-                          Sending* connection = Find(connections, &target);
-                          // A restarted daemon has forgotten the Disconnect that overtook this
-                          // request.
-                          if (!connection || connection->generation != id.generation())
-                            return Release(id);
-                          if (error != 0 || reply.results(0).has_error()) return Disconnect(target);
-                          connection->established = reply.results(0);
-                        });
+  CallDaemon<v1::ConnectReply>(
+      request, [this, &target, id = IdTo(target, attempt)](int error, const auto& reply) {
+        SendSide* connection = Find(connections, &target);
+        // A restarted daemon has forgotten the Disconnect that overtook this
+        // request.
+        if (!connection || connection->generation != id.generation()) return SendDisconnect(id);
+        if (error != 0 || reply.results(0).has_error()) return Disconnect(target);
+        connection->established = reply.results(0);
+      });
 }
 
 void Rank::Disconnect(Host& target) {
   const auto connection = connections.extract(&target);
-  if (connection) Release(IdTo(target, connection.mapped()));
+  if (connection) SendDisconnect(IdTo(target, connection.mapped()));
 }
 
-void Rank::Release(const v1::ConnectionId& id) {
+void Rank::SendDisconnect(const v1::ConnectionId& id) {
   v1::DisconnectRequest request;
   *request.add_connections() = id;
-  Ask<v1::DisconnectReply>(request, [](int, const auto&) {});
+  CallDaemon<v1::DisconnectReply>(request, [](int, const auto&) {});
 }
 
 void Rank::CreateQp() {
   if (std::exchange(busy_with_qps_, true)) return;
   v1::CreateReceiveQpRequest request;
   request.set_request_id(agenda_.Random());
-  Ask<v1::CreateReceiveQpReply>(request, [this](int error, const auto& reply) {
+  CallDaemon<v1::CreateReceiveQpReply>(request, [this](int error, const auto& reply) {
     busy_with_qps_ = false;
     unsure_of_qps |= error != 0;
-    if (error == 0) Registered(reply.qpn());
+    if (error == 0) NoteRegistration(reply.qpn());
   });
 }
 
@@ -247,12 +247,12 @@ void Rank::RegisterQp(uint32_t qpn) {
   request.set_qpn(qpn);
   const auto done = [this, qpn](int error, const auto&) {
     busy_with_qps_ = false;
-    if (error == 0) Registered(qpn);
+    if (error == 0) NoteRegistration(qpn);
   };
-  Ask<v1::RegisterReceiveQpReply>(request, done, false);
+  CallDaemon<v1::RegisterReceiveQpReply>(request, done, false);
 }
 
-void Rank::Registered(uint32_t qpn) {
+void Rank::NoteRegistration(uint32_t qpn) {
   const DeviceQp* qp = Find(host.device.qps, qpn);
   Require(!entitled() || (qp && qp->domain == domain), "2: registered with no QP of this domain");
   registered.try_emplace(qpn, qp ? qp->serial : 0);
@@ -264,7 +264,7 @@ void Rank::UnregisterQp() {
   request.set_qpn(agenda_.OneOf(registered).first);
   request.set_request_id(agenda_.Random());
   registered.erase(request.qpn());
-  Ask<v1::UnregisterReceiveQpReply>(request, [this](int error, const auto&) {
+  CallDaemon<v1::UnregisterReceiveQpReply>(request, [this](int error, const auto&) {
     busy_with_qps_ = false;
     Require(error == 0, "7: the daemon forgot a registration");
   });

@@ -1,5 +1,6 @@
-// A process that follows client.proto to the letter and no further: it repeats requests, and keeps
-// what it has resolved for ever. Its members are what it has been promised.
+// A simulated client. It keeps the rules of client.proto, and uses all the freedom that they leave:
+// it repeats requests, and keeps what it has resolved for ever. Its public members record what the
+// daemon has promised it.
 #ifndef DAEMON_SIMULATION_RANK_H_
 #define DAEMON_SIMULATION_RANK_H_
 
@@ -14,20 +15,20 @@ namespace xrcm::daemon::simulation {
 class Rank;
 
 // What only the simulation knows.
-struct Truth {
+struct GroundTruth {
   std::map<uint64_t, const Rank*> owner_of_queue;
-  std::set<DomainId> doomed;  // By an operator, or with a daemon's state.
+  std::set<DomainId> excused_domains;  // A fault hit these, so they may be lost.
   uint32_t last_send_qpn = 0;
 };
 
-struct Sending {
+struct SendSide {
   uint64_t generation = 0;
   uint32_t send_qpn = 0;
   std::optional<v1::Connected> established;
-  bool struck = false;  // By a fault that is allowed to end it.
+  bool excused = false;  // A fault hit it, so it may be lost.
 };
 
-// Addresses differ from run to run, so their order must decide nothing.
+// Pointers differ from run to run, so ordering by them would break the replay of a seed.
 struct ByName {
   bool operator()(const Host* a, const Host* b) const { return a->name() < b->name(); }
 };
@@ -39,10 +40,10 @@ struct Address {
 
 class Rank {
  public:
-  Rank(Agenda& agenda, Truth& truth, Host& home, DomainKey domain_key, uint32_t pid);
+  Rank(Agenda& agenda, GroundTruth& truth, Host& home, DomainKey domain_key, uint32_t pid);
 
   // Whether it is attached, and can rely on what it was told.
-  bool entitled() const { return attached() && !truth_.doomed.contains(domain); }
+  bool entitled() const { return attached() && !truth_.excused_domains.contains(domain); }
   bool attached() const { return !ended && client_id_ != 0; }
 
   void Die();
@@ -64,30 +65,31 @@ class Rank {
   bool ended = false;
   std::map<uint64_t, uint32_t> queues;  // SRQ numbers of published queues, by incarnation.
   std::vector<Address> addresses;
-  std::map<Host*, Sending, ByName> connections;
+  std::map<Host*, SendSide, ByName> connections;
   std::map<uint32_t, uint64_t> registered;  // The device's serial numbers, by QP number.
-  bool unsure_of_qps = false;               // A copy of a failed create may have worked.
+  bool unsure_of_qps = false;               // A create failed, but a repeat of it may have worked.
 
  private:
   static constexpr uint32_t kTimeoutMs = 2000;
   static constexpr size_t kRanksPerNode = 3;
 
   template <typename Reply, typename Request>
-  void Ask(Request request, std::function<void(int, const Reply&)> done, bool may_repeat = true);
+  void CallDaemon(Request request, std::function<void(int, const Reply&)> done,
+                  bool may_repeat = true);
   void Attach();
-  void Resumed(const v1::Attached& attached);
-  void Notified(const v1::Event& event);
-  void Dismissed();
-  void Release(const v1::ConnectionId& id);
+  void OnAttached(const v1::Attached& attached);
+  void OnEvent(const v1::Event& event);
+  void OnClientUnknown();
+  void SendDisconnect(const v1::ConnectionId& id);
   void Reserve(std::vector<uint32_t> refused);
   void Publish(uint64_t incarnation, uint32_t srqn);
   void Withdraw(uint64_t incarnation, uint32_t srqn);
   DeviceSrq* OwnSrq(uint32_t srqn);
   void DestroySrq(uint32_t srqn);
-  void Registered(uint32_t qpn);
+  void NoteRegistration(uint32_t qpn);
 
   Agenda& agenda_;
-  Truth& truth_;
+  GroundTruth& truth_;
   const Caller caller_;
   const uint64_t attach_request_id_;
   uint64_t client_id_ = 0;

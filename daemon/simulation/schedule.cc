@@ -11,7 +11,7 @@ using std::chrono::seconds;
 constexpr int kSteps = 600;
 constexpr size_t kMostLiveRanks = 7;
 constexpr Caller kRoot{0, {1, 1}, true};
-// Past the longest wait of a request, and a dial that gets no answer.
+// Longer than any request's timeout, and than that of a dial which gets no answer.
 constexpr seconds kSettlingTime{14};
 
 class Schedule {
@@ -33,30 +33,31 @@ class Schedule {
   void Run() {
     for (Host& host : world_.hosts) host.Start();
     for (size_t i = 0; i < 4; ++i) AddRank();
-    // Some schedules are calm and get far; others never get a moment's peace.
+    // The rate of faults varies, so that some schedules build up much state and others pile fault
+    // on fault.
     const size_t faults_per_mille = size_t{4} << agenda_.Below(5);
     for (int step = 0; step < kSteps; ++step) {
       if (agenda_.Below(1000) < faults_per_mille) {
-        Fault(agenda_.OneOf(world_.hosts));
+        InjectFault(agenda_.OneOf(world_.hosts));
       } else if (agenda_.Percent(3)) {
-        Advance(milliseconds(agenda_.Below(300)));
-        Mend(agenda_.OneOf(world_.hosts));
+        AdvanceClock(milliseconds(agenda_.Below(300)));
+        EndFaults(agenda_.OneOf(world_.hosts));
       } else if (agenda_.Percent(10) || !agenda_.RunOne()) {
-        Act();
+        StepARank();
       }
-      Checked();
+      CheckStep();
     }
-    Settle();
+    RunUntilQuiet();
     CheckSettled(world_);
     NoteCoverage();
     ConnectAfresh();
     for (Rank& rank : world_.ranks) rank.Die();
-    Drain();
+    RunAllWork();
     CheckEmpty(world_);
   }
 
  private:
-  void Checked() {
+  void CheckStep() {
     ++coverage_.steps;
     CheckSafety(world_);
   }
@@ -69,7 +70,7 @@ class Schedule {
     world_.ranks.emplace_back(agenda_, world_.truth, BusyHost(), key, 100 + world_.ranks.size());
   }
 
-  void Act() {
+  void StepARank() {
     std::vector<Rank*> live;
     for (Rank& rank : world_.ranks) {
       if (!rank.ended) live.push_back(&rank);
@@ -92,7 +93,7 @@ class Schedule {
     rank.Detach();
   }
 
-  void Fault(Host& host) {
+  void InjectFault(Host& host) {
     const size_t roll = agenda_.Below(100);
     host.Trace("fault", roll);
     if (roll < 30) {
@@ -117,37 +118,38 @@ class Schedule {
     } else if (roll < 95) {
       DestroyDomains(host);
     } else if (roll < 97) {
-      Doom(host);
+      ExcuseDomains(host);
       host.ReloadDriver();
     } else {
       LoseState(host);
     }
   }
 
-  static void Mend(Host& host) {
+  static void EndFaults(Host& host) {
     host.partitioned = host.device.out_of_qps = host.device.refuses_to_stop_qps = false;
     if (host.down) host.Start();
   }
 
-  void Strike(const std::function<bool(const Host& from, const Host& to, const Sending&)>& hit) {
+  void ExcuseConnections(
+      const std::function<bool(const Host& from, const Host& to, const SendSide&)>& hit) {
     for (Rank& rank : world_.ranks) {
       for (auto& [target, connection] : rank.connections) {
-        connection.struck |= hit(rank.host, *target, connection);
+        connection.excused |= hit(rank.host, *target, connection);
       }
     }
   }
 
-  void Doom(const Host& host) {
-    world_.truth.doomed.insert(host.device.domains.begin(), host.device.domains.end());
+  void ExcuseDomains(const Host& host) {
+    world_.truth.excused_domains.insert(host.device.domains.begin(), host.device.domains.end());
   }
 
   void FailAQp(Host& host) {
     if (host.device.qps.empty()) return;
     auto& chosen = agenda_.OneOf(host.device.qps);
     DeviceQp& qp = chosen.second;
-    // Only a QP that a sender knows of gets the packet that breaks it.
+    // A QP fails through a bad packet, so only one that a sender is connected to can fail.
     bool known = false;
-    Strike([&](auto&, auto&, const Sending& connection) {
+    ExcuseConnections([&](auto&, auto&, const SendSide& connection) {
       const bool its_sender = connection.established && connection.send_qpn == qp.send_qpn &&
                               connection.established->psn() == qp.psn;
       known |= its_sender;
@@ -156,40 +158,41 @@ class Schedule {
     if (!known) return;
     qp.failed = true;
     if (qp.adopted) return;
-    host.Tell([&](Node& core) { QpEvent(core, qp.domain, chosen.first, IBV_EVENT_QP_REQ_ERR); });
+    host.ReportEvent(
+        [&](Node& core) { core.OnQpEvent(qp.domain, chosen.first, IBV_EVENT_QP_REQ_ERR); });
   }
 
   void MovePort(Host& host) {
     if (host.down) return;
     ++host.device.lid;
-    Strike([&](auto& from, auto& to, auto&) { return &from == &host || &to == &host; });
-    host.Tell([&](Node& core) {
-      for (const DomainId id : host.device.domains) PortChanged(core, id, host.device.port());
+    ExcuseConnections([&](auto& from, auto& to, auto&) { return &from == &host || &to == &host; });
+    host.ReportEvent([&](Node& core) {
+      for (const DomainId id : host.device.domains) core.OnPortChanged(id, host.device.port());
     });
   }
 
   void Evict(Host& host, const Host& peer) {
     if (host.down) return;
-    Strike([&](auto& from, auto& to, auto&) {
+    ExcuseConnections([&](auto& from, auto& to, auto&) {
       return (&from == &host && &to == &peer) || (&from == &peer && &to == &host);
     });
     v1::EvictPeerRequest request;
     request.set_node(peer.name());
-    host.Deliver(kRoot, request, {[](int, auto*) {}});
+    host.DeliverCall(kRoot, request, {[](int, auto*) {}});
   }
 
   void DestroyDomains(Host& host) {
     if (host.down) return;
-    Doom(host);
+    ExcuseDomains(host);
     v1::DestroyDomainRequest request;
     request.mutable_filter()->set_domain("job");
-    host.Deliver(kRoot, request, {[](int, auto*) {}});
+    host.DeliverCall(kRoot, request, {[](int, auto*) {}});
   }
 
-  // The descriptor store, the database, or in a reboot both and every process.
+  // Loses the descriptor store, or the database, or as in a reboot both and every process.
   void LoseState(Host& host) {
     host.Kill();
-    Doom(host);
+    ExcuseDomains(host);
     const size_t kind = agenda_.Below(3);
     if (kind != 0) host.EmptyDescriptorStore();
     if (kind != 1) host.DamageDatabase();
@@ -198,26 +201,26 @@ class Schedule {
     }
   }
 
-  void Advance(Time by) {
+  void AdvanceClock(Time by) {
     agenda_.now += by;
     for (Host& host : world_.hosts) host.FireTimers();
   }
 
-  void Drain() {
+  void RunAllWork() {
     for (int steps = 0; agenda_.RunOne(); ++steps) {
       Require(steps < 100 * kSteps, "work goes on without end");
-      Checked();
+      CheckStep();
     }
   }
 
-  void Settle() {
+  void RunUntilQuiet() {
     agenda_.hold_slow_lanes = false;
-    for (Host& host : world_.hosts) Mend(host);
+    for (Host& host : world_.hosts) EndFaults(host);
     for (const Time end = agenda_.now + kSettlingTime; agenda_.now < end;) {
-      Drain();
-      Advance(milliseconds(500));
+      RunAllWork();
+      AdvanceClock(milliseconds(500));
     }
-    Drain();
+    RunAllWork();
   }
 
   // Whatever went before, a rank can connect to its job again.
@@ -230,8 +233,8 @@ class Schedule {
     for (Host& target : world_.hosts) {
       if (!targets.contains(&target)) continue;
       first->Connect(target);
-      Drain();
-      const Sending* connection = Find(first->connections, &target);
+      RunAllWork();
+      const SendSide* connection = Find(first->connections, &target);
       Require(connection && connection->established, "a connect failed on a healthy cluster");
     }
   }

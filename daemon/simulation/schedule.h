@@ -6,7 +6,8 @@
 
 namespace xrcm::daemon::simulation {
 
-// What the schedules got as far as, so that a test can tell that they prove something.
+// Counts of the states that the schedules reached, so that a test can tell that they exercise the
+// interesting cases.
 struct Coverage {
   uint64_t steps = 0;
   uint64_t connections = 0;

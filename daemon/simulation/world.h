@@ -9,14 +9,14 @@
 
 namespace xrcm::daemon::simulation {
 
-// Low, so that short schedules reach all that a full quarantine sets off.
+// Low, so that even short schedules fill the quarantine.
 inline constexpr uint32_t kQuarantineLimit = 8;
 
 struct World {
   explicit World(uint64_t seed) : agenda(seed), network(agenda) {}
 
   Agenda agenda;
-  Truth truth;
+  GroundTruth truth;
   Network network;
   std::deque<Host> hosts;
   std::deque<Rank> ranks;

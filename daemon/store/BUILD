@@ -5,7 +5,7 @@ cc_library(
     srcs = ["database.cc"],
     hdrs = ["database.h"],
     deps = [
-        "//daemon/core:rows",
+        "//daemon/core:types",
         "//verbs_core:types",
         "@sqlite",
     ],

@@ -11,7 +11,8 @@
 namespace xrcm::daemon {
 namespace {
 
-// The file is in memory already, so it shrinks as domains end and is cached little.
+// The file is in a memory file system. So SQLite's own cache is kept small, and the file is made to
+// shrink as domains end.
 constexpr char kSettings[] = R"(
     PRAGMA auto_vacuum = FULL;
     PRAGMA journal_mode = WAL;
@@ -38,7 +39,7 @@ Result<Database> Database::Open(const std::string& path) {
                       SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
   database.connection_.reset(connection);
   if (opened != SQLITE_OK) return database.LastError();
-  // With one user the log needs no shared memory, and a commit no file lock.
+  // With exclusive access, the write-ahead log needs no shared memory, and a commit no file lock.
   XRCM_RETURN_IF_ERROR(database.Execute("PRAGMA locking_mode = EXCLUSIVE"));
   XRCM_RETURN_IF_ERROR(database.CheckSchema());
   XRCM_ASSIGN_OR_RETURN(database.begin_, database.Prepare("BEGIN"));
@@ -71,7 +72,7 @@ Status Database::CheckSchema() {
 }
 
 Status Database::SetAside(const std::string& path) {
-  // The log goes first: it must never be replayed into a new file.
+  // The write-ahead log goes first, because it must never be replayed into a new database.
   for (const char* suffix : {"-wal", ""}) {
     if (std::rename((path + suffix).c_str(), (path + ".damaged" + suffix).c_str()) != 0 &&
         errno != ENOENT) {
@@ -139,7 +140,7 @@ Error Database::LastError() const {
   switch (sqlite3_errcode(connection_.get())) {
     case SQLITE_CORRUPT:
     case SQLITE_NOTADB:
-    case SQLITE_ERROR:  // Our SQL is fixed, so the table is not what it should be.
+    case SQLITE_ERROR:  // The statements never change, so the table must be wrong.
       return {EBADMSG, what};
     case SQLITE_FULL:
       return {ENOSPC, what + ". Free some space there"};

@@ -1,7 +1,7 @@
 // The core's rows in SQLite. One thread at a time.
 //
-// The file has to outlast the process but not the machine, whose QPs it describes. So commits are
-// atomic against a kill, and never wait for a disk.
+// The file must outlast the process, but not a reboot, which destroys the QPs that it describes. So
+// a commit is atomic if the daemon is killed, but never waits for a disk.
 #ifndef DAEMON_STORE_DATABASE_H_
 #define DAEMON_STORE_DATABASE_H_
 

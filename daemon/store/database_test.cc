@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "daemon/core/restore.h"
+#include "daemon/core/node.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -66,29 +66,30 @@ TEST_F(DatabaseTest, AFailedCommitChangesNothing) {
 
 TEST_F(DatabaseTest, TheStoreOfSchema1OpensWhole) {
   WriteSchema1();
-  ASSERT_TRUE(Load(node_, Reopened()).ok());
-  EXPECT_TRUE(node_.draining);
-  const Domain* domain = node_.FindDomain(DomainKey{0, "job", "default"});
-  ASSERT_NE(domain, nullptr);
-  EXPECT_EQ(domain->port.address().lid(), 1U);
-  EXPECT_EQ(domain->clients.size(), 2U);
-  EXPECT_EQ(domain->assigned_ranks, 1U);
-  EXPECT_EQ(domain->quarantine, (std::map<uint64_t, uint32_t>{{1, 66}}));
+  ASSERT_TRUE(node_.recovery().LoadRows(Reopened()).ok());
+  EXPECT_TRUE(node_.record().draining());
+  ASSERT_EQ(node_.domains().all().size(), 1U);
+  const Domain& domain = node_.domains().all().begin()->second;
+  EXPECT_EQ(domain.key(), (DomainKey{0, "job", "default"}));
+  EXPECT_EQ(domain.port().address().lid(), 1U);
+  EXPECT_EQ(domain.clients.size(), 2U);
+  EXPECT_EQ(domain.assigned_ranks(), 1U);
+  EXPECT_EQ(domain.quarantine.all(), (std::map<uint64_t, uint32_t>{{1, 66}}));
 
-  EXPECT_EQ(domain->queues.size(), 3U);
-  EXPECT_EQ(domain->queues.at(domain->queue_by_key.at({1U << 31})).entry.data(), "hello");
-  const Queue& first = domain->queues.at(domain->queue_by_key.at({0}));
+  EXPECT_EQ(domain.queues.size(), 3U);
+  EXPECT_EQ(domain.queues.at(domain.queues.by_key().at({1U << 31})).entry.data(), "hello");
+  const Queue& first = domain.queues.at(domain.queues.by_key().at({0}));
   EXPECT_EQ(first.entry.srqn(), 64U);
 
-  EXPECT_EQ(domain->qps.at(domain->live_qp_by_number.at(256)).clients.size(), 2U);
-  const Qp& served = domain->qps.at(domain->live_qp_by_number.at(257));
+  EXPECT_EQ(domain.qps.at(domain.qps.FindLive(256).value()).clients.size(), 2U);
+  const ReceiveQp& served = domain.qps.at(domain.qps.FindLive(257).value());
   EXPECT_EQ(served.state, IBV_QPS_RTR);
-  EXPECT_EQ(served.sender.value_or(Sender()).node, "n1");
+  EXPECT_EQ(served.sender.value_or(RemoteSender()).node, "n1");
 
-  const Client& client = domain->clients.at(first.client);
+  const Client& client = domain.clients.at(first.client);
   EXPECT_EQ(client.process.pid, 19321U);
   EXPECT_EQ(client.answers.size(), 4U);
-  const Connection& connection = client.connections.at({"n1", 1});
+  const Connection& connection = domain.connections.at({first.client, "n1", 1});
   EXPECT_EQ(connection.receive_qpn, 513U);
   EXPECT_EQ(connection.path->ah_attr().dlid(), 2U);
 }
@@ -99,14 +100,14 @@ TEST_F(DatabaseTest, FieldsAndRowsThatALaterReleaseAddedAreSkipped) {
   Execute(
       "UPDATE records SET body = CAST(body || x'f80701' AS BLOB);"
       "INSERT INTO records SELECT domain, 99, 1, x'00' FROM records WHERE kind = 1");
-  ASSERT_TRUE(Load(node_, Reopened()).ok());
-  EXPECT_EQ(node_.domains.begin()->second.qps.size(), 2U);
+  ASSERT_TRUE(node_.recovery().LoadRows(Reopened()).ok());
+  EXPECT_EQ(node_.domains().all().begin()->second.qps.all().size(), 2U);
 }
 
 TEST_F(DatabaseTest, RowsThatContradictEachOtherAreDamage) {
   WriteSchema1();
   Execute("DELETE FROM records WHERE kind = 2");
-  EXPECT_EQ(Load(node_, Reopened()).code(), EBADMSG);
+  EXPECT_EQ(node_.recovery().LoadRows(Reopened()).code(), EBADMSG);
 }
 
 }  // namespace

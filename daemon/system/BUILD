@@ -22,7 +22,7 @@ cc_unity_library(
     ],
     deps = [
         "//base",
-        "//daemon/core:rows",
+        "//daemon/core:types",
         "//verbs_core:types",
         "@absl",
         "@systemd",

@@ -11,8 +11,8 @@ namespace xrcm::daemon {
 
 void SetLogThreshold(Severity least);
 
-// Writes one printable line. Lines of one topic repeat at a limited rate; a null topic is for
-// those that must all appear.
+// Writes one printable line. Lines of one topic are rate-limited; lines with a null topic always
+// appear.
 void Log(Severity severity, const char* topic, const std::string& text);
 
 // Says how many lines were left out, for the topics whose flood is over.

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "daemon/system/log.h"
+#include "daemon/system/process.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -37,7 +38,7 @@ Loop::Watch::~Watch() {
 }
 
 Loop::Loop() : epoll_(epoll_create1(EPOLL_CLOEXEC)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  // Each write is an edge, so the counter never has to be read.
+  // Edge-triggered, so each write wakes the loop and the counter never has to be read.
   AddToEpoll(epoll_.get(), wake_.get(), EPOLLIN | EPOLLET, kWakeId);
 }
 
@@ -49,18 +50,25 @@ void Loop::Post(Task task) {
   eventfd_write(wake_.get(), 1);
 }
 
-void Loop::Wait(std::optional<std::chrono::microseconds> at_most) {
+TimerId Loop::RunAfter(Time delay, Task task) {
+  return timers_.Add(SinceBoot() + delay, std::move(task));
+}
+
+bool Loop::Wait(std::optional<Time> at_most) {
   {
     const std::lock_guard lock(mutex_);
-    if (!inbox_.empty()) return;
+    if (!inbox_.empty()) return true;
     sleeping_ = true;
+  }
+  if (const std::optional<Time> due = timers_.NextDue()) {
+    at_most = std::min(at_most.value_or(Time::max()), *due - SinceBoot());
   }
   const int64_t ms =
       at_most ? std::clamp<int64_t>(std::chrono::ceil<std::chrono::milliseconds>(*at_most).count(),
                                     0, INT32_MAX)
               : -1;
   epoll_event ignored;
-  epoll_wait(epoll_.get(), &ignored, 1, static_cast<int>(ms));
+  return epoll_wait(epoll_.get(), &ignored, 1, static_cast<int>(ms)) > 0;
 }
 
 void Loop::Dispatch() {
@@ -78,6 +86,7 @@ void Loop::Dispatch() {
     if (watch != watches_.end()) Task(watch->second)();
   }
   for (Task& task : tasks) std::exchange(task, nullptr)();
+  timers_.FireDue(SinceBoot());
 }
 
 }  // namespace xrcm::daemon

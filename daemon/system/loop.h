@@ -1,4 +1,5 @@
-// The daemon's one event loop. Any thread may Post; all else belongs to the loop thread.
+// The daemon's one event loop: descriptors, posted tasks and timers. Any thread may Post;
+// everything else is for the loop thread only.
 #ifndef DAEMON_SYSTEM_LOOP_H_
 #define DAEMON_SYSTEM_LOOP_H_
 
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "base/fd.h"
+#include "daemon/core/timer_queue.h"
 
 namespace xrcm::daemon {
 
@@ -18,7 +20,7 @@ class Loop {
  public:
   using Task = std::function<void()>;
 
-  // Calls its task while a descriptor is readable. It must go before the descriptor does.
+  // Calls its task while a descriptor is readable. Destroy it before closing the descriptor.
   class Watch {
    public:
     Watch(Loop& loop, int fd, Task readable);
@@ -37,10 +39,16 @@ class Loop {
   // Tasks run in the order of their posting.
   void Post(Task task);
 
-  // Sleeps until there is work, or for `at_most`.
-  void Wait(std::optional<std::chrono::microseconds> at_most);
-  // Runs the work. Descriptors come first, and are looked at after the tasks were taken. So a
-  // request that was sent after a process died is handled after that death.
+  TimerId RunAfter(Time delay, Task task);
+  // Does nothing if the timer has already fired.
+  void CancelTimer(TimerId timer) { timers_.Cancel(timer); }
+
+  // Sleeps until there is work, a timer is due, or `at_most` has passed. Returns whether a task or
+  // a descriptor ended the sleep.
+  bool Wait(std::optional<Time> at_most);
+  // Runs the ready descriptors' tasks, then the posted tasks, then the due timers. It polls the
+  // descriptors after it has taken the posted tasks. So if a request was sent after some process
+  // died, the daemon learns of the death first.
   void Dispatch();
 
  private:
@@ -48,6 +56,7 @@ class Loop {
   Fd wake_;
   uint64_t last_watch_ = 0;
   std::map<uint64_t, Task> watches_;
+  TimerQueue timers_;
 
   std::mutex mutex_;
   std::vector<Task> inbox_;

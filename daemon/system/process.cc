@@ -11,9 +11,9 @@
 namespace xrcm::daemon {
 namespace {
 
-// 0 where /proc hides other users' processes. The pid alone must do there.
+// Returns 0 where /proc hides other users' processes. Only the pid identifies a process there.
 uint64_t StartTimeOf(uint32_t pid) {
-  // Counted from the field after the command's name, which may hold anything, newlines too.
+  // Fields are counted from the end of the command's name, which may contain any character.
   constexpr int kFieldsBeforeStartTime = 19;
   std::string stat;
   std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), stat, '\0');
@@ -39,12 +39,13 @@ Result<Caller> CallerOf(int socket) {
 
 Result<Fd> OpenProcess(const Process& process) {
   Fd pidfd(static_cast<int>(syscall(SYS_pidfd_open, process.pid, 0)));
-  // EINVAL and ENOENT say that the number is a thread's by now.
+  // EINVAL and ENOENT mean that the pid has been reused as the id of a thread.
   if (const int code = errno; !pidfd) {
     return SystemError(code == EINVAL || code == ENOENT ? ESRCH : code,
                        "watch process " + std::to_string(process.pid));
   }
-  // A start time that cannot be read proves nothing, and the pidfd tells if the process is gone.
+  // If the start time cannot be read, the process is assumed to be the right one. The pidfd still
+  // shows when it ends.
   const uint64_t start_time = StartTimeOf(process.pid);
   if (start_time != 0 && process.start_time != 0 && start_time != process.start_time) {
     return Error{ESRCH, "another process has that pid"};

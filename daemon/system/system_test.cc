@@ -54,6 +54,23 @@ TEST(LoopTest, SeesADeathBeforeARequestThatWasSentAfterIt) {
   EXPECT_EQ(order, "death request");
 }
 
+TEST(LoopTest, WakesForItsTimersInOrderAndSkipsACancelledOne) {
+  using std::chrono::milliseconds;
+  Loop loop;
+  std::string order;
+  const Time start = SinceBoot();
+  loop.RunAfter(milliseconds(1), [&] { order += 'a'; });
+  const TimerId cancelled = loop.RunAfter(milliseconds(2), [&] { order += 'x'; });
+  loop.RunAfter(milliseconds(3), [&] { order += 'b'; });
+  loop.CancelTimer(cancelled);
+  while (order.size() < 2) {
+    EXPECT_FALSE(loop.Wait(std::nullopt));
+    loop.Dispatch();
+  }
+  EXPECT_EQ(order, "ab");
+  EXPECT_GE(SinceBoot() - start, milliseconds(3));
+}
+
 TEST(WorkerPoolTest, OneGroupsBacklogDoesNotHoldUpAnother) {
   std::string order;
   std::latch submitted(1);

@@ -47,7 +47,7 @@ Status Unpark(const std::string& name) {
   return Notified(sd_notify(0, ("FDSTOREREMOVE=1\nFDNAME=" + name).c_str()));
 }
 
-// No timeout: giving up on a busy systemd would lose a job that waiting keeps.
+// This has no timeout, because giving up on a busy systemd would lose a running job.
 Status AwaitStore() {
   if (StoreCapacity() == 0) return {};
   return Notified(sd_notify_barrier(0, UINT64_MAX));

@@ -14,9 +14,11 @@ namespace xrcm::daemon {
 using Inherited = std::multimap<std::string, Fd>;
 Inherited TakeInherited();
 
-// How many descriptors the store holds; 0 if there is none, whereupon the calls below do nothing.
+// How many descriptors the store can hold. If there is no store, this is 0 and the calls below do
+// nothing.
 size_t StoreCapacity();
 
+// Gives the store a copy of `fd`, which the next daemon inherits.
 Status Park(const std::string& name, int fd);
 Status Unpark(const std::string& name);
 // Returns once systemd has carried out the calls before it.

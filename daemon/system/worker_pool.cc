@@ -8,8 +8,8 @@
 namespace xrcm::daemon {
 namespace {
 
-// A waiting job takes more memory than the QP that it makes, and malloc keeps what is freed. After
-// a backlog of this many, that is worth the milliseconds that it takes to give it back.
+// A waiting job takes more memory than the QP that it creates, and malloc keeps freed memory. After
+// a backlog this long, it is worth a few milliseconds to return that memory to the kernel.
 constexpr size_t kLongBacklog = 1024;
 
 }  // namespace
@@ -49,7 +49,8 @@ WorkerPool::Groups::iterator WorkerPool::NextTurn() {
 void WorkerPool::Serve() {
   std::unique_lock lock(mutex_);
   while (true) {
-    // A job that has to wait for its user's turn is taken by the thread that ends that wait.
+    // A job that is held back by its user's limit needs no wake-up: the thread that finishes one of
+    // that user's jobs comes back here and takes it.
     more_.wait(lock, [this] { return stopping_ || NextTurn() != queues_.end(); });
     const auto turn = NextTurn();
     if (turn == queues_.end()) return;
@@ -58,7 +59,8 @@ void WorkerPool::Serve() {
     std::function<void()> work = std::move(turn->second.jobs.front());
     turn->second.jobs.pop_front();
     if (turn->second.jobs.empty()) queues_.erase(turn);
-    // The job that this thread has just made ready may not be the one that it took.
+    // Finishing a job may have unblocked another than the one that this thread took, so wake a
+    // thread for it.
     if (NextTurn() != queues_.end()) more_.notify_one();
 
     lock.unlock();

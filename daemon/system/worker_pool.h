@@ -1,6 +1,6 @@
-// Threads for calls that block. Any thread may Submit. Groups take turns, so one domain's ten
-// thousand jobs do not stand between another domain and its next one. One user's jobs take at
-// most `max_per_user` threads, so those that block for long leave threads for the other users.
+// Threads for calls that block. Any thread may Submit. Jobs come in groups, which are served
+// round-robin, so one domain's ten thousand jobs do not delay another domain's next one. One user's
+// jobs take at most `max_per_user` threads, so even slow ones leave threads for the other users.
 #ifndef DAEMON_SYSTEM_WORKER_POOL_H_
 #define DAEMON_SYSTEM_WORKER_POOL_H_
 

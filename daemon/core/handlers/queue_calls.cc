@@ -1,0 +1,131 @@
+#include "daemon/core/handlers/queue_calls.h"
+
+#include <set>
+
+#include "base/try.h"
+#include "daemon/core/describe.h"
+#include "daemon/core/proto_convert.h"
+#include "proto/constants.h"
+#include "verbs_core/numbers.h"
+
+namespace xrcm::daemon {
+
+void QueueCalls::Handle(const ClientCall& call, const v1::ReserveQueueRequest& request) {
+  Domain& domain = call.domain;
+  v1::ReserveQueueReply reply;
+  if (auto incarnation = domain.clients.FindAnswer(call.client, request.request_id())) {
+    reply.set_incarnation(*incarnation);
+    return env_.Reply(call.id, std::move(reply));
+  }
+  const uint32_t srqn = request.srqn();
+  if (srqn > verbs::kMaxNumber) {
+    return env_.Fail(call.id, {EINVAL, StrCat("an SRQ number has 24 bits, unlike ", srqn)});
+  }
+  ReplaceOldConnections(domain);
+  if (Status room = CheckRoomForQueue(domain); !room.ok()) return env_.Fail(call.id, room.error());
+  // If a queue still has the number, its process has died and the daemon has not noticed yet. In
+  // both cases the reply has no incarnation, and the client tries again with another SRQ.
+  if (domain.queues.by_srqn().contains(srqn) || domain.quarantine.Contains(srqn)) {
+    for (const auto& [withdrawal, number] : domain.quarantine.all()) reply.add_quarantined(number);
+    return env_.Reply(call.id, std::move(reply));
+  }
+  const QueueId id = domain.queues.Reserve(call.client, srqn);
+  domain.clients.RememberAnswer(call.client, request.request_id(), Raw(id));
+  reply.set_incarnation(Raw(id));
+  env_.Reply(call.id, std::move(reply));
+}
+
+// The quarantine shrinks only when old receive QPs end. So their senders are asked to reconnect,
+// which they do between messages. If the quarantine keeps growing, their connections are declared
+// lost. This happens when a queue is reserved and not when one is withdrawn, because the end of a
+// job would otherwise set off a storm of reconnects.
+void QueueCalls::ReplaceOldConnections(Domain& domain) {
+  const size_t limit = env_.limits().quarantine_per_domain;
+  const size_t renew_at = std::max<size_t>(limit / 8, 1), lose_at = std::max<size_t>(limit / 2, 1);
+  if (domain.quarantine.size() < renew_at) return;
+  for (const auto& [id, qp] : domain.qps.all()) {
+    const uint64_t kept_in_quarantine = domain.withdrawals() - qp.withdrawals;
+    if (kept_in_quarantine < renew_at) break;
+    if (!qp.sender || !qp.live()) continue;
+    if (kept_in_quarantine < lose_at) {
+      acceptor_.RequestRenewal(domain, id);
+    } else {
+      acceptor_.ReportLost(domain, id, ESTALE);
+    }
+  }
+}
+
+Status QueueCalls::CheckRoomForQueue(const Domain& domain) const {
+  const Limits& limits = env_.limits();
+  if (domain.queues.size() >= limits.queues_per_domain) {
+    return OverLimit(Describe(domain.key()), "queues", "queues_per_domain",
+                     limits.queues_per_domain, env_.node_name());
+  }
+  if (domain.quarantine.size() < limits.quarantine_per_domain) return {};
+  Error error = OverLimit(Describe(domain.key()), "SRQ numbers in quarantine",
+                          "quarantine_per_domain", limits.quarantine_per_domain, env_.node_name());
+  const ReceiveQp& oldest = domain.qps.all().begin()->second;
+  absl::StrAppend(&error.message, "; they wait for the end of receive QP ", oldest.qpn,
+                  oldest.sender ? StrCat(", which serves ", oldest.sender->node)
+                  : oldest.phase == ReceiveQp::kReleased ? ", which the device has yet to stop"
+                                                         : ", which a local client holds");
+  return error;
+}
+
+void QueueCalls::Handle(const ClientCall& call, const v1::PublishQueueRequest& request) {
+  const Result<QueueKey> key = PublishQueue(call, request);
+  if (!key.ok()) return env_.Fail(call.id, key.error());
+  v1::PublishQueueReply reply;
+  *reply.mutable_key() = ToProto(*key);
+  env_.Reply(call.id, std::move(reply));
+}
+
+Result<QueueKey> QueueCalls::PublishQueue(const ClientCall& call,
+                                          const v1::PublishQueueRequest& request) {
+  Domain& domain = call.domain;
+  const QueueId id{request.incarnation()};
+  if (!domain.queues.OwnedBy(call.client).contains(id)) {
+    return Error{EINVAL, "this client has no such queue"};
+  }
+  if (request.data().size() > protocol::kMaxQueueDataBytes) {
+    return Error{EINVAL, StrCat("a queue's data has at most ", protocol::kMaxQueueDataBytes,
+                                " bytes, not ", request.data().size())};
+  }
+  const Queue& queue = domain.queues.at(id);
+  QueueKey key = FromProto(request.key());
+  if (queue.published()) {
+    // A repeat of the call that published it gets the same answer.
+    const QueueKey held = FromProto(queue.entry.key());
+    const bool same_rank =
+        request.assign_rank() ? held.rank >= protocol::kFirstAssignedRank : held.rank == key.rank;
+    if (same_rank && held.index == key.index && queue.entry.data() == request.data()) return held;
+    return Error{EINVAL, StrCat("this queue is already published, as ", Describe(held))};
+  }
+  if (request.assign_rank()) {
+    XRCM_ASSIGN_OR_RETURN(key, domain.AssignRank(key.index));
+  } else if (domain.queues.by_key().contains(key)) {
+    return Error{EEXIST, StrCat(Describe(key), " is already published in ", Describe(domain.key()),
+                                " on ", env_.node_name())};
+  }
+  domain.queues.Publish(id, key, request.data());
+  publisher_.AnnouncePublished(domain, queue.entry);
+  return key;
+}
+
+void QueueCalls::Handle(const ClientCall& call, const v1::WithdrawQueueRequest& request) {
+  const QueueId id{request.incarnation()};
+  if (call.domain.queues.OwnedBy(call.client).contains(id)) WithdrawQueue(call.domain, id);
+  env_.Reply(call.id, v1::WithdrawQueueReply());
+}
+
+void QueueCalls::WithdrawQueuesOf(Domain& domain, ClientId client) {
+  const std::set<QueueId> owned = domain.queues.OwnedBy(client);
+  for (QueueId id : owned) WithdrawQueue(domain, id);
+}
+
+void QueueCalls::WithdrawQueue(Domain& domain, QueueId id) {
+  const Queue queue = domain.WithdrawQueue(id);
+  if (queue.published()) publisher_.AnnounceWithdrawn(domain, queue.entry);
+}
+
+}  // namespace xrcm::daemon

@@ -1,0 +1,56 @@
+// Ends clients and domains, and with them all that they hold in the other handlers. Node owns it.
+// Loop thread only.
+#ifndef DAEMON_CORE_HANDLERS_TEARDOWN_H_
+#define DAEMON_CORE_HANDLERS_TEARDOWN_H_
+
+#include <functional>
+#include <string>
+
+#include "daemon/core/handlers/acceptor.h"
+#include "daemon/core/handlers/connector.h"
+#include "daemon/core/handlers/qp_lifecycle.h"
+#include "daemon/core/handlers/queue_calls.h"
+#include "daemon/core/handlers/resolver.h"
+
+namespace xrcm::daemon {
+
+class Teardown {
+ public:
+  Teardown(Environment& env, DomainTable& domains, QpLifecycle& qp_lifecycle, Acceptor& acceptor,
+           QueuePublisher& publisher, QueueSubscriber& subscriber, QueueCalls& queue_calls,
+           Resolver& resolver, Connector& connector)
+      : env_(env),
+        domains_(domains),
+        qp_lifecycle_(qp_lifecycle),
+        acceptor_(acceptor),
+        publisher_(publisher),
+        subscriber_(subscriber),
+        queue_calls_(queue_calls),
+        resolver_(resolver),
+        connector_(connector) {}
+
+  // The domain ends too if this was its last client. `how` completes "its last client ..." in the
+  // log. `done` runs once the QPs that this released have stopped.
+  void EndClient(Domain& domain, ClientId client, const char* how, std::function<void()> done = {});
+  // Any clients' streams end with `reason`. `done` runs once the device has closed the domain.
+  void EndDomain(Domain& domain, const std::string& reason, std::function<void()> done = {});
+
+ private:
+  // Ends all of a client but its queues and its registrations.
+  void RemoveClient(Domain& domain, ClientId client, const Status& stream_outcome);
+  void LogTotals(const Domain& domain, const std::string& headline);
+
+  Environment& env_;
+  DomainTable& domains_;
+  QpLifecycle& qp_lifecycle_;
+  Acceptor& acceptor_;
+  QueuePublisher& publisher_;
+  QueueSubscriber& subscriber_;
+  QueueCalls& queue_calls_;
+  Resolver& resolver_;
+  Connector& connector_;
+};
+
+}  // namespace xrcm::daemon
+
+#endif  // DAEMON_CORE_HANDLERS_TEARDOWN_H_
