@@ -1,28 +1,18 @@
 load("//tools/bazel:install.bzl", "installed")
-load("//tools/bazel:unity.bzl", "cc_unity_library")
+load(":layer.bzl", "provider_library")
 
 config_setting(
     name = "optimised",
     values = {"compilation_mode": "opt"},
+    visibility = [":__subpackages__"],
 )
 
-# A small message passes through a dozen short functions, which -O3 merges.
-cc_unity_library(
-    name = "provider",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    copts = [
-        "-fno-plt",
-        "-fvisibility=hidden",
-    ] + select({
-        ":optimised": ["-O3"],
-        "//conditions:default": [],
-    }),
+provider_library(
+    name = "entry",
+    srcs = ["entry.cc"],
     deps = [
-        "//client:xrcm",
-        "@fabric",
+        "//provider/api",
+        "//provider/rail:xrc",
     ],
     alwayslink = True,
 )
@@ -40,7 +30,7 @@ cc_binary(
     linkshared = True,
     deps = [
         "exports.lds",
-        ":provider",
+        ":entry",
     ],
 )
 

@@ -28,6 +28,11 @@ extern "C" void* ibv_reg_mr_iova2(void* pd, void* start, size_t size, uint64_t i
   return next(pd, start, size, iova, access);
 }
 
+// Which of the two a call of the ibv_reg_mr macro reaches depends on the optimiser.
+extern "C" void* ibv_reg_mr(void* pd, void* start, size_t size, int access) {
+  return ibv_reg_mr_iova2(pd, start, size, reinterpret_cast<uintptr_t>(start), access);
+}
+
 extern "C" int ibv_dereg_mr(void* mr) {
   static const auto next = reinterpret_cast<decltype(&ibv_dereg_mr)>(dlsym(RTLD_NEXT, __func__));
   ++registrations_ended;
@@ -48,7 +53,7 @@ class Registration : public Pair {
  protected:
   void SetUp() override {
     const long watch = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
-    if (watch < 0) GTEST_SKIP() << "without userfaultfd, no registration is kept";
+    ASSERT_GE(watch, 0) << "these tests need the userfaultfd system call: " << strerror(errno);
     close(static_cast<int>(watch));
     Pair::SetUp();
     Transfer();

@@ -67,12 +67,22 @@ def receive(sender, receivers, size, count):
 
 
 @pytest.mark.asan
-@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*"])
+@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*:Process.*"])
 def test_the_man_pages_hold(start_cluster, suites):
     cluster = start_cluster(1, no_memlock_limit=True)
     run = cluster.run("n0", "provider_test", "--gtest_brief=1", f"--gtest_filter={suites}",
                       timeout=600)
     assert int(re.search(r"PASSED +\] (\d+) tests", run.stdout)[1]) >= 20
+    cluster.wait_until_empty()
+
+
+@pytest.mark.parametrize("case", [
+    "HasTwoIdleProviderThreadsForSeventyEndpoints",
+])
+def test_the_host_process(start_cluster, case):
+    cluster = start_cluster(1, no_memlock_limit=True)
+    run = cluster.run("n0", "provider_test", f"--gtest_filter=Process.{case}")
+    assert "PASSED  ] 1 test" in run.stdout
     cluster.wait_until_empty()
 
 

@@ -1,0 +1,49 @@
+// An address vector. FI_AV_MAP and FI_AV_TABLE are the same table, and inserting asks nothing of
+// the daemon or the device. Its entry points take the domain's lock; the look-ups need it held.
+
+#ifndef PROVIDER_API_ADDRESS_VECTOR_H_
+#define PROVIDER_API_ADDRESS_VECTOR_H_
+
+#include <set>
+#include <unordered_map>
+#include <vector>
+
+#include "provider/api/domain.h"
+#include "provider/common/address.h"
+
+namespace xrcm::ofi {
+
+class AddressVector : public fid_av, public Parent {
+ public:
+  using Fid = fid_av;
+
+  static int Open(fid_domain* domain, fi_av_attr* attr, fid_av** out, void* context);
+
+  const Domain* domain() const { return domain_.get(); }
+
+  // Null if that entry is not in use.
+  const Address* Find(fi_addr_t index) const {
+    return index < table_.size() && table_[index].id != 0 ? &table_[index] : nullptr;
+  }
+  // FI_ADDR_NOTAVAIL if no entry has that Address::id.
+  fi_addr_t IndexOf(uint64_t id) const;
+
+ private:
+  AddressVector(Domain* domain, void* context);
+
+  static int Insert(fid_av* av, const void* addresses, size_t count, fi_addr_t* indices,
+                    uint64_t flags, void* context);
+  static int Remove(fid_av* av, fi_addr_t* indices, size_t count, uint64_t flags);
+  static int Lookup(fid_av* av, fi_addr_t index, void* address, size_t* size);
+
+  fi_addr_t Add(const Address& address);
+
+  const Use<Domain> domain_;
+  std::vector<Address> table_;
+  std::set<fi_addr_t> unused_;
+  std::unordered_map<uint64_t, fi_addr_t> index_of_;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_ADDRESS_VECTOR_H_

@@ -1,0 +1,176 @@
+#include "provider/api/completion_queue.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+
+#include "provider/api/wait.h"
+
+namespace xrcm::ofi {
+namespace {
+
+// Each format is a prefix of the next.
+size_t EntrySize(fi_cq_format format) {
+  switch (format) {
+    case FI_CQ_FORMAT_MSG:
+      return sizeof(fi_cq_msg_entry);
+    case FI_CQ_FORMAT_DATA:
+      return sizeof(fi_cq_data_entry);
+    case FI_CQ_FORMAT_TAGGED:
+      return sizeof(fi_cq_tagged_entry);
+    default:
+      return sizeof(fi_cq_entry);
+  }
+}
+
+// From API version 1.20, the source address follows the fields that older headers declare.
+constexpr size_t kErrorSourceOffset = offsetof(fi_cq_err_entry, err_data_size) + sizeof(size_t);
+
+const char* DescribeFailure(fid_cq*, int code, const void* data, char* buffer, size_t size) {
+  const auto* sentence = static_cast<const char*>(data);
+  if (sentence == nullptr || *sentence == '\0') sentence = fi_strerror(code);
+  if (buffer == nullptr || size == 0) return sentence;
+  std::snprintf(buffer, size, "%s", sentence);
+  return buffer;
+}
+
+}  // namespace
+
+int CompletionQueue::Open(fid_domain* domain, fi_cq_attr* attr, fid_cq** out, void* context) {
+  if (attr == nullptr || attr->format > FI_CQ_FORMAT_TAGGED) return -FI_EINVAL;
+  if ((attr->flags & ~FI_AFFINITY) != 0) return -FI_EBADFLAGS;
+  if (!IsOffered(attr->wait_obj)) return -FI_ENOSYS;
+  // The smallest, so that it fits whatever the caller reads into.
+  if (attr->format == FI_CQ_FORMAT_UNSPEC) attr->format = FI_CQ_FORMAT_CONTEXT;
+  return Guarded([&] {
+    *out = new CompletionQueue(static_cast<Domain*>(domain), *attr, context);
+    return 0;
+  });
+}
+
+CompletionQueue::CompletionQueue(Domain* domain, const fi_cq_attr& attr, void* context)
+    : domain_(domain),
+      entry_size_(EntrySize(attr.format)),
+      waitable_(attr.wait_obj != FI_WAIT_NONE) {
+  static fi_ops_cq operations = {
+      .size = sizeof(fi_ops_cq),
+      .read = [](fid_cq* cq, void* buffer,
+                 size_t count) { return Read(cq, buffer, count, nullptr); },
+      .readfrom = Read,
+      .readerr = ReadError,
+      .sread =
+          [](fid_cq* cq, void* buffer, size_t count, const void* condition, int timeout_ms) {
+            return WaitAndRead(cq, buffer, count, nullptr, condition, timeout_ms);
+          },
+      .sreadfrom = WaitAndRead,
+      .signal = Signal,
+      .strerror = DescribeFailure,
+  };
+  fid = {FI_CLASS_CQ, context, &closing_ops<CompletionQueue>};
+  ops = &operations;
+}
+
+void CompletionQueue::Push(const fi_cq_tagged_entry& fields, fi_addr_t source,
+                           const Failure& failure) {
+  // The two lists must stay in step even if memory runs out.
+  entries_.push_back({fields, source, true});
+  try {
+    failures_.push_back(failure);
+  } catch (...) {
+    entries_.pop_back();
+    throw;
+  }
+}
+
+ssize_t CompletionQueue::Take(char* buffer, size_t count, fi_addr_t* sources) {
+  if (entries_[taken_].failed) return -FI_EAVAIL;
+  size_t copied = 0;
+  for (; copied < count && taken_ < entries_.size() && !entries_[taken_].failed; ++copied) {
+    const Entry& entry = entries_[taken_++];
+    std::memcpy(buffer + copied * entry_size_, &entry.fields, entry_size_);
+    if (sources != nullptr) sources[copied] = entry.source;
+  }
+  DropTaken();
+  return static_cast<ssize_t>(copied);
+}
+
+void CompletionQueue::DropTaken() {
+  if (taken_ * 2 < entries_.size()) return;
+  entries_.erase(entries_.begin(), entries_.begin() + static_cast<ptrdiff_t>(taken_));
+  taken_ = 0;
+}
+
+ssize_t CompletionQueue::Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources) {
+  auto& self = *static_cast<CompletionQueue*>(cq);
+  if (self.domain_->inherited()) return -ECHILD;
+  std::unique_lock lock(*self.domain_);
+  const int failure = self.domain_->Progress();
+  const ssize_t result =
+      self.entries_.empty() ? -FI_EAGAIN : self.Take(static_cast<char*>(buffer), count, sources);
+  lock.unlock();
+  if (result != -FI_EAGAIN) return result;
+  self.domain_->YieldIfContended();
+  return failure != 0 ? failure : result;
+}
+
+// The man page lets a provider ignore the condition.
+ssize_t CompletionQueue::WaitAndRead(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources,
+                                     const void*, int timeout_ms) {
+  auto& self = *static_cast<CompletionQueue*>(cq);
+  if (!self.waitable_) return -FI_EINVAL;
+  const uint64_t signals = self.signals_;
+  ssize_t result = 0;
+  WaitUntil(timeout_ms, [&] {
+    result = Read(cq, buffer, count, sources);
+    if (result != -FI_EAGAIN) return true;
+    return self.signal_unheard_.exchange(false) || self.signals_ != signals;
+  });
+  return result;
+}
+
+// Wakes every waiter, or else the next one, so that a signal cannot race with the start of a wait.
+int CompletionQueue::Signal(fid_cq* cq) {
+  auto& self = *static_cast<CompletionQueue*>(cq);
+  if (!self.waitable_) return -FI_EINVAL;
+  self.signal_unheard_ = true;
+  ++self.signals_;
+  return 0;
+}
+
+ssize_t CompletionQueue::ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t) {
+  auto& self = *static_cast<CompletionQueue*>(cq);
+  if (self.domain_->inherited()) return -ECHILD;
+  const std::lock_guard lock(*self.domain_);
+  if (self.failures_.empty()) return -FI_EAGAIN;
+  const auto unread = self.entries_.begin() + static_cast<ptrdiff_t>(self.taken_);
+  const auto entry = std::find_if(unread, self.entries_.end(), std::mem_fn(&Entry::failed));
+  Failure& failure = self.failures_.front();
+
+  std::memcpy(out, &entry->fields, sizeof(entry->fields));
+  out->olen = failure.overflow;
+  out->err = out->prov_errno = failure.code;
+  self.last_message_ = std::move(failure.message);
+  if (self.last_message_.size() >= kMaxErrorData) self.last_message_.resize(kMaxErrorData - 1);
+  if (out->err_data_size == 0 || out->err_data == nullptr) {
+    out->err_data = self.last_message_.data();
+    // With a size here, a caller that reuses the entry would seem to offer this buffer as its own.
+    out->err_data_size = 0;
+  } else {
+    out->err_data_size = std::min(out->err_data_size, self.last_message_.size() + 1);
+    std::snprintf(static_cast<char*>(out->err_data), out->err_data_size, "%s",
+                  self.last_message_.c_str());
+  }
+  if (self.domain_->api_version() >= FI_VERSION(1, 20)) {
+    std::memcpy(reinterpret_cast<char*>(out) + kErrorSourceOffset, &entry->source,
+                sizeof(entry->source));
+  }
+
+  self.failures_.pop_front();
+  std::move_backward(unread, entry, entry + 1);
+  ++self.taken_;
+  self.DropTaken();
+  return 1;
+}
+
+}  // namespace xrcm::ofi

@@ -1,0 +1,66 @@
+// A completion queue, which grows as needed and keeps errors in order with the other entries. Its
+// entry points take the domain's lock and make progress; Push needs the lock held.
+
+#ifndef PROVIDER_API_COMPLETION_QUEUE_H_
+#define PROVIDER_API_COMPLETION_QUEUE_H_
+
+#include <atomic>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "provider/api/domain.h"
+#include "provider/common/failure.h"
+
+namespace xrcm::ofi {
+
+class CompletionQueue : public fid_cq, public Parent {
+ public:
+  using Fid = fid_cq;
+
+  static constexpr size_t kMaxErrorData = 512;
+
+  static int Open(fid_domain* domain, fi_cq_attr* attr, fid_cq** out, void* context);
+
+  const Domain* domain() const { return domain_.get(); }
+
+  void Push(const fi_cq_tagged_entry& fields, fi_addr_t source) {
+    entries_.push_back({fields, source, false});
+  }
+  void Push(const fi_cq_tagged_entry& fields, fi_addr_t source, const Failure& failure);
+
+ private:
+  struct Entry {
+    fi_cq_tagged_entry fields;
+    fi_addr_t source;
+    bool failed;
+  };
+
+  CompletionQueue(Domain* domain, const fi_cq_attr& attr, void* context);
+
+  static ssize_t Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources);
+  static ssize_t WaitAndRead(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources,
+                             const void* condition, int timeout_ms);
+  static ssize_t ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t flags);
+  static int Signal(fid_cq* cq);
+
+  // There must be an unread entry. Out of line, to keep an empty read short.
+  [[gnu::noinline]] ssize_t Take(char* buffer, size_t count, fi_addr_t* sources);
+  // Erases the entries that have been read, once they are half of all. So `entries_` is empty
+  // whenever none is unread.
+  void DropTaken();
+
+  const Use<Domain> domain_;
+  const size_t entry_size_;
+  const bool waitable_;
+  std::vector<Entry> entries_;
+  size_t taken_ = 0;              // Entries at the front that have been read.
+  std::deque<Failure> failures_;  // One for each failed entry.
+  std::string last_message_;      // Lent out as err_data.
+  std::atomic<uint64_t> signals_ = 0;
+  std::atomic<bool> signal_unheard_ = false;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_COMPLETION_QUEUE_H_

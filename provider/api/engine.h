@@ -1,0 +1,59 @@
+// What an endpoint gains when it is enabled: a rail, the protocol over it, and a place on the
+// progress thread. The Endpoint owns it. It is created and destroyed without the domain's lock, and
+// used under it.
+
+#ifndef PROVIDER_API_ENGINE_H_
+#define PROVIDER_API_ENGINE_H_
+
+#include <memory>
+
+#include "provider/api/domain.h"
+#include "provider/api/progress_thread.h"
+#include "provider/protocol/messenger.h"
+
+namespace xrcm::ofi {
+
+class Engine final : private ProgressThread::Task {
+ public:
+  struct Setup {
+    Domain& domain;
+    CompletionSink& sent;
+    CompletionSink& received;
+    size_t backlog_limit;
+  };
+
+  // It may wait for the daemon.
+  static Failure Open(const Setup& setup, std::unique_ptr<Engine>& out);
+  // Waits, up to the timeout, for what was sent to arrive. The domain must no longer list it.
+  ~Engine();
+
+  const Address& address() const { return rail_->address(); }
+
+  // These return 0 or a negative errno. Messenger explains their arguments.
+  int Send(const Address& destination, const Operation& operation);
+  int Receive(const Address* source, const Operation& operation, size_t min_room);
+  int Cancel(const void* context);
+  int Progress();
+
+ private:
+  Engine(const Setup& setup, std::unique_ptr<Rail> rail);
+
+  ProgressThread::NextStep Step() override;
+  // Every call of the messenger goes through this.
+  template <typename Call>
+  int CallMessenger(const Call& call);
+  void FlushSends();
+
+  Domain& domain_;
+  const std::unique_ptr<Rail> rail_;
+  Messenger messenger_;
+  ProgressThread* thread_ = nullptr;  // Once it has this task.
+  // The thread has no step planned for this task, and must be woken if work is left over.
+  bool must_wake_thread_ = true;
+  bool closing_ = false;
+  bool out_of_memory_ = false;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_ENGINE_H_

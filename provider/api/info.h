@@ -1,0 +1,30 @@
+// fi_getinfo: what the provider offers, and whether that is enough for a caller. Any thread.
+
+#ifndef PROVIDER_API_INFO_H_
+#define PROVIDER_API_INFO_H_
+
+#include <rdma/fabric.h>
+
+namespace xrcm::ofi {
+
+// Sends that may wait for one peer, unless the caller asks for more.
+inline constexpr size_t kDefaultBacklog = 1024;
+
+inline constexpr uint64_t kSendLevels =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+// What may be an endpoint's default flags.
+inline constexpr uint64_t kSendOpFlags = FI_COMPLETION | FI_INJECT | kSendLevels;
+inline constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
+
+int GetInfo(uint32_t version, const char* node, const char* service, uint64_t flags,
+            const fi_info* hints, fi_info** out);
+
+// Logs the reason for a no.
+bool CanSatisfy(uint32_t version, const fi_info& wanted);
+
+// The capabilities that a request for `wanted` turns on.
+uint64_t GrantedCaps(uint64_t wanted);
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_INFO_H_

@@ -1,0 +1,138 @@
+#include "provider/api/progress_thread.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <span>
+
+#include "provider/common/process.h"
+
+namespace xrcm::ofi {
+namespace {
+
+constexpr std::chrono::milliseconds kSoon(1);
+
+// False, with errno set, if it fails.
+bool WatchDescriptor(const Fd& epoll, int fd) {
+  epoll_event event = {.events = EPOLLIN, .data = {.fd = fd}};
+  return epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
+}  // namespace
+
+ProgressThread& ProgressThread::Get() { return InstanceForProcess<ProgressThread>(); }
+
+Failure ProgressThread::Add(Task& task, int event_fd) {
+  const std::lock_guard lifecycle(lifecycle_mutex_);
+  const bool first = tasks_.empty();
+  if (first) {
+    if (Failure failure = Start()) return failure;
+  }
+  std::unique_lock lock(mutex_);
+  if (!WatchDescriptor(epoll_, event_fd)) {
+    const int code = errno;
+    lock.unlock();
+    if (first) Stop();
+    return FromErrno(code, "cannot watch an endpoint's events");
+  }
+  task.event_fd_ = event_fd;
+  tasks_.PushBack(&task);
+  return {};
+}
+
+void ProgressThread::Remove(Task& task) {
+  const std::lock_guard lifecycle(lifecycle_mutex_);
+  {
+    std::unique_lock lock(mutex_);
+    task.leaving_ = true;
+    step_ended_.wait(lock, [&] { return stepping_ != &task; });
+    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, task.event_fd_, nullptr);
+    tasks_.Remove(&task);
+  }
+  if (tasks_.empty()) Stop();
+}
+
+void ProgressThread::Wake(Task& task) {
+  task.woken_ = true;
+  eventfd_write(wake_.get(), 1);
+}
+
+Failure ProgressThread::Start() {
+  epoll_.Reset(epoll_create1(EPOLL_CLOEXEC));
+  if (epoll_) wake_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  int code = wake_ && WatchDescriptor(epoll_, wake_.get()) ? 0 : errno;
+  stopping_ = false;
+  const auto run = [](void* self) -> void* {
+    static_cast<ProgressThread*>(self)->Run();
+    return nullptr;
+  };
+  if (code == 0) code = StartThread("xrcm-fi", run, this, thread_);
+  if (code == 0) return {};
+  wake_.Reset();
+  epoll_.Reset();
+  return FromErrno(code, "cannot start the progress thread");
+}
+
+void ProgressThread::Stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  eventfd_write(wake_.get(), 1);
+  pthread_join(thread_, nullptr);
+  wake_.Reset();
+  epoll_.Reset();
+}
+
+void ProgressThread::Run() {
+  for (Clock::time_point next = Clock::time_point::max();;) {
+    int timeout_ms = -1;
+    if (next != Clock::time_point::max()) timeout_ms = next > Clock::now() ? kSoon.count() : 0;
+    epoll_event events[64];
+    const int count = epoll_wait(epoll_.get(), events, std::size(events), timeout_ms);
+
+    std::unique_lock lock(mutex_);
+    if (stopping_) return;
+    for (const epoll_event& event : std::span(events, std::max(count, 0))) {
+      // An event names a descriptor rather than a task, which may have been removed meanwhile.
+      const int fd = event.data.fd;
+      if (eventfd_t wakes = 0; fd == wake_.get()) {
+        eventfd_read(fd, &wakes);
+      } else if (Task* task = tasks_.Find([=](const Task& each) { return each.event_fd_ == fd; })) {
+        task->due_ = Clock::time_point::min();
+      }
+    }
+    next = RunDueSteps(lock);
+  }
+}
+
+ProgressThread::Clock::time_point ProgressThread::RunDueSteps(std::unique_lock<std::mutex>& lock) {
+  const Clock::time_point now = Clock::now();
+  Clock::time_point earliest = Clock::time_point::max();
+  for (Task* task = tasks_.front(); task != nullptr; task = task->link_.next) {
+    if (task->leaving_) continue;
+    // Not at once: the application has only just left the provider, and will most likely be back to
+    // do the work itself.
+    if (task->woken_.exchange(false)) task->due_ = std::min(task->due_, now + kSoon);
+    if (task->due_ <= now) {
+      stepping_ = task;
+      lock.unlock();
+      const NextStep next = task->Step();
+      lock.lock();
+      stepping_ = nullptr;
+      step_ended_.notify_all();
+
+      task->due_ = Clock::time_point::max();
+      if (next == NextStep::kAtOnce) task->due_ = now;
+      if (next == NextStep::kSoon) task->due_ = now + kSoon;
+      if (next == NextStep::kNever) {
+        epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, task->event_fd_, nullptr);
+      }
+    }
+    earliest = std::min(earliest, task->due_);
+  }
+  return earliest;
+}
+
+}  // namespace xrcm::ofi

@@ -1,0 +1,87 @@
+#include "provider/api/provider.h"
+
+#include <atomic>
+#include <string>
+
+#include "provider/api/fabric.h"
+#include "provider/api/info.h"
+
+namespace xrcm::ofi {
+namespace {
+
+Settings current_settings;
+RailDriver rail_driver;
+
+void ReadSettings() {
+  const auto read_size = [](const char* name, size_t* value, const char* help) {
+    fi_param_define(&provider, name, FI_PARAM_SIZE_T, "%s (default: %zu)", help, *value);
+    fi_param_get(&provider, name, value);
+  };
+  read_size("rx_buffers", &current_settings.receive_buffers,
+            "Receive buffers of 16 KiB that an endpoint shares among all its peers, 16 to 16384");
+  read_size("mr_cache_count", &current_settings.cached_registrations,
+            "Registrations of large buffers that an endpoint keeps; 0 turns the cache off");
+  read_size("mr_cache_bytes", &current_settings.cached_bytes,
+            "Bytes that the registrations which an endpoint keeps may pin");
+  read_size("timeout_ms", &current_settings.timeout_ms,
+            "How long to try to reach a peer, 1 to 600000");
+
+  int yield = 0;
+  fi_param_define(&provider, "yield", FI_PARAM_BOOL,
+                  "Yield the CPU after each empty poll, for more ranks than cores (default: no)");
+  fi_param_get(&provider, "yield", &yield);
+  current_settings.yield = yield != 0;
+}
+
+Failure CheckRange(const char* variable, size_t value, size_t least, size_t most) {
+  if (least <= value && value <= most) return {};
+  return {FI_EINVAL, std::string(variable) + " is " + std::to_string(value) + "; set it to " +
+                         std::to_string(least) + " to " + std::to_string(most)};
+}
+
+Failure CheckSettings() {
+  Failure failure = CheckRange("FI_XRCM_RX_BUFFERS", current_settings.receive_buffers, 16, 16384);
+  if (!failure) failure = CheckRange("FI_XRCM_TIMEOUT_MS", current_settings.timeout_ms, 1, 600000);
+  return failure;
+}
+
+RailOptions RailOptionsFromSettings() {
+  return {current_settings.receive_buffers, std::chrono::milliseconds(current_settings.timeout_ms)};
+}
+
+}  // namespace
+
+fi_provider* InitProvider(RailDriver driver) {
+  rail_driver = driver;
+  provider.version = FI_VERSION(0, 2);
+  // libfabric hides a provider from callers that ask for a later version than this. Its binary
+  // interface only grows, so this is the newest release tested, not that of the headers.
+  provider.fi_version = FI_VERSION(2, 6);
+  provider.getinfo = GetInfo;
+  provider.fabric = Fabric::Open;
+  provider.cleanup = [] {};
+  ReadSettings();
+  return &provider;
+}
+
+const Settings& settings() { return current_settings; }
+
+// MPIs call fi_getinfo several times, so a yes is remembered.
+bool IsRailAvailable() {
+  static constinit std::atomic<bool> available = false;
+  if (available) return true;
+  Failure failure = CheckSettings();
+  if (!failure) failure = rail_driver.probe(RailOptionsFromSettings());
+  if (failure) {
+    FI_WARN(&provider, FI_LOG_CORE, "stepping aside: %s\n", failure.message.c_str());
+    return false;
+  }
+  return available = true;
+}
+
+Failure OpenRail(std::unique_ptr<Rail>& out) {
+  if (Failure failure = CheckSettings()) return failure;
+  return rail_driver.open(RailOptionsFromSettings(), out);
+}
+
+}  // namespace xrcm::ofi

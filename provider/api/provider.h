@@ -1,0 +1,35 @@
+// The provider's start-up, its settings, and the way to its rails. Any thread.
+
+#ifndef PROVIDER_API_PROVIDER_H_
+#define PROVIDER_API_PROVIDER_H_
+
+#include <cstddef>
+#include <memory>
+
+#include "provider/common/log.h"
+#include "provider/rail/rail.h"
+
+namespace xrcm::ofi {
+
+// From the FI_XRCM_* variables; `fi_info -g xrcm` describes them.
+struct Settings {
+  size_t receive_buffers = 256;
+  size_t cached_registrations = 256;
+  size_t cached_bytes = size_t{1} << 30;
+  size_t timeout_ms = 300'000;
+  bool yield = false;
+};
+
+// Reads the settings, and gives the record that libfabric wants. It comes before all else.
+fi_provider* InitProvider(RailDriver driver);
+
+const Settings& settings();
+
+// Whether this process could open a rail. If not, it logs why.
+bool IsRailAvailable();
+// It may wait for the daemon.
+Failure OpenRail(std::unique_ptr<Rail>& out);
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_PROVIDER_H_

@@ -1,0 +1,41 @@
+// Reports the completions of one direction of an endpoint to the queue and the counter that are
+// bound to it. The Endpoint owns it. Used under the domain's lock.
+
+#ifndef PROVIDER_API_REPORTER_H_
+#define PROVIDER_API_REPORTER_H_
+
+#include "provider/api/address_vector.h"
+#include "provider/api/completion_queue.h"
+#include "provider/api/counter.h"
+#include "provider/protocol/completion_sink.h"
+
+namespace xrcm::ofi {
+
+struct Reporter final : CompletionSink {
+  void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
+                      bool wanted) override {
+    if (wanted || failure) ReportNotice(entry, source_id, failure);
+    if (counter && !closing) counter->Count(!failure);
+  }
+
+  void ReportNotice(const fi_cq_tagged_entry& entry, uint64_t source_id,
+                    const Failure& failure) override {
+    if (closing) return;
+    const fi_addr_t source = sources != nullptr ? sources->IndexOf(source_id) : FI_ADDR_NOTAVAIL;
+    if (failure) [[unlikely]] {
+      queue->Push(entry, source, failure);
+    } else {
+      queue->Push(entry, source);
+    }
+  }
+
+  Use<CompletionQueue> queue;
+  Use<Counter> counter;
+  const AddressVector* sources = nullptr;  // Only for receives, with FI_SOURCE.
+  bool selective = false;
+  bool closing = false;  // The application wants to hear no more.
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_REPORTER_H_

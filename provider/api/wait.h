@@ -1,0 +1,41 @@
+// How the blocking calls wait. Progress is manual, so they poll: eagerly at first, then between
+// naps, so that a long wait costs little CPU. Any thread.
+
+#ifndef PROVIDER_API_WAIT_H_
+#define PROVIDER_API_WAIT_H_
+
+#include <rdma/fi_eq.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace xrcm::ofi {
+
+// There is no descriptor or condition variable to hand out.
+inline bool IsOffered(fi_wait_obj wait) {
+  return wait == FI_WAIT_NONE || wait == FI_WAIT_UNSPEC || wait == FI_WAIT_YIELD;
+}
+
+// False if the time runs out first. A negative timeout never does.
+template <typename Condition>
+bool WaitUntil(int timeout_ms, const Condition& done) {
+  using Clock = std::chrono::steady_clock;
+  constexpr Clock::duration kEagerFor = std::chrono::milliseconds(1);
+  constexpr Clock::duration kLongestNap = std::chrono::milliseconds(1);
+  const Clock::time_point start = Clock::now();
+  while (!done()) {
+    const Clock::duration waited = Clock::now() - start;
+    if (timeout_ms >= 0 && waited >= std::chrono::milliseconds(timeout_ms)) return false;
+    if (waited < kEagerFor) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min(waited / 16, kLongestNap));
+    }
+  }
+  return true;
+}
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_API_WAIT_H_

@@ -1,0 +1,128 @@
+// An endpoint's link with one peer. It numbers packets, connects on first use, posts again what a
+// rail did not deliver, moves to another rail when one fails, and decides when the peer cannot be
+// reached. The ChannelTable owns it. Used under the domain's lock.
+//
+// A channel has requests in flight on only one rail at a time. A packet can therefore arrive only
+// after each earlier one has arrived or has been given up, which ReorderBuffer relies on.
+
+#ifndef PROVIDER_CHANNEL_CHANNEL_H_
+#define PROVIDER_CHANNEL_CHANNEL_H_
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "provider/channel/backlog.h"
+#include "provider/channel/reorder_buffer.h"
+#include "provider/channel/request.h"
+
+namespace xrcm::ofi {
+
+using TimePoint = std::chrono::steady_clock::time_point;
+
+struct ChannelOptions {
+  // At least one. They all have the endpoint's address, and accept the same memory keys.
+  std::vector<Rail*> rails;
+  std::function<TimePoint()> clock;
+  std::chrono::milliseconds timeout{0};  // How long a peer may stay out of reach.
+};
+
+struct ChannelContext;
+
+class Channel {
+ public:
+  Channel(ChannelContext& context, uint64_t peer_id);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  virtual ~Channel() = default;
+
+  // For the protocol.
+
+  // It has only its id until SetAddress, and nothing can be submitted until then.
+  const Address& address() const { return address_; }
+  void SetAddress(const Address& address) { address_ = address; }
+  // Once the peer is gone, it stays so, and `failure` says why.
+  bool gone() const { return gone_; }
+  const Failure& failure() const { return failure_; }
+  size_t waiting_messages() const { return backlog_.messages(); }
+
+  // Any failure comes later, through the request's OnEnded.
+  void Submit(PacketRequest& packet);
+  void Submit(ReadRequest& read);
+
+  // For the table.
+
+  ReorderBuffer& arrivals() { return arrivals_; }
+
+  void OnDelivered(Request& request);
+  void OnUndelivered(Request& request, Verdict verdict, const char* detail);
+  void MarkGone(int code = FI_EHOSTUNREACH, const std::string& reason = kPeerEnded);
+  void CheckWhetherGone();
+  // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
+  bool CancelMessage(const void* context);
+
+  // Whether the channel has failed, and every request that was in flight has come back.
+  bool has_failure_to_report() const { return failure_unreported_ && in_flight_ == 0; }
+  // Ends the backlog with the failure, and returns it. Unless the peer is gone, the next request
+  // starts a new attempt to reach it.
+  Failure FailBacklog();
+  // Connects if need be, and posts as much as the rail takes.
+  void PostBacklog();
+  // Takes the channel off the waiting list if it has nothing more to do.
+  void StopWaitingIfIdle();
+
+  Link<Channel> waiting_link;
+
+ private:
+  template <typename T>
+  void PostOrQueue(T& request);
+  RailStatus Post(PacketRequest& packet);
+  RailStatus Post(ReadRequest& read);
+  RailStatus ConnectAndPost();
+  void EndRequest(Request& request, const Failure& failure);
+
+  void StartWaiting();
+  void Disconnect();
+  void MoveToNextRail();
+  void HandleRefusal(RailStatus status);
+  // Starts the timeout, unless it is running. True once it has run out.
+  bool NoteTrouble();
+  void MarkFailed(int code, const std::string& reason);
+
+  ChannelContext& context_;
+  Address address_;
+  ReorderBuffer arrivals_;
+
+  Rail* rail_;
+  Route route_;
+  uint32_t last_sequence_ = 0;
+  uint32_t in_flight_ = 0;
+  Backlog backlog_;
+
+  bool connected_ = false;
+  bool waiting_ = false;      // It is on the waiting list, and new requests join the backlog.
+  bool rail_failed_ = false;  // It moves to the next rail once nothing is in flight.
+  // It has left a rail, and connects on the next even with nothing to post, because only a
+  // connected route reports the peer's death.
+  bool reconnecting_ = false;
+  bool failure_unreported_ = false;
+  bool gone_ = false;
+  Failure failure_;
+  std::optional<TimePoint> troubled_since_;  // Cleared by each delivery.
+  std::optional<TimePoint> paused_until_;
+};
+
+// What the channels of one endpoint share.
+struct ChannelContext {
+  const ChannelOptions options;
+  const uint64_t own_id;
+  // The channels that have a backlog, or a failure to report.
+  List<Channel, &Channel::waiting_link> waiting;
+  size_t requests_delaying_close = 0;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_CHANNEL_CHANNEL_H_

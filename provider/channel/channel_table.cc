@@ -1,0 +1,151 @@
+#include "provider/channel/channel_table.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "provider/common/log.h"
+
+namespace xrcm::ofi {
+namespace {
+
+// In an all-to-all, every rank of the job can have a backlog.
+constexpr int kChannelsPerProgress = 64;
+
+Header HeaderOf(Bytes packet) {
+  Header header;
+  std::memcpy(&header, packet.data(), sizeof(header));
+  return header;
+}
+
+}  // namespace
+
+ChannelTable::ChannelTable(const ChannelOptions& options, Listener& listener)
+    : context_{options, options.rails.front()->address().id}, listener_(listener) {}
+
+Channel& ChannelTable::ChannelTo(const Address& address) {
+  Channel& channel = ChannelWithId(address.id);
+  if (!channel.address().valid()) [[unlikely]]
+    channel.SetAddress(address);
+  return channel;
+}
+
+Channel& ChannelTable::ChannelWithId(uint64_t id) {
+  if (latest_ == nullptr || latest_->address().id != id) latest_ = &FindOrCreateChannel(id);
+  return *latest_;
+}
+
+Channel& ChannelTable::FindOrCreateChannel(uint64_t id) {
+  if (const auto found = channels_.find(id); found != channels_.end()) return *found->second;
+  Channel& channel = *channels_.emplace(id, listener_.CreateChannel(context_, id)).first->second;
+  // A rail that has broken may still pass on packets that had arrived before.
+  if (broken_) channel.MarkGone(broken_.code, broken_.message);
+  return channel;
+}
+
+bool ChannelTable::CancelMessage(const void* context) {
+  Channel* channel = context_.waiting.front();
+  while (channel != nullptr && !channel->CancelMessage(context)) {
+    channel = channel->waiting_link.next;
+  }
+  return channel != nullptr;
+}
+
+bool ChannelTable::Progress() {
+  const std::vector<Rail*>& rails = context_.options.rails;
+  bool busy = rails.front()->Poll(*this);
+  for (auto rail = rails.begin() + 1; rail != rails.end(); ++rail) [[unlikely]] {
+    busy |= (*rail)->Poll(*this);
+  }
+  if (!busy && !holding_.empty()) [[unlikely]] {
+    SkipGaps();
+    busy = true;
+  }
+  if (!context_.waiting.empty()) ServeWaitingChannels(/*rails_are_empty=*/!busy);
+  return busy;
+}
+
+void ChannelTable::TakeEvents() {
+  for (Rail* const rail : context_.options.rails) rail->TakeEvents(*this);
+}
+
+void ChannelTable::ServeWaitingChannels(bool rails_are_empty) {
+  auto& waiting = context_.waiting;
+  Channel* const first = waiting.front();
+  Channel* channel = first;
+  for (int served = 0; channel != nullptr && served < kChannelsPerProgress; ++served) {
+    // A peer may have sent an ack just before it closed, so a failure waits for empty rails.
+    if (rails_are_empty && channel->has_failure_to_report()) {
+      listener_.OnPeerFailed(*channel, channel->FailBacklog());
+    }
+    channel->PostBacklog();
+    std::exchange(channel, channel->waiting_link.next)->StopWaitingIfIdle();
+  }
+  // The next call starts where this one stopped. If it served them all, the first goes last: the
+  // peers on one node share a QP, and the first in line would take all the room in it.
+  if (channel == nullptr && first == waiting.front()) channel = first->waiting_link.next;
+  while (channel != nullptr && waiting.front() != channel) waiting.PushBack(waiting.PopFront());
+}
+
+// What the rails report.
+
+void ChannelTable::OnPacket(Bytes packet) {
+  if (packet.size() < sizeof(Header)) [[unlikely]] {
+    FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a packet of %zu bytes\n", packet.size());
+    return;
+  }
+  const Header header = HeaderOf(packet);
+  Channel& channel = ChannelWithId(header.source);
+  ReorderBuffer& arrivals = channel.arrivals();
+  const int32_t distance = arrivals.DistanceTo(header.sequence);
+  if (distance != 1) [[unlikely]] {
+    if (distance <= 0) return;
+    // A single rail keeps the order, so there a gap never fills.
+    if (context_.options.rails.size() > 1) {
+      if (std::ranges::find(holding_, &channel) == holding_.end()) holding_.push_front(&channel);
+      return arrivals.Hold(header.sequence, packet);
+    }
+  }
+  arrivals.AdvanceTo(header.sequence);
+  listener_.OnPacket(channel, header, packet.subspan(sizeof(header)));
+  if (arrivals.holds_packets()) [[unlikely]]
+    ReleaseHeldPackets(channel, /*skip_gaps=*/false);
+}
+
+// The rails are empty. What is missing before a held packet would have been on one of them by now,
+// so its sender has given it up.
+void ChannelTable::SkipGaps() {
+  for (Channel* const channel : holding_) ReleaseHeldPackets(*channel, /*skip_gaps=*/true);
+  holding_.clear();
+}
+
+void ChannelTable::ReleaseHeldPackets(Channel& channel, bool skip_gaps) {
+  channel.arrivals().Release(skip_gaps, [&](Bytes packet) {
+    listener_.OnPacket(channel, HeaderOf(packet), packet.subspan(sizeof(Header)));
+  });
+}
+
+void ChannelTable::OnDelivered(RailRequest& posted) {
+  auto& request = static_cast<Request&>(posted);
+  request.channel->OnDelivered(request);
+}
+
+void ChannelTable::OnUndelivered(RailRequest& posted, Verdict verdict, const char* detail) {
+  auto& request = static_cast<Request&>(posted);
+  request.channel->OnUndelivered(request, verdict, detail);
+}
+
+void ChannelTable::OnPeerGone(uint64_t peer_id) { ChannelWithId(peer_id).MarkGone(); }
+
+void ChannelTable::OnEventsMissed() {
+  for (const auto& [id, channel] : channels_) channel->CheckWhetherGone();
+}
+
+void ChannelTable::OnBroken(const Failure& failure) {
+  if (broken_) return;
+  FI_WARN(&provider, FI_LOG_EP_CTRL, "the endpoint has failed: %s\n", failure.message.c_str());
+  broken_ = failure;
+  for (const auto& [id, channel] : channels_) channel->MarkGone(failure.code, failure.message);
+  listener_.OnBroken(failure);
+}
+
+}  // namespace xrcm::ofi

@@ -1,0 +1,80 @@
+// The channels of one endpoint, by peer. It polls the rails, hands each packet to the protocol once
+// and in order, and gives the channels that wait their turns. It has no verbs, clock or thread of
+// its own. The Messenger owns it, and uses it under the domain's lock.
+
+#ifndef PROVIDER_CHANNEL_CHANNEL_TABLE_H_
+#define PROVIDER_CHANNEL_CHANNEL_TABLE_H_
+
+#include <forward_list>
+#include <memory>
+#include <unordered_map>
+
+#include "provider/channel/channel.h"
+
+namespace xrcm::ofi {
+
+class ChannelTable final : private Rail::Listener {
+ public:
+  // The protocol's side. The On… functions are called from Progress and TakeEvents, and may submit.
+  class Listener {
+   public:
+    // The protocol keeps its own state for a peer in a subclass of Channel.
+    virtual std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) = 0;
+    // `body` is what follows the header. It lasts for the call.
+    virtual void OnPacket(Channel& channel, const Header& header, Bytes body) = 0;
+    // No ack is to be expected from this peer. All that arrived from it has been passed on.
+    virtual void OnPeerFailed(Channel& channel, const Failure& failure) = 0;
+    // Nothing will arrive any more, from any peer.
+    virtual void OnBroken(const Failure& failure) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  ChannelTable(const ChannelOptions& options, Listener& listener);
+
+  const Address& own_address() const { return context_.options.rails.front()->address(); }
+  // Creates the channel if there is none.
+  Channel& ChannelTo(const Address& address);
+
+  // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
+  bool CancelMessage(const void* context);
+
+  // False if the rails had nothing.
+  bool Progress();
+  // For when a rail's event_fd is readable. Call Progress afterwards, until it gives false.
+  void TakeEvents();
+
+  // Set once the endpoint can do nothing more.
+  const Failure& broken() const { return broken_; }
+  // There is work that only another call of Progress will do, and that no event will announce.
+  bool needs_progress() const { return !context_.waiting.empty() || !holding_.empty(); }
+  bool has_requests_delaying_close() const { return context_.requests_delaying_close != 0; }
+
+ private:
+  void OnPacket(Bytes packet) override;
+  void OnDelivered(RailRequest& request) override;
+  void OnUndelivered(RailRequest& request, Verdict verdict, const char* detail) override;
+  void OnPeerGone(uint64_t peer_id) override;
+  void OnEventsMissed() override;
+  void OnBroken(const Failure& failure) override;
+
+  Channel& ChannelWithId(uint64_t id);
+  Channel& FindOrCreateChannel(uint64_t id);
+  void ReleaseHeldPackets(Channel& channel, bool skip_gaps);
+  // These two stay out of line, so that an empty poll is short enough to be inlined.
+  [[gnu::noinline]] void SkipGaps();
+  [[gnu::noinline]] void ServeWaitingChannels(bool rails_are_empty);
+
+  ChannelContext context_;
+  Listener& listener_;
+  std::unordered_map<uint64_t, std::unique_ptr<Channel>> channels_;
+  Channel* latest_ = nullptr;  // Saves the look-up in a run of packets to or from one peer.
+  // The channels that have held a packet since the rails were last empty.
+  std::forward_list<Channel*> holding_;
+  Failure broken_;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_CHANNEL_CHANNEL_TABLE_H_

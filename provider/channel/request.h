@@ -1,0 +1,122 @@
+// The work that a channel does for the protocol: sending a packet, or an RDMA read. Whoever submits
+// a request owns it, and keeps it until its OnEnded. Used under the domain's lock.
+
+#ifndef PROVIDER_CHANNEL_REQUEST_H_
+#define PROVIDER_CHANNEL_REQUEST_H_
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "provider/common/list.h"
+#include "provider/rail/rail.h"
+
+namespace xrcm::ofi {
+
+class Channel;
+
+// protocol/packets.h has the values.
+enum class PacketKind : uint16_t;
+
+// The start of every packet. The channel fills in `source` and `sequence`, and reads nothing else.
+struct Header {
+  uint64_t source;  // The sender's Address::id.
+  uint64_t tag;
+  uint64_t data;
+  uint32_t sequence;  // Counts the packets from this source to this receiver, from 1.
+  PacketKind kind;
+  uint16_t flags;
+};
+
+// Which of a channel's queues a request waits in.
+enum class Lane : uint8_t {
+  kMessage,  // The application's messages.
+  kControl,  // What a peer is waiting for: acks and reads. These go ahead of messages.
+};
+
+class Request : public RailRequest {
+ public:
+  enum class Type : uint8_t { kPacket, kRead };
+
+  // Never called from within Submit. It may submit.
+  virtual void OnEnded(const Failure& failure) = 0;
+
+  // The replay rule: whether the request may be posted again when it may already have taken effect.
+  // If not, it fails instead. There is no default, so that a new type does not compile without one.
+  bool IsSafeToReplay() const {
+    switch (type) {
+      case Type::kPacket:  // The receiver knows a repeat by its sequence number.
+      case Type::kRead:    // The sender does not change its buffer until the read is acked.
+        return true;
+    }
+    return false;
+  }
+
+  const Type type;
+  const Lane lane;
+  bool delays_close = true;  // Whether closing the endpoint waits for it.
+  void* context = nullptr;   // What a cancel goes by.
+
+  // These are the channel's.
+  bool was_posted = false;
+  Channel* channel = nullptr;
+  Link<Request> link;
+
+ protected:
+  Request(Type request_type, Lane request_lane) : type(request_type), lane(request_lane) {}
+  ~Request() = default;
+};
+
+// A packet is its head, which is stored here, followed by `tail`, which is borrowed.
+class PacketRequest : public Request {
+ public:
+  static constexpr size_t kMaxHeadSize = 200;
+
+  // Starts a new packet.
+  void SetHeader(const Header& header) {
+    head_.header = header;
+    head_size_ = sizeof(header);
+    tail.Clear();
+  }
+  // Gives the next `size` bytes of the head to fill in.
+  char* ExtendHead(size_t size) {
+    return reinterpret_cast<char*>(&head_) + std::exchange(head_size_, head_size_ + size);
+  }
+  template <typename T>
+  void AppendToHead(const T& part) {
+    std::memcpy(ExtendHead(sizeof(part)), &part, sizeof(part));
+  }
+
+  Header& header() { return head_.header; }
+  Bytes head() const { return {reinterpret_cast<const char*>(&head_), head_size_}; }
+
+  IoVector tail;
+
+ protected:
+  explicit PacketRequest(Lane request_lane) : Request(Type::kPacket, request_lane) {}
+  ~PacketRequest() = default;
+
+ private:
+  struct {
+    Header header;
+    char rest[kMaxHeadSize - sizeof(Header)];
+  } head_;
+  size_t head_size_ = 0;
+};
+
+static_assert(PacketRequest::kMaxHeadSize >= kMaxInlineSize);
+
+class ReadRequest : public Request {
+ public:
+  ReadExtent extent;
+
+ protected:
+  ReadRequest() : Request(Type::kRead, Lane::kControl) {}
+  ~ReadRequest() = default;
+};
+
+using RequestList = List<Request, &Request::link>;
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_CHANNEL_REQUEST_H_

@@ -1,0 +1,65 @@
+// Memory that is registered with a device, and the interface through which it gets registered. No
+// verbs appear here, so that the layers above can run over a fake device.
+
+#ifndef PROVIDER_MEMORY_REGION_H_
+#define PROVIDER_MEMORY_REGION_H_
+
+#include <unistd.h>
+
+#include <array>
+#include <cstdint>
+#include <memory>
+
+#include "provider/common/io_vector.h"
+
+namespace xrcm::ofi {
+
+// Whole pages, from `begin` up to `end`.
+struct PageRange {
+  uintptr_t begin = 0;
+  uintptr_t end = 0;
+
+  static uintptr_t PageSize() { return static_cast<uintptr_t>(getpagesize()); }
+  static PageRange Around(const void* start, size_t size) {
+    const auto address = reinterpret_cast<uintptr_t>(start);
+    const uintptr_t page = PageSize();
+    return {address & -page, (address + size + page - 1) & -page};
+  }
+
+  size_t size() const { return end - begin; }
+  bool Covers(PageRange other) const { return begin <= other.begin && other.end <= end; }
+  bool Overlaps(PageRange other) const { return begin < other.end && other.begin < end; }
+};
+
+// What the device may do with a region. It may always read it locally.
+enum class Access { kLocalRead, kLocalWrite, kRemoteRead };
+
+struct RegionKeys {
+  uint32_t lkey = 0;
+  uint32_t rkey = 0;
+};
+
+// A memory region (MR). It is deregistered when its last holder lets go.
+using Region = std::shared_ptr<const RegionKeys>;
+// One for each segment of an IoVector.
+using Regions = std::array<Region, kMaxSegments>;
+
+// Registers memory. It must outlive its regions. One thread at a time.
+class MemoryDevice {
+ public:
+  // Null, with errno set, if the device refuses.
+  virtual Region RegisterMemory(PageRange range, Access access) = 0;
+
+ protected:
+  ~MemoryDevice() = default;
+};
+
+// A registered buffer with room for one packet.
+struct PacketBuffer {
+  char* bytes = nullptr;
+  uint32_t lkey = 0;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_MEMORY_REGION_H_

@@ -1,0 +1,271 @@
+#include "provider/protocol/message_receiver.h"
+
+#include "provider/common/log.h"
+
+namespace xrcm::ofi {
+namespace {
+
+bool IsTagged(const Header& header) { return (header.flags & kIsTagged) != 0; }
+bool IsMulti(const Receive& receive) { return (receive.flags & FI_MULTI_RECV) != 0; }
+
+bool IsAckedOnMatch(const Header& header) {
+  return header.kind == PacketKind::kRendezvous || (header.flags & kAckOnMatch) != 0;
+}
+
+// Fills in `message` from what follows the header. False if the packet is malformed.
+bool ParseBody(Bytes body, Message& message) {
+  const PacketKind kind = message.header.kind;
+  if (kind != PacketKind::kEager) {
+    AckRequest request;
+    if (kind > PacketKind::kRendezvous || body.size() < sizeof(request)) return false;
+    std::memcpy(&request, body.data(), sizeof(request));
+    if (!request.reply_to.valid() || request.reply_to.id != message.header.source) return false;
+    message.peer->SetAddress(request.reply_to);
+    message.cookie = request.cookie;
+    body = body.subspan(sizeof(request));
+  }
+  message.body = body;
+  message.size = body.size();
+  if (kind != PacketKind::kRendezvous) return true;
+
+  RemoteSegment segments[kMaxSegments] = {};
+  if (body.size() > sizeof(segments)) return false;
+  std::memcpy(segments, body.data(), body.size());
+  message.size = 0;
+  for (const RemoteSegment& segment : segments) message.size += segment.size;
+  return message.size != 0;
+}
+
+fi_cq_tagged_entry EntryFor(const Message& message, void* context) {
+  const Header& header = message.header;
+  return {.op_context = context,
+          .flags = FI_RECV | (IsTagged(header) ? FI_TAGGED : FI_MSG) |
+                   ((header.flags & kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
+          .len = message.size,
+          .data = header.data,
+          .tag = header.tag};
+}
+
+Failure TruncationBy(size_t overflow) {
+  return {.code = overflow != 0 ? FI_ETRUNC : 0, .overflow = overflow};
+}
+
+}  // namespace
+
+// What the application asks.
+
+int MessageReceiver::StartReceive(Peer* source, const Operation& operation, size_t min_room) {
+  const bool tagged = operation.has(FI_TAGGED);
+  const Filter filter = {.source = source != nullptr ? &source->QueuesFor(tagged) : nullptr,
+                         .tag = operation.tag,
+                         .ignore = operation.ignore};
+  if (operation.has(FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV)) {
+    if (operation.has(FI_PEEK)) return PeekMessage(filter, operation);
+    if (operation.has(FI_CLAIM)) return ReceiveClaimed(operation);
+    if (operation.has(FI_DISCARD)) return -FI_EBADFLAGS;
+    if (operation.segments.size() != 1) return -FI_EINVAL;
+  }
+
+  Matcher& matcher = MatcherFor(tagged);
+  Receive* const receive = NewReceive(filter, operation);
+  receive->min_room = min_room;
+  matcher.Add(receive);
+  while (Unexpected* const unexpected = matcher.FindMessage(filter)) {
+    if (!MatchMessage(receive, unexpected->message)) break;
+    matcher.Remove(unexpected);
+    FreeUnexpected(unexpected);
+    // The receive may be back in its pool by now, but the pool leaves this flag as it was.
+    if (receive->closed) break;
+  }
+  return 0;
+}
+
+Receive* MessageReceiver::NewReceive(const Filter& filter, const Operation& operation) {
+  Receive* const receive = receives_.Take();
+  receive->filter = filter;
+  receive->buffers.Assign(operation.segments);
+  receive->context = operation.context;
+  receive->flags = operation.flags;
+  receive->used = 0;
+  receive->closed = false;
+  receive->release_error = 0;
+  return receive;
+}
+
+// A peek's only result is its entry, so it gets one even without FI_COMPLETION.
+int MessageReceiver::PeekMessage(const Filter& filter, const Operation& operation) {
+  const bool claim = operation.has(FI_CLAIM) && !operation.has(FI_DISCARD);
+  if (claim && (operation.context == nullptr || claimed_.contains(operation.context))) {
+    return -FI_EINVAL;
+  }
+  Unexpected* const found = tagged_.FindMessage(filter);
+  if (found == nullptr) {
+    sink_.ReportNotice(
+        {.op_context = operation.context, .flags = FI_RECV | FI_TAGGED, .tag = filter.tag},
+        kNoSource, {FI_ENOMSG});
+    return 0;
+  }
+  const Message& message = found->message;
+  sink_.ReportNotice(EntryFor(message, operation.context), message.header.source, {});
+  if (claim) claimed_.emplace(operation.context, found);
+  if (operation.has(FI_CLAIM | FI_DISCARD)) tagged_.Remove(found);
+  if (operation.has(FI_DISCARD)) DiscardUnexpected(found);
+  return 0;
+}
+
+int MessageReceiver::ReceiveClaimed(const Operation& operation) {
+  const auto claim = claimed_.extract(operation.context);
+  if (!claim) return -FI_EINVAL;
+  Unexpected* const unexpected = claim.mapped();
+  const Message& message = unexpected->message;
+  if (operation.has(FI_DISCARD)) {
+    if (operation.has(FI_COMPLETION)) {
+      sink_.ReportNotice(EntryFor(message, operation.context), message.header.source, {});
+    }
+    DiscardUnexpected(unexpected);
+  } else {
+    Receive* const receive = NewReceive({}, operation);
+    receive->closed = true;
+    StartDelivery(receive, receive->buffers, message);
+    FreeUnexpected(unexpected);
+  }
+  return 0;
+}
+
+bool MessageReceiver::CancelReceive(const void* context) {
+  Receive* receive = tagged_.FindByContext(context);
+  if (receive == nullptr) receive = untagged_.FindByContext(context);
+  if (receive != nullptr) WithdrawReceive(receive, {FI_ECANCELED});
+  return receive != nullptr;
+}
+
+void MessageReceiver::FailPostedReceives(const Failure& failure) {
+  for (const Matcher* matcher : {&tagged_, &untagged_}) {
+    while (Receive* const receive = matcher->oldest_receive()) WithdrawReceive(receive, failure);
+  }
+}
+
+// What arrives.
+
+void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
+  Message message = {.peer = &peer, .header = header};
+  if (!ParseBody(body, message)) [[unlikely]] {
+    FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a malformed packet\n");
+    return;
+  }
+  Matcher& matcher = MatcherFor(IsTagged(header));
+  SourceQueues& source = peer.QueuesFor(IsTagged(header));
+  Receive* receive = nullptr;
+  do {
+    receive = matcher.FindReceive(source, header.tag);
+  } while (receive != nullptr && !MatchMessage(receive, message));
+  if (receive == nullptr) KeepUnexpected(message, source, matcher);
+  if (header.kind == PacketKind::kEagerAcked && !IsAckedOnMatch(header)) {
+    acks_.SendAck(peer, message.cookie, 0);
+  }
+}
+
+// It keeps a copy, so that the rail can post its receive buffer again at once.
+void MessageReceiver::KeepUnexpected(const Message& message, SourceQueues& source,
+                                     Matcher& matcher) {
+  Unexpected* const unexpected = unexpected_.Take();
+  unexpected->storage.assign(message.body.begin(), message.body.end());
+  unexpected->source = &source;
+  unexpected->message = message;
+  unexpected->message.body = unexpected->storage;
+  matcher.Add(unexpected);
+}
+
+void MessageReceiver::DiscardUnexpected(Unexpected* unexpected) {
+  const Message& message = unexpected->message;
+  if (IsAckedOnMatch(message.header)) acks_.SendAck(*message.peer, message.cookie, 0);
+  FreeUnexpected(unexpected);
+}
+
+void MessageReceiver::FreeUnexpected(Unexpected* unexpected) {
+  constexpr size_t kWorthKeeping = 256;
+  if (unexpected->storage.capacity() > kWorthKeeping) unexpected->storage = std::vector<char>();
+  unexpected_.Give(unexpected);
+}
+
+// A message and its receive.
+
+bool MessageReceiver::MatchMessage(Receive* receive, const Message& message) {
+  if (IsMulti(*receive)) return MatchToMultiReceive(receive, message);
+  receive->closed = true;
+  MatcherFor(IsTagged(message.header)).Remove(receive);
+  StartDelivery(receive, receive->buffers, message);
+  return true;
+}
+
+bool MessageReceiver::MatchToMultiReceive(Receive* receive, const Message& message) {
+  const size_t room = receive->buffers.size() - receive->used;
+  if (message.size > room && receive->used != 0) {
+    WithdrawReceive(receive, {});
+    return false;
+  }
+  IoVector part;
+  part.Assign(receive->buffers.start() + receive->used, std::min(room, message.size));
+  receive->closed = room - part.size() < std::max<size_t>(receive->min_room, 1);
+  if (receive->closed) MatcherFor(IsTagged(message.header)).Remove(receive);
+  StartDelivery(receive, part, message);
+  return true;
+}
+
+void MessageReceiver::StartDelivery(Receive* receive, const IoVector& into,
+                                    const Message& message) {
+  fi_cq_tagged_entry entry = EntryFor(message, receive->context);
+  entry.buf = receive->buffers.start() + receive->used;
+  entry.len = std::min(message.size, into.size());
+  receive->used += entry.len;
+  ++receive->deliveries;
+  const size_t overflow = message.size - entry.len;
+  Peer* const peer = message.peer;
+  if (message.header.kind == PacketKind::kRendezvous) {
+    reader_.ReadMessage(message, into, [=, this](const Failure& failure) mutable {
+      if (failure) entry.len = 0;
+      FinishDelivery(receive, entry, *peer, failure ? failure : TruncationBy(overflow));
+    });
+    return;
+  }
+  into.Fill(message.body);
+  if (IsAckedOnMatch(message.header)) acks_.SendAck(*peer, message.cookie, 0);
+  FinishDelivery(receive, entry, *peer, TruncationBy(overflow));
+}
+
+void MessageReceiver::FinishDelivery(Receive* receive, fi_cq_tagged_entry& entry, const Peer& peer,
+                                     const Failure& failure) {
+  const bool last = --receive->deliveries == 0 && receive->closed;
+  // The last entry of a multi-receive gives its buffer back, unless an error entry will do that.
+  const bool releases = last && IsMulti(*receive) && receive->release_error == 0;
+  if (releases) entry.flags |= FI_MULTI_RECV;
+  sink_.ReportTransfer(entry, peer.address().id, failure,
+                       releases || (receive->flags & FI_COMPLETION) != 0);
+  if (!last) return;
+  if (receive->release_error != 0) return ReleaseMultiReceive(receive);
+  receives_.Give(receive);
+}
+
+// Takes a receive out of its matcher without a message. Only a multi-receive can do so in success.
+void MessageReceiver::WithdrawReceive(Receive* receive, const Failure& failure) {
+  const uint64_t kind = receive->flags & (FI_MSG | FI_TAGGED);
+  MatcherFor(kind == FI_TAGGED).Remove(receive);
+  receive->closed = true;
+  if (IsMulti(*receive)) {
+    receive->release_error = failure.code;
+    if (receive->deliveries == 0) ReleaseMultiReceive(receive);
+    return;
+  }
+  sink_.ReportTransfer(
+      {.op_context = receive->context, .flags = FI_RECV | kind, .tag = receive->filter.tag},
+      kNoSource, failure, true);
+  receives_.Give(receive);
+}
+
+void MessageReceiver::ReleaseMultiReceive(Receive* receive) {
+  const uint64_t flags = FI_MULTI_RECV | (receive->release_error != 0 ? FI_RECV | FI_MSG : 0);
+  sink_.ReportNotice({receive->context, flags}, kNoSource, {receive->release_error});
+  receives_.Give(receive);
+}
+
+}  // namespace xrcm::ofi

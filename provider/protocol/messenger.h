@@ -1,0 +1,67 @@
+// The protocol of one endpoint, and all that the layer above sees of it: operations go in, and
+// completions come out. It has no verbs, clock or thread of its own, so a seeded test can drive it.
+// One thread at a time. After a call has thrown std::bad_alloc, only destroy it.
+
+#ifndef PROVIDER_PROTOCOL_MESSENGER_H_
+#define PROVIDER_PROTOCOL_MESSENGER_H_
+
+#include <memory>
+
+#include "provider/channel/channel_table.h"
+#include "provider/memory/mr_cache.h"
+#include "provider/protocol/message_receiver.h"
+#include "provider/protocol/message_sender.h"
+
+namespace xrcm::ofi {
+
+class Messenger final : private ChannelTable::Listener {
+ public:
+  struct Options {
+    ChannelOptions channels;
+    MrCache::Limits mr_cache;
+    size_t backlog_limit = 0;  // Sends that may wait for one peer.
+  };
+
+  // The rails and the sinks must outlive it. Stop the rails' traffic before destroying it.
+  Messenger(const Options& options, CompletionSink& sent, CompletionSink& received);
+
+  // These return 0 or a negative errno. A null `source` is any, and `min_room` is
+  // FI_OPT_MIN_MULTI_RECV.
+  int Send(const Address& destination, const Operation& operation);
+  int Receive(const Address* source, const Operation& operation, size_t min_room);
+  // An operation that is past cancelling completes in its own time.
+  void Cancel(const void* context);
+
+  // False if the rails had nothing.
+  bool Progress();
+  // For when a rail's event_fd is readable. Call Progress afterwards, until it gives false.
+  void TakeEvents() { channels_.TakeEvents(); }
+  // There is work that only another call of Progress will do, and that no event will announce.
+  bool needs_progress() const { return channels_.needs_progress(); }
+  // Set once the endpoint can do nothing more.
+  const Failure& broken() const { return channels_.broken(); }
+
+  // Drops the messages that arrive from now on. Call Progress until `can_close`: an inject or an
+  // ack has no completion that the application could have waited for.
+  void BeginClose() { closing_ = true; }
+  bool can_close() const { return !channels_.has_requests_delaying_close() || broken(); }
+
+ private:
+  std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) override;
+  void OnPacket(Channel& channel, const Header& header, Bytes body) override;
+  void OnPeerFailed(Channel& channel, const Failure& failure) override;
+  void OnBroken(const Failure& failure) override;
+
+  Peer& PeerAt(const Address& address) { return static_cast<Peer&>(channels_.ChannelTo(address)); }
+
+  const size_t backlog_limit_;
+  MrCache mr_cache_;
+  ChannelTable channels_;
+  MessageSender sender_;
+  MessageReceiver receiver_;
+  bool closing_ = false;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_PROTOCOL_MESSENGER_H_

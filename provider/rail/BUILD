@@ -1,0 +1,55 @@
+load("//provider:layer.bzl", "provider_library")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
+
+provider_library(
+    name = "rail",
+    srcs = [],
+    hdrs = ["rail.h"],
+    visibility = [
+        "//provider/api:__pkg__",
+        "//provider/channel:__pkg__",
+    ],
+    deps = [
+        "//provider/common",
+        "//provider/memory",
+    ],
+)
+
+# The only part of the provider that knows verbs or libxrcm.
+provider_library(
+    name = "xrc",
+    srcs = [
+        "receive_buffers.cc",
+        "xrc_rail.cc",
+    ],
+    hdrs = [
+        "receive_buffers.h",
+        "xrc_rail.h",
+    ],
+    visibility = ["//provider:__pkg__"],
+    deps = [
+        ":rail",
+        "//client:xrcm",
+        "//provider/memory:packet_buffers",
+    ],
+)
+
+cc_unity_library(
+    name = "fake",
+    testonly = True,
+    srcs = [
+        "fake_fabric.cc",
+        "fake_rail.cc",
+    ],
+    hdrs = [
+        "fake_fabric.h",
+        "fake_rail.h",
+    ],
+    # Half the time to compile, for a little more to run.
+    copts = ["-O1"],
+    visibility = ["//provider/simulation:__pkg__"],
+    deps = [
+        ":rail",
+        "//base",
+    ],
+)

@@ -1,0 +1,132 @@
+// A network in memory, for tests. It keeps the promises of rail.h and no others. A test either
+// moves each request by hand and injects faults, or lets requests take effect as they are posted.
+// The test owns it, and it must outlive its FakeRails. Any thread may use the rails. The calls that
+// move requests or inject faults are for tests with one thread.
+
+#ifndef PROVIDER_RAIL_FAKE_FABRIC_H_
+#define PROVIDER_RAIL_FAKE_FABRIC_H_
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "provider/rail/rail.h"
+
+namespace xrcm::ofi {
+
+class FakeFabric {
+ public:
+  struct Options {
+    size_t rails = 1;
+    size_t depth = 4;          // Requests in flight to one peer.
+    size_t poll_batch = 4;     // Packets and verdicts that one poll passes on.
+    int connect_attempts = 1;  // Calls of Connect before the one that succeeds.
+    bool automatic = false;    // Requests take effect as they are posted, and event_fd works.
+  };
+
+  struct Host;
+  struct Port;
+
+  // A request in flight: a packet, or a read if there are no bytes.
+  struct Work {
+    RailRequest* request = nullptr;
+    std::string packet;
+    ReadExtent read;
+  };
+
+  // One direction between two ports of a rail, like a QP.
+  struct Wire {
+    Port* from = nullptr;
+    Port* to = nullptr;
+    std::deque<Work> in_flight;
+    size_t executed = 0;  // Those at the front of `in_flight` that have taken effect.
+    size_t unpolled_verdicts = 0;
+    size_t unpolled_failures = 0;          // Posts are refused while there are any.
+    std::deque<std::string> late_packets;  // Their verdict was kUnknown, and they may yet arrive.
+    std::string last_packet;
+    size_t room_taken = 0;  // Of its depth, as by other peers that share a QP.
+    int connect_attempts = 0;
+    bool connected = false;
+    bool fail_next_connect = false;
+    bool must_report_death = false;
+  };
+
+  // What a poll finds: a verdict, or a packet if there is no request.
+  struct Arrival {
+    std::string packet;
+    RailRequest* request = nullptr;
+    Wire* wire = nullptr;
+    Verdict verdict = Verdict::kDelivered;
+  };
+
+  // One host's end of one rail.
+  struct Port {
+    Host* host = nullptr;
+    size_t rail = 0;
+    std::deque<Arrival> inbox;
+    std::map<uint64_t, Wire> wires;  // By the peer's id.
+    bool link_up = true;
+    bool has_events = false;
+    bool drops_events = false;  // It reports deaths by OnEventsMissed only.
+    Fd event_fd;
+  };
+
+  struct Registration {
+    PageRange range;
+    Access access;
+  };
+
+  // One endpoint.
+  struct Host {
+    Address address;
+    bool alive = true;
+    std::deque<Port> ports;
+    std::map<uint32_t, Registration> regions;  // By key.
+  };
+
+  explicit FakeFabric(const Options& options) : options_(options) {}
+
+  const Options& options() const { return options_; }
+  // The rails hold it while they use anything here.
+  std::mutex& mutex() { return mutex_; }
+
+  Host& AddHost();
+  Wire& WireBetween(Port& from, uint64_t peer_id);
+  uint32_t NewKey() { return ++last_key_; }
+  uint32_t registrations_made() const { return last_key_; }
+
+  // Each of these does nothing, and gives false, if the wire has nothing to do it to.
+
+  // The next request takes effect, or is refused by a peer that is dead or does not know its key.
+  bool ExecuteNext(Wire& wire);
+  // The oldest request that has taken effect gets its verdict.
+  bool AcknowledgeNext(Wire& wire);
+  bool DeliverLatePacket(Wire& wire);
+  bool RepeatLastPacket(Wire& wire);
+  // All that is in flight gets kUnknown. Of those without effect so far, the first `late` packets
+  // may still arrive.
+  bool CutWire(Wire& wire, size_t late);
+  // The next request gets this verdict, and those behind it kNotDelivered.
+  bool RefuseNext(Wire& wire, Verdict verdict);
+
+  // Its requests in flight get kUnknown, its rails break, and its peers hear that it is gone.
+  void KillHost(Host& host);
+
+ private:
+  bool ExecuteRead(const Wire& wire, const ReadExtent& read);
+  void DeliverPacket(Wire& wire, const std::string& packet);
+  void GiveVerdict(Wire& wire, Verdict verdict);
+  void RaiseEvent(Port& port);
+
+  const Options options_;
+  std::mutex mutex_;
+  std::deque<Host> hosts_;  // A host's id is its index plus 1.
+  uint32_t last_key_ = 0;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_RAIL_FAKE_FABRIC_H_

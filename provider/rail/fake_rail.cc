@@ -1,0 +1,164 @@
+#include "provider/rail/fake_rail.h"
+
+#include <sys/eventfd.h>
+
+#include <stdexcept>
+
+namespace xrcm::ofi {
+namespace {
+
+FakeFabric::Wire& WireOf(Route route) { return *static_cast<FakeFabric::Wire*>(route.handle); }
+
+struct FakeRegion : RegionKeys {
+  FakeRegion(FakeFabric& in_fabric, FakeFabric::Host& of_host) : fabric(in_fabric), host(of_host) {}
+  ~FakeRegion() {
+    const std::lock_guard lock(fabric.mutex());
+    host.regions.erase(lkey);
+  }
+
+  FakeFabric& fabric;
+  FakeFabric::Host& host;
+};
+
+}  // namespace
+
+Failure FakeRail::Open(FakeFabric& fabric, std::unique_ptr<Rail>& out) {
+  Fd event_fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!event_fd) return FromErrno(errno, "eventfd");
+  const std::lock_guard lock(fabric.mutex());
+  FakeFabric::Port& port = fabric.AddHost().ports.front();
+  out = std::make_unique<FakeRail>(fabric, port);
+  port.event_fd = std::move(event_fd);
+  return {};
+}
+
+FakeRail::~FakeRail() {
+  StopTraffic();
+  const std::lock_guard lock(fabric_.mutex());
+  fabric_.KillHost(*port_.host);
+  port_.event_fd.Reset();
+  port_.inbox.clear();
+}
+
+void FakeRail::StopTraffic() {
+  const std::lock_guard lock(fabric_.mutex());
+  for (auto& [id, wire] : port_.wires) {
+    wire.in_flight.clear();
+    wire.executed = 0;
+  }
+}
+
+Region FakeRail::RegisterMemory(PageRange range, Access access) {
+  auto region = std::make_shared<FakeRegion>(fabric_, *port_.host);
+  const std::lock_guard lock(fabric_.mutex());
+  region->lkey = region->rkey = fabric_.NewKey();
+  port_.host->regions[region->lkey] = {range, access};
+  return region;
+}
+
+RailStatus FakeRail::Refuse(RailStatus status, int code, const char* reason) {
+  last_failure_ = {code, reason};
+  return status;
+}
+
+RailStatus FakeRail::Connect(const Address& peer, Route& route) {
+  if (!peer.valid()) throw std::logic_error("a connect without the peer's address");
+  const std::lock_guard lock(fabric_.mutex());
+  FakeFabric::Wire& wire = fabric_.WireBetween(port_, peer.id);
+  route.handle = &wire;
+  if (wire.connect_attempts++ < fabric_.options().connect_attempts) return RailStatus::kBusy;
+  if (!wire.to->host->alive) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
+  if (!port_.link_up) return Refuse(RailStatus::kLinkDown, ENETDOWN, "the port is down");
+  if (std::exchange(wire.fail_next_connect, false)) {
+    return Refuse(RailStatus::kFailed, ETIMEDOUT, "the connect timed out");
+  }
+  wire.connected = true;
+  return RailStatus::kOk;
+}
+
+void FakeRail::Release(Route& route) {
+  if (route.handle == nullptr) return;
+  const std::lock_guard lock(fabric_.mutex());
+  FakeFabric::Wire& wire = WireOf(std::exchange(route, {}));
+  if (!wire.in_flight.empty() || wire.unpolled_verdicts != 0) {
+    throw std::logic_error("a route was released with requests in flight");
+  }
+  wire.connected = wire.must_report_death = false;
+  wire.connect_attempts = 0;
+}
+
+bool FakeRail::IsPeerGone(Route route) const {
+  const std::lock_guard lock(fabric_.mutex());
+  return !WireOf(route).to->host->alive;
+}
+
+RailStatus FakeRail::PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) {
+  if (head.size() + tail.size() > kMaxPacketSize) throw std::logic_error("a packet is too long");
+  std::string packet(head.data(), head.size());
+  packet.resize(head.size() + tail.size());
+  tail.CopyTo(packet.data() + head.size());
+  return Post(route, {.request = &request, .packet = std::move(packet)});
+}
+
+RailStatus FakeRail::PostRead(Route route, const ReadExtent& extent, RailRequest& request) {
+  return Post(route, {.request = &request, .read = extent});
+}
+
+RailStatus FakeRail::Post(Route route, FakeFabric::Work work) {
+  const std::lock_guard lock(fabric_.mutex());
+  if (route.handle == nullptr || !WireOf(route).connected || WireOf(route).from != &port_) {
+    throw std::logic_error("a post on a route that this rail has not connected");
+  }
+  FakeFabric::Wire& wire = WireOf(route);
+  if (wire.unpolled_failures != 0 ||
+      wire.in_flight.size() + wire.unpolled_verdicts + wire.room_taken >= fabric_.options().depth) {
+    return RailStatus::kBusy;
+  }
+  if (!port_.host->alive) return Refuse(RailStatus::kFailed, ESTALE, "the device has gone");
+  if (!port_.link_up) return Refuse(RailStatus::kLinkDown, ENETDOWN, "the port is down");
+  wire.in_flight.push_back(std::move(work));
+  if (fabric_.options().automatic) {
+    fabric_.ExecuteNext(wire);
+    fabric_.AcknowledgeNext(wire);
+  }
+  return RailStatus::kOk;
+}
+
+// The listener may post, so it is called without the fabric's mutex.
+bool FakeRail::Poll(Listener& listener) {
+  std::unique_lock lock(fabric_.mutex());
+  size_t taken = 0;
+  for (; taken < fabric_.options().poll_batch && !port_.inbox.empty(); ++taken) {
+    const FakeFabric::Arrival arrival = std::move(port_.inbox.front());
+    port_.inbox.pop_front();
+    if (arrival.request != nullptr) --arrival.wire->unpolled_verdicts;
+    lock.unlock();
+    if (arrival.request == nullptr) {
+      listener.OnPacket(arrival.packet);
+    } else if (arrival.verdict == Verdict::kDelivered) {
+      listener.OnDelivered(*arrival.request);
+    } else {
+      listener.OnUndelivered(*arrival.request, arrival.verdict, "an injected fault");
+    }
+    lock.lock();
+    if (arrival.verdict != Verdict::kDelivered) --arrival.wire->unpolled_failures;
+  }
+  return taken != 0;
+}
+
+void FakeRail::TakeEvents(Listener& listener) {
+  std::unique_lock lock(fabric_.mutex());
+  if (!std::exchange(port_.has_events, false)) return;
+  if (eventfd_t count = 0; port_.event_fd) eventfd_read(port_.event_fd.get(), &count);
+  std::vector<uint64_t> dead;
+  for (auto& [id, wire] : port_.wires) {
+    if (std::exchange(wire.must_report_death, false)) dead.push_back(id);
+  }
+  const bool broken = !port_.host->alive;
+  lock.unlock();
+  if (broken) return listener.OnBroken({FI_ECONNABORTED, "the device has gone"});
+  if (port_.drops_events) return listener.OnEventsMissed();
+  for (const uint64_t id : dead) listener.OnPeerGone(id);
+}
+
+}  // namespace xrcm::ofi

@@ -1,0 +1,137 @@
+// A rail is one way for an endpoint to reach its peers: it sends packets, reads remote memory, and
+// gives a verdict on each such request. An endpoint owns its rails, and uses them under the
+// domain's lock. No call blocks.
+//
+// Every rail promises this for the requests to one peer:
+//   1. They take effect in the order of their posts, and get their verdicts in that order.
+//   2. If a packet is lost, so are all that were in flight behind it.
+//   3. After a verdict other than kDelivered, posts are refused until every request that was in
+//      flight has had its verdict. So what is posted again keeps its order.
+//   4. Once a packet is kDelivered, the receiver's rail passes it on before it next polls empty.
+// A packet whose verdict is kUnknown may still arrive, even much later.
+
+#ifndef PROVIDER_RAIL_RAIL_H_
+#define PROVIDER_RAIL_RAIL_H_
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+
+#include "provider/common/address.h"
+#include "provider/common/failure.h"
+#include "provider/common/io_vector.h"
+#include "provider/memory/region.h"
+
+namespace xrcm::ofi {
+
+inline constexpr uint32_t kProtocol = FI_PROV_SPECIFIC | 0x787263;  // "xrc"
+inline constexpr uint32_t kProtocolVersion = 1;
+
+inline constexpr size_t kMaxPacketSize = 16384 + 128;
+// A packet of up to this size, given in one piece, needs no bounce buffer.
+inline constexpr size_t kMaxInlineSize = 192;
+
+// A rail's handle for one peer. The caller keeps it, and only the rail looks inside.
+struct Route {
+  void* handle = nullptr;
+};
+
+// What the caller passes with a post, and gets back with the verdict.
+struct RailRequest {
+  PacketBuffer bounce;  // For the rail's use while the request is in flight.
+};
+
+// One RDMA read.
+struct ReadExtent {
+  uint64_t local_address = 0;
+  uint64_t remote_address = 0;
+  uint32_t size = 0;
+  uint32_t lkey = 0;
+  uint32_t rkey = 0;
+};
+
+// The answer to a connect or a post. For the last three, Rail::last_failure has the cause.
+enum class RailStatus {
+  kOk,
+  kBusy,      // Poll, and try again.
+  kLinkDown,  // It may work after a while, or on another rail.
+  kPeerGone,  // For good.
+  kFailed,    // This attempt to reach the peer is over.
+};
+
+// What became of a request that was posted.
+enum class Verdict {
+  kDelivered,
+  kPeerGone,
+  kRejected,      // The peer refused it, as for a bad key.
+  kNotDelivered,  // It had no effect.
+  kUnknown,       // It may or may not have taken effect.
+};
+
+class Rail : public MemoryDevice {
+ public:
+  // Called from Poll and TakeEvents only. It may post.
+  class Listener {
+   public:
+    // The bytes last for the call.
+    virtual void OnPacket(Bytes packet) = 0;
+    virtual void OnDelivered(RailRequest& request) = 0;
+    // Any other verdict. `detail` is the device's word for it.
+    virtual void OnUndelivered(RailRequest& request, Verdict verdict, const char* detail) = 0;
+    // A peer to which a route was connected has closed its endpoint, or died.
+    virtual void OnPeerGone(uint64_t peer_id) = 0;
+    // Some calls of OnPeerGone may have been left out: ask IsPeerGone of each route.
+    virtual void OnEventsMissed() = 0;
+    // Nothing will arrive any more. Requests in flight still get their verdicts.
+    virtual void OnBroken(const Failure& failure) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  virtual ~Rail() = default;
+
+  // The endpoint's own.
+  virtual const Address& address() const = 0;
+
+  // Call it until it gives kOk, and then post. Whatever it gives, the route may need a Release.
+  virtual RailStatus Connect(const Address& peer, Route& route) = 0;
+  // The route must have nothing in flight. It can be connected again.
+  virtual void Release(Route& route) = 0;
+  virtual bool IsPeerGone(Route route) const = 0;
+
+  // The packet is `head` and then `tail`. Both are copied before the call returns.
+  virtual RailStatus PostSend(Route route, Bytes head, const IoVector& tail,
+                              RailRequest& request) = 0;
+  virtual RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) = 0;
+  virtual const Failure& last_failure() const = 0;
+
+  // Passes on packets and verdicts. False if it polled empty, and has no reason to be polled again
+  // before event_fd is readable.
+  virtual bool Poll(Listener& listener) = 0;
+
+  // Readable when the rail needs attention although nobody polls it: a peer has gone, or the
+  // receive buffers are running low. Call TakeEvents then, and Poll until that gives false.
+  virtual int event_fd() const = 0;
+  virtual void TakeEvents(Listener& listener) = 0;
+
+  // Ends the requests in flight without a verdict, so that their memory can be deregistered. After
+  // this, only destroy the rail.
+  virtual void StopTraffic() = 0;
+};
+
+struct RailOptions {
+  size_t receive_buffers = 0;
+  std::chrono::milliseconds timeout{0};  // For reaching a peer.
+};
+
+// How the provider gets rails of one kind. Any thread may call these, and both may block.
+struct RailDriver {
+  // Whether `open` could work. It leaves nothing open, and no thread running.
+  Failure (*probe)(const RailOptions& options);
+  Failure (*open)(const RailOptions& options, std::unique_ptr<Rail>& out);
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_RAIL_RAIL_H_

@@ -1,0 +1,337 @@
+#include "provider/rail/xrc_rail.h"
+
+#include <sys/random.h>
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "provider/common/log.h"
+
+namespace xrcm::ofi {
+namespace {
+
+// For programs that no launcher has named. Jobs can share it, since the daemon picks their ranks.
+constexpr char kSharedDomain[] = "libfabric";
+
+constexpr uint32_t kRequestsPerNode = 64;
+constexpr uint32_t kRequestsInAll = 1024;
+constexpr int kPollBatch = 32;
+constexpr std::chrono::milliseconds kLongestWaitForDaemon(30'000);
+
+// What an endpoint publishes with its queue, so that a sender knows whom it has found.
+struct Greeting {
+  uint32_t protocol = kProtocol;
+  uint32_t version = kProtocolVersion;
+  uint64_t id = 0;
+};
+
+struct VerbsRegion : RegionKeys {
+  ~VerbsRegion() {
+    if (mr != nullptr) ibv_dereg_mr(mr);
+  }
+
+  ibv_mr* mr = nullptr;
+};
+
+Failure FromLibrary(int code) { return code == 0 ? Failure{} : Failure{code, xrcm_last_error()}; }
+
+xrcm_destination* DestinationOf(Route route) {
+  return static_cast<xrcm_destination*>(route.handle);
+}
+
+Verdict VerdictOfFailed(const xrcm_completion& completion) {
+  switch (completion.verdict) {
+    case XRCM_VERDICT_GONE:
+      return Verdict::kPeerGone;
+    case XRCM_VERDICT_REJECTED:
+      return Verdict::kRejected;
+    case XRCM_VERDICT_NOT_DELIVERED:
+      return Verdict::kNotDelivered;
+    default:
+      return Verdict::kUnknown;
+  }
+}
+
+}  // namespace
+
+// Opening.
+
+Failure XrcRail::Probe(const RailOptions& options) { return XrcRail(options).OpenDomain(); }
+
+Failure XrcRail::Open(const RailOptions& options, std::unique_ptr<Rail>& out) {
+  std::unique_ptr<XrcRail> rail(new XrcRail(options));
+  if (Failure failure = rail->OpenDomain()) return failure;
+  if (Failure failure = rail->CreateQueues()) return failure;
+  if (Failure failure = rail->PublishQueue()) return failure;
+  out = std::move(rail);
+  return {};
+}
+
+Failure XrcRail::OpenDomain() {
+  char name[XRCM_NAME_MAX + 1];
+  const int naming = xrcm_default_domain(name, sizeof(name));
+  if (naming != 0 && naming != ENOENT) return FromLibrary(naming);
+  const std::chrono::milliseconds timeout = std::min(options_.timeout, kLongestWaitForDaemon);
+  const xrcm_options options = {.size = sizeof(options),
+                                .timeout_ms = static_cast<uint32_t>(timeout.count())};
+  xrcm_domain* domain = nullptr;
+  const int code = xrcm_open_domain(naming == 0 ? name : kSharedDomain, O_CREAT, &options, &domain);
+  if (code != 0) return FromLibrary(code);
+  domain_.reset(domain);
+
+  const std::string node = xrcm_node(domain);
+  if (node.size() > sizeof(address_.node)) {
+    return {ENAMETOOLONG, "the node name " + node + " does not fit in an address; give it one of " +
+                              std::to_string(sizeof(address_.node)) + " bytes or fewer"};
+  }
+  node.copy(address_.node, node.size());
+  return {};
+}
+
+Failure XrcRail::CreateQueues() {
+  xrcm_domain* const domain = domain_.get();
+  event_fd_ = xrcm_event_fd(domain);
+  if (event_fd_ < 0) return FromLibrary(EMFILE);
+
+  const auto depth = static_cast<uint32_t>(options_.receive_buffers);
+  cq_.reset(ibv_create_cq(xrcm_context(domain), static_cast<int>(depth + kRequestsInAll), nullptr,
+                          nullptr, 0));
+  if (!cq_) return FromErrno(errno, "cannot create a CQ");
+
+  const xrcm_queue_options queue_options = {
+      .size = sizeof(queue_options), .depth = depth, .cq = cq_.get()};
+  xrcm_queue* queue = nullptr;
+  if (const int code = xrcm_create_queue(domain, &queue_options, &queue)) return FromLibrary(code);
+  queue_.reset(queue);
+
+  const xrcm_endpoint_options endpoint_options = {.size = sizeof(endpoint_options),
+                                                  .depth = kRequestsPerNode,
+                                                  .max_inline = kMaxInlineSize,
+                                                  .cq_entries = kRequestsInAll,
+                                                  .cq = cq_.get()};
+  xrcm_endpoint* endpoint = nullptr;
+  if (const int code = xrcm_create_endpoint(domain, &endpoint_options, &endpoint)) {
+    return FromLibrary(code);
+  }
+  endpoint_.reset(endpoint);
+
+  if (!receive_buffers_.Stock(*this, queue, depth) || !bounce_buffers_.Grow()) {
+    return FromErrno(errno, "cannot register the message buffers");
+  }
+  return {};
+}
+
+Failure XrcRail::PublishQueue() {
+  while (address_.id == 0) {
+    if (getentropy(&address_.id, sizeof(address_.id)) != 0) return FromErrno(errno, "getentropy");
+  }
+  const Greeting greeting = {.id = address_.id};
+  xrcm_address published = {};
+  int code = xrcm_publish(queue_.get(), XRCM_ANY_RANK, 0, &greeting, sizeof(greeting));
+  if (code == 0) code = xrcm_queue_address(queue_.get(), &published);
+  address_.rank = published.rank;
+  return FromLibrary(code);
+}
+
+Region XrcRail::RegisterMemory(PageRange range, Access access) {
+  const int flags = (access == Access::kLocalWrite ? IBV_ACCESS_LOCAL_WRITE : 0) |
+                    (access == Access::kRemoteRead ? IBV_ACCESS_REMOTE_READ : 0);
+  auto region = std::make_shared<VerbsRegion>();
+  region->mr =
+      ibv_reg_mr(xrcm_pd(domain_.get()), reinterpret_cast<void*>(range.begin), range.size(), flags);
+  if (region->mr == nullptr) return nullptr;
+  region->lkey = region->mr->lkey;
+  region->rkey = region->mr->rkey;
+  return region;
+}
+
+// Routes. A route's handle is a libxrcm destination, whose user data is the peer's id.
+
+RailStatus XrcRail::Connect(const Address& peer, Route& route) {
+  xrcm_destination* destination = DestinationOf(route);
+  if (destination == nullptr) {
+    const std::string node = peer.node_name();
+    const xrcm_address where = {node.c_str(), peer.rank, 0};
+    // A peer publishes before it has an address to give out, so a missing queue is a dead one.
+    const int code =
+        xrcm_resolve(endpoint_.get(), &where, 1, XRCM_NOWAIT | XRCM_MUST_EXIST | XRCM_CONNECT,
+                     static_cast<uint32_t>(options_.timeout.count()), &destination);
+    route.handle = destination;
+    if (code != 0) return StatusFor(code);
+  }
+  size_t size = 0;
+  const void* const published = xrcm_destination_data(destination, &size);
+  if (published == nullptr) {
+    const int code = xrcm_destination_error(destination);
+    return code != 0 ? StatusFor(code) : RailStatus::kBusy;
+  }
+  const Greeting expected = {.id = peer.id};
+  if (size != sizeof(expected) || std::memcmp(published, &expected, size) != 0) {
+    last_failure_ = {FI_EHOSTUNREACH,
+                     "its rank now belongs to another endpoint, or protocol version"};
+    return RailStatus::kPeerGone;
+  }
+  static_assert(sizeof(void*) == sizeof(peer.id));
+  xrcm_set_user_data(destination, reinterpret_cast<void*>(peer.id));
+  return RailStatus::kOk;
+}
+
+void XrcRail::Release(Route& route) {
+  if (route.handle != nullptr) xrcm_release(DestinationOf(std::exchange(route, {})));
+}
+
+bool XrcRail::IsPeerGone(Route route) const {
+  return xrcm_destination_error(DestinationOf(route)) == EPIPE;
+}
+
+RailStatus XrcRail::StatusFor(int code) {
+  if (code == EAGAIN) return RailStatus::kBusy;
+  if (code == EPIPE || code == ENOENT) {
+    last_failure_ = {FI_EHOSTUNREACH, kPeerEnded};
+    return RailStatus::kPeerGone;
+  }
+  last_failure_ = FromLibrary(code);
+  return code == ENETDOWN ? RailStatus::kLinkDown : RailStatus::kFailed;
+}
+
+// Posting.
+
+RailStatus XrcRail::PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) {
+  ibv_sge local = {reinterpret_cast<uintptr_t>(head.data()), static_cast<uint32_t>(head.size())};
+  ibv_send_wr work = {.wr_id = reinterpret_cast<uintptr_t>(&request),
+                      .sg_list = &local,
+                      .num_sge = 1,
+                      .opcode = IBV_WR_SEND,
+                      .send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE};
+  if (tail.size() == 0 && head.size() <= kMaxInlineSize) return Post(route, work);
+
+  const PacketBuffer bounce = bounce_buffers_.Take();
+  if (bounce.bytes == nullptr) return RailStatus::kBusy;
+  std::memcpy(bounce.bytes, head.data(), head.size());
+  tail.CopyTo(bounce.bytes + head.size());
+  local = {reinterpret_cast<uintptr_t>(bounce.bytes),
+           static_cast<uint32_t>(head.size() + tail.size()), bounce.lkey};
+  work.send_flags = IBV_SEND_SIGNALED;
+  const RailStatus status = Post(route, work);
+  if (status == RailStatus::kOk) {
+    request.bounce = bounce;
+  } else {
+    bounce_buffers_.Give(bounce);
+  }
+  return status;
+}
+
+RailStatus XrcRail::PostRead(Route route, const ReadExtent& extent, RailRequest& request) {
+  ibv_sge local = {extent.local_address, extent.size, extent.lkey};
+  ibv_send_wr work = {.wr_id = reinterpret_cast<uintptr_t>(&request),
+                      .sg_list = &local,
+                      .num_sge = 1,
+                      .opcode = IBV_WR_RDMA_READ,
+                      .send_flags = IBV_SEND_SIGNALED};
+  work.wr.rdma = {extent.remote_address, extent.rkey};
+  return Post(route, work);
+}
+
+RailStatus XrcRail::Post(Route route, ibv_send_wr& work) {
+  if (holding_posts_) [[unlikely]]
+    return RailStatus::kBusy;
+  const int code = xrcm_post(DestinationOf(route), &work, nullptr);
+  if (code != 0) [[unlikely]]
+    return StatusFor(code);
+  return RailStatus::kOk;
+}
+
+// Completions and events.
+
+bool XrcRail::Poll(Listener& listener) {
+  xrcm_completion completions[kPollBatch];
+  const int count = xrcm_poll(endpoint_.get(), completions, kPollBatch);
+  if (count <= 0) {
+    if (count < 0) [[unlikely]]
+      listener.OnBroken(FromLibrary(-count));
+    receive_buffers_.PostRecycledEarly();
+    return must_rearm_ && FollowUpEvents(listener);
+  }
+  PassOnBatch({completions, static_cast<size_t>(count)}, listener);
+  return true;
+}
+
+void XrcRail::PassOnBatch(std::span<const xrcm_completion> batch, Listener& listener) {
+  // libxrcm takes posts again as soon as it has handed over the last verdict of a failed QP. The
+  // listener has not seen those verdicts yet, and its posts must not overtake them.
+  for (const xrcm_completion& completion : batch) {
+    if (completion.verdict > XRCM_VERDICT_DELIVERED) [[unlikely]]
+      holding_posts_ = true;
+  }
+  for (const xrcm_completion& completion : batch) {
+    if (completion.verdict == XRCM_VERDICT_NONE) {
+      PassOnPacket(completion.wc, listener);
+    } else {
+      PassOnVerdict(completion, listener);
+    }
+  }
+  holding_posts_ = false;
+}
+
+// A flushed buffer is one whose connection ended in the middle of a packet, which is sent again.
+void XrcRail::PassOnPacket(const ibv_wc& wc, Listener& listener) {
+  if (wc.status == IBV_WC_SUCCESS) [[likely]] {
+    listener.OnPacket({receive_buffers_.bytes(wc.wr_id), wc.byte_len});
+  } else if (wc.status != IBV_WC_WR_FLUSH_ERR) {
+    FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a packet of %u bytes: %s\n", wc.byte_len,
+                   ibv_wc_status_str(wc.status));
+  }
+  receive_buffers_.Recycle(wc.wr_id);
+}
+
+void XrcRail::PassOnVerdict(const xrcm_completion& completion, Listener& listener) {
+  RailRequest& request = *reinterpret_cast<RailRequest*>(completion.wc.wr_id);
+  if (request.bounce.bytes != nullptr) bounce_buffers_.Give(std::exchange(request.bounce, {}));
+  if (completion.verdict == XRCM_VERDICT_DELIVERED) [[likely]] {
+    listener.OnDelivered(request);
+  } else {
+    listener.OnUndelivered(request, VerdictOfFailed(completion),
+                           ibv_wc_status_str(completion.wc.status));
+  }
+}
+
+// This runs after a poll, which brings the destinations' states up to date. It asks for one more
+// poll, because a queue that ran low just before it was armed gives no event.
+bool XrcRail::FollowUpEvents(Listener& listener) {
+  must_rearm_ = false;
+  receive_buffers_.ArmLowEvent();
+  if (std::exchange(missed_events_, false)) listener.OnEventsMissed();
+  return true;
+}
+
+void XrcRail::TakeEvents(Listener& listener) {
+  xrcm_event event = {.size = sizeof(event)};
+  while (xrcm_next_event(domain_.get(), &event) == 0) {
+    FI_INFO(&provider, FI_LOG_EP_CTRL, "%s\n", event.message);
+    switch (event.type) {
+      case XRCM_EVENT_DESTINATION_GONE:
+        if (void* const id = xrcm_user_data(event.destination)) {
+          listener.OnPeerGone(reinterpret_cast<uint64_t>(id));
+        }
+        break;
+      case XRCM_EVENT_OVERFLOW:  // The queue's event may be among those that were dropped.
+        missed_events_ = must_rearm_ = true;
+        break;
+      case XRCM_EVENT_QUEUE_LOW:
+        must_rearm_ = true;
+        break;
+      case XRCM_EVENT_DEVICE_ERROR:
+        listener.OnBroken({FI_EIO, event.message});
+        break;
+      case XRCM_EVENT_DOMAIN_LOST:
+        listener.OnBroken({FI_ECONNABORTED, event.message});
+        break;
+      default:
+        break;
+    }
+  }
+}
+
+}  // namespace xrcm::ofi

@@ -1,0 +1,85 @@
+// The rail over XRC. It holds what one libfabric endpoint has of libxrcm and the device: a client
+// of the job's domain, a published queue, and a sending side. With a client to itself, each
+// endpoint has its own events and its own protection domain. Used under the domain's lock.
+
+#ifndef PROVIDER_RAIL_XRC_RAIL_H_
+#define PROVIDER_RAIL_XRC_RAIL_H_
+
+#include <xrcm/xrcm.h>
+
+#include <memory>
+#include <span>
+
+#include "provider/memory/packet_buffers.h"
+#include "provider/rail/rail.h"
+#include "provider/rail/receive_buffers.h"
+
+namespace xrcm::ofi {
+
+class XrcRail final : public Rail {
+ public:
+  // The two functions of a RailDriver.
+  static Failure Probe(const RailOptions& options);
+  static Failure Open(const RailOptions& options, std::unique_ptr<Rail>& out);
+
+  Region RegisterMemory(PageRange range, Access access) override;
+
+  const Address& address() const override { return address_; }
+  RailStatus Connect(const Address& peer, Route& route) override;
+  void Release(Route& route) override;
+  bool IsPeerGone(Route route) const override;
+  RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
+  RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) override;
+  const Failure& last_failure() const override { return last_failure_; }
+  bool Poll(Listener& listener) override;
+  int event_fd() const override { return event_fd_; }
+  void TakeEvents(Listener& listener) override;
+  void StopTraffic() override { endpoint_.reset(); }
+
+ private:
+  template <auto kDestroy>
+  struct Destroyer {
+    template <typename T>
+    void operator()(T* object) const {
+      kDestroy(object);
+    }
+  };
+  template <typename T, auto kDestroy>
+  using Owned = std::unique_ptr<T, Destroyer<kDestroy>>;
+
+  explicit XrcRail(const RailOptions& options) : options_(options) {}
+
+  Failure OpenDomain();
+  Failure CreateQueues();
+  Failure PublishQueue();
+
+  RailStatus Post(Route route, ibv_send_wr& work);
+  // Turns an errno of libxrcm into a status, and notes its cause.
+  RailStatus StatusFor(int code);
+  // Out of line, so that an empty poll saves no registers for it.
+  [[gnu::noinline]] void PassOnBatch(std::span<const xrcm_completion> batch, Listener& listener);
+  void PassOnPacket(const ibv_wc& wc, Listener& listener);
+  void PassOnVerdict(const xrcm_completion& completion, Listener& listener);
+  bool FollowUpEvents(Listener& listener);
+
+  const RailOptions options_;
+  Address address_;
+  int event_fd_ = -1;
+  Failure last_failure_;
+  bool holding_posts_ = false;  // While Poll passes on a batch with a failed request in it.
+  // What events have left for the next empty poll.
+  bool must_rearm_ = false;
+  bool missed_events_ = false;
+
+  // Each is destroyed before those above it.
+  Owned<xrcm_domain, xrcm_close_domain> domain_;
+  Owned<ibv_cq, ibv_destroy_cq> cq_;
+  ReceiveBuffers receive_buffers_;
+  BouncePool bounce_buffers_{*this, kMaxPacketSize};
+  Owned<xrcm_queue, xrcm_destroy_queue> queue_;
+  Owned<xrcm_endpoint, xrcm_destroy_endpoint> endpoint_;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_RAIL_XRC_RAIL_H_
