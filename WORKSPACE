@@ -11,6 +11,7 @@ load("//tools/bazel:pkg_config.bzl", "pkg_config")
     "gtest": ["gtest_main", "gmock"],
     "ibverbs": ["libibverbs"],
     "json": ["nlohmann_json"],
+    "nghttp2": ["libnghttp2"],
     "prometheus": ["prometheus-cpp-pull"],
     "protobuf": ["protobuf"],
     "rdma": ["libibverbs", "librdmacm"],

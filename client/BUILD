@@ -43,5 +43,8 @@ installed(
         "//base:include/xrcm/result.h": "include/xrcm/",
     },
     links = {"lib/libxrcm.so": "libxrcm.so.0"},
-    visibility = ["//:__pkg__"],
+    visibility = [
+        "//:__pkg__",
+        "//tests:__pkg__",
+    ],
 )

@@ -4,7 +4,7 @@
 #include "base/try.h"
 #include "client/lib/boundary.h"
 #include "client/lib/domain.h"
-#include "client/lib/endpoint.h"
+#include "client/lib/endpoint/endpoint.h"
 #include "client/lib/names.h"
 #include "client/lib/queue.h"
 #include "proto/constants.h"
@@ -25,7 +25,14 @@ Queue& Of(xrcm_queue* handle) { return *static_cast<Queue*>(handle); }
 Endpoint& Of(xrcm_endpoint* handle) { return *static_cast<Endpoint*>(handle); }
 Destination& Of(xrcm_destination* handle) { return *static_cast<Destination*>(handle); }
 
-bool Usable(const void* handle) { return handle != nullptr && !g_forked; }
+template <typename Handle>
+bool Usable(const Handle* handle) {
+  return handle != nullptr && !IsInherited(handle);
+}
+
+bool RanOutOfMemory(xrcm_destination* handle) {
+  return Of(handle).connection->endpoint().mailbox().out_of_memory();
+}
 
 // An array may be null if it is empty.
 const void* OrEmpty(const void* array, size_t count) { return count == 0 ? "" : array; }
@@ -62,7 +69,7 @@ int DescriptorOf(const char* function, Get get, const Handle* handle) {
 
 const char* xrcm_version(void) { return xrcm::protocol::kRelease; }
 const char* xrcm_last_error(void) { return LastReport(); }
-int xrcm_forked(void) { return g_forked; }
+int xrcm_forked(void) { return IsForkedChild(); }
 
 // Domains.
 
@@ -245,12 +252,12 @@ int xrcm_resolve(xrcm_endpoint* endpoint, const xrcm_address* addresses, size_t 
 int xrcm_connect(xrcm_destination* const* destinations, size_t count, int flags,
                  uint32_t timeout_ms) {
   const auto body = [&] {
-    if (count == 0) return Status();
-    Endpoint& endpoint = *Of(destinations[0]).connection->endpoint;
-    return endpoint.Connect({destinations, count}, flags, timeout_ms);
+    return Of(destinations[0])
+        .connection->endpoint()
+        .Connect({destinations, count}, flags, timeout_ms);
   };
-  const void* first = count == 0 || destinations == nullptr ? nullptr : destinations[0];
-  return Enter(__func__, body, OrEmpty(first, count));
+  if (count == 0) return 0;
+  return Enter(__func__, body, destinations == nullptr ? nullptr : destinations[0]);
 }
 
 int xrcm_disconnect(xrcm_endpoint* endpoint, const char* node) {
@@ -262,34 +269,45 @@ int xrcm_disconnect(xrcm_endpoint* endpoint, const char* node) {
 }
 
 int xrcm_flush(xrcm_endpoint* endpoint) {
-  if (!Usable(endpoint)) return RefuseCall(__func__);
-  return Of(endpoint).Flush() ? 0 : EAGAIN;
+  bool finished = false;
+  const auto body = [&] {
+    finished = Of(endpoint).Flush();
+    return Status();
+  };
+  const int code = Enter(__func__, body, endpoint);
+  return code != 0 || finished ? code : EAGAIN;
 }
 
 // Destinations.
 
 int xrcm_release(xrcm_destination* destination) {
   const auto body = [&] {
-    Of(destination).connection->endpoint->Release(Of(destination));
+    Of(destination).connection->endpoint().Release(Of(destination));
     return Status();
   };
   return Enter(__func__, body, destination);
 }
 
 xrcm_state xrcm_destination_state(xrcm_destination* destination) {
-  return Usable(destination) ? Endpoint::StateOf(Of(destination)) : XRCM_STATE_FAILED;
+  return Usable(destination) && !RanOutOfMemory(destination) ? Of(destination).PublicState()
+                                                             : XRCM_STATE_FAILED;
 }
 
 int xrcm_destination_error(xrcm_destination* destination) {
-  if (!Usable(destination)) return RefuseCall(__func__);
-  const Error* error = Endpoint::ErrorOf(Of(destination));
-  return error == nullptr ? 0 : Report(*error);
+  const auto body = [&] {
+    if (RanOutOfMemory(destination)) throw EndpointOutOfMemory();
+    const Error* error = Of(destination).CurrentError();
+    return error == nullptr ? Status() : *error;
+  };
+  return Enter(__func__, body, destination);
 }
 
 int xrcm_destination_address(xrcm_destination* destination, xrcm_address* address) {
-  if (!Usable(destination) || address == nullptr) return RefuseCall(__func__);
+  if (!Usable(destination) || address == nullptr) {
+    return RefuseCall(__func__, IsInherited(destination));
+  }
   const Destination& self = Of(destination);
-  *address = {self.connection->node->c_str(), self.key.rank, self.key.index};
+  *address = {self.connection->node().c_str(), self.key.rank, self.key.index};
   return 0;
 }
 

@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <string>
 
+#include "client/lib/endpoint/endpoint.h"
+
 namespace xrcm::client {
 namespace {
 
@@ -21,16 +23,24 @@ int Report(int code, const char* message) noexcept {
 
 const char* LastReport() noexcept { return last_report; }
 
-int RefuseCall(const char* function) noexcept {
+bool IsInherited(const xrcm_destination* destination) {
+  return destination != nullptr &&
+         static_cast<const Destination*>(destination)->connection->endpoint().inherited.set();
+}
+
+int RefuseCall(const char* function, bool inherited) noexcept {
   std::snprintf(last_report, sizeof last_report, "%s: %s", function,
-                g_forked ? "libxrcm is inert in the child of a fork, until it calls exec"
-                         : "an argument is null or out of range");
-  return g_forked ? ECHILD : EINVAL;
+                inherited ? "the handle belongs to the parent of this forked process, which must "
+                            "open a domain of its own"
+                          : "an argument is null or out of range");
+  return inherited ? ECHILD : EINVAL;
 }
 
 int ReportException() noexcept {
   try {
     throw;
+  } catch (const EndpointOutOfMemory&) {
+    return Report(ENOMEM, "the endpoint ran out of memory: destroy it, and create another");
   } catch (const std::bad_alloc&) {
     return Report(ENOMEM, "libxrcm is out of memory");
   } catch (const std::exception& exception) {

@@ -1,5 +1,5 @@
-// What every C function does at the library's edge: it refuses a forked child, lets no exception
-// out, and leaves a sentence for xrcm_last_error. Any thread.
+// What every C function does at the library's edge: it refuses a handle that a forked child has
+// inherited, lets no exception out, and leaves a sentence for xrcm_last_error. Any thread.
 #ifndef CLIENT_LIB_BOUNDARY_H_
 #define CLIENT_LIB_BOUNDARY_H_
 
@@ -9,8 +9,20 @@
 #include <new>
 #include <type_traits>
 
-#include "client/lib/process.h"
+#include "client/lib/host/fork.h"
 #include "xrcm/result.h"
+#include "xrcm/xrcm.h"
+
+// The public handles. Domain, Queue and Endpoint derive from these.
+struct xrcm_domain {
+  xrcm::client::ForkFlag inherited;
+};
+struct xrcm_queue {
+  xrcm::client::ForkFlag inherited;
+};
+struct xrcm_endpoint {
+  xrcm::client::ForkFlag inherited;
+};
 
 namespace xrcm::client {
 
@@ -19,15 +31,29 @@ int Report(int code, const char* message) noexcept;
 inline int Report(const Error& error) noexcept { return Report(error.code, error.message.c_str()); }
 const char* LastReport() noexcept;
 
-// The errno for a forked child, or else for a null argument of `function`.
-int RefuseCall(const char* function) noexcept;
+// Whether an argument is a handle that this process got from its parent.
+template <typename T>
+bool IsInherited(const T* argument) {
+  if constexpr (requires { argument->inherited; }) {
+    return argument != nullptr && argument->inherited.set();
+  }
+  return false;
+}
+bool IsInherited(const xrcm_destination* destination);
+
+// Memory ran out while an endpoint was changing its state, now or in an earlier call.
+struct EndpointOutOfMemory : std::exception {};
+
+// The errno for an inherited handle, or else for a null argument of `function`.
+int RefuseCall(const char* function, bool inherited) noexcept;
 // In a catch block.
 int ReportException() noexcept;
 
 // Runs `body`, which gives a Status, unless one of the `required` pointers is null.
 template <typename Body, typename... Pointers>
 int Enter(const char* function, Body body, const Pointers*... required) noexcept {
-  if (g_forked || ((required == nullptr) || ...)) return RefuseCall(function);
+  const bool inherited = (IsInherited(required) || ...);
+  if (inherited || ((required == nullptr) || ...)) return RefuseCall(function, inherited);
   try {
     const Status status = body();
     return status ? 0 : Report(status.error());

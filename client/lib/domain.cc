@@ -1,12 +1,14 @@
 #include "client/lib/domain.h"
 
+#include <sys/epoll.h>
+
 #include <cstring>
 
 #include "base/escape.h"
 #include "base/try.h"
-#include "client/lib/endpoint.h"
+#include "client/lib/endpoint/endpoint.h"
 #include "client/lib/names.h"
-#include "client/lib/sockets.h"
+#include "client/lib/rpc/sockets.h"
 #include "proto/constants.h"
 
 namespace xrcm::client {
@@ -25,17 +27,31 @@ bool SamePort(const xrcm_port& a, const xrcm_port& b) {
 
 }  // namespace
 
-Domain::Domain(std::string name, std::string socket, uint32_t timeout_ms)
-    : name_(std::move(name)),
+Domain::Hold::Hold(Domain& domain, Kind kind)
+    : domain_(domain), count_(kind == kQueue ? domain.queue_count_ : domain.endpoint_count_) {
+  const std::lock_guard lock(domain_.mutex_);
+  ++count_;
+}
+
+Domain::Hold::~Hold() {
+  const std::lock_guard lock(domain_.mutex_);
+  --count_;
+}
+
+Domain::Domain(SharedThreads threads, std::string name, std::string socket, uint32_t timeout_ms)
+    : threads_(std::move(threads)),
+      name_(std::move(name)),
       timeout_ms_(timeout_ms != 0 ? timeout_ms : protocol::kDefaultTimeoutMs),
-      daemon_(std::move(socket), worker_, *this) {}
+      daemon_(std::move(socket), threads_.loop(), delayed_, *this) {}
 
 Domain::~Domain() {
-  worker_.Stop();
+  // The callbacks of each use the others, so all stop before any is destroyed.
+  device_events_.Close();
+  delayed_.Close();
   daemon_.Stop();
   if (context_ && context_.owned()) {
-    ForgetForChildren(context_.cmd_fd());
-    ForgetForChildren(context_.async_fd());
+    StopKeepingFromChildren(context_.cmd_fd());
+    StopKeepingFromChildren(context_.async_fd());
   }
 }
 
@@ -55,19 +71,27 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
   if (!rail.empty()) XRCM_RETURN_IF_ERROR(CheckName("rail", rail));
   const std::string socket = OptionOrVariable(options.socket, "XRCM_SOCKET");
 
-  WatchForks();
-  std::unique_ptr<Domain> domain(
-      new Domain(name, socket.empty() ? protocol::kDefaultSocket : socket, options.timeout_ms));
+  XRCM_ASSIGN_OR_RETURN(SharedThreads threads, SharedThreads::Acquire());
+  std::unique_ptr<Domain> domain(new Domain(std::move(threads), name,
+                                            socket.empty() ? protocol::kDefaultSocket : socket,
+                                            options.timeout_ms));
   const Deadline deadline = domain->DeadlineIn();
-  XRCM_RETURN_IF_ERROR(domain->worker_.Start());
   XRCM_ASSIGN_OR_RETURN(const Attached attached,
                         domain->daemon_.Attach(name, rail, oflag, deadline));
-  if (const Status device = domain->OpenDevice(attached, options, deadline); !device) {
-    // If this fails too, the client ends with the process.
+  // If this fails too, the client ends with the process.
+  const auto detach = [&] {
     (void)domain->daemon_.Detach(std::max(deadline, Clock::now() + Daemon::kGrace));
-    return device.error();
+  };
+  Status opened;
+  try {
+    opened = domain->OpenDevice(attached, options, deadline);
+  } catch (const std::bad_alloc&) {
+    detach();
+    throw;
   }
-  return domain;
+  if (opened) return domain;
+  detach();
+  return opened.error();
 }
 
 Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
@@ -91,7 +115,7 @@ Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
     XRCM_ASSIGN_OR_RETURN(context_, verbs::Context::Open(attached.port.device));
     KeepFromChildren(context_.cmd_fd());
     KeepFromChildren(context_.async_fd());
-    worker_.Watch(context_.async_fd(), [this] { return ReadDeviceEvents(); });
+    XRCM_RETURN_IF_ERROR(device_events_.Watch(context_.async_fd(), EPOLLIN));
   }
   if (options.pd != nullptr) {
     pd_ = verbs::Pd::Borrow(options.pd);
@@ -113,10 +137,10 @@ Status Domain::Close() {
   {
     const std::lock_guard lock(mutex_);
     known_to_daemon = known_to_daemon_;
-    if (!queues_.empty() || !endpoints_.empty()) {
+    if (queue_count_ != 0 || endpoint_count_ != 0) {
       return Error{EBUSY, "close domain " + Quote(name_) + ": destroy its " +
-                              std::to_string(queues_.size()) + " queues and " +
-                              std::to_string(endpoints_.size()) + " endpoints first"};
+                              std::to_string(queue_count_) + " queues and " +
+                              std::to_string(endpoint_count_) + " endpoints first"};
     }
   }
   // Only the device knows of the SRQs that the caller made by hand.
@@ -126,11 +150,18 @@ Status Domain::Close() {
     if (known_to_daemon) (void)daemon_.Detach(Clock::now() + Daemon::kGrace);
     return {};
   }
-  Status detached = daemon_.Detach(DeadlineIn());
-  if (!detached) {
+  // A close that fails leaves the domain usable.
+  const auto reopen = [this] {
     if (auto again = verbs::XrcDomain::Open(context_, file_.get(), 0)) xrcd_ = *std::move(again);
+  };
+  try {
+    Status detached = daemon_.Detach(DeadlineIn());
+    if (!detached) reopen();
+    return detached;
+  } catch (const std::bad_alloc&) {
+    reopen();
+    throw;
   }
-  return detached;
 }
 
 xrcm_port Domain::port() {
@@ -167,7 +198,7 @@ const std::string* Domain::Intern(const std::string& node) {
   return &*nodes_.insert(node).first;
 }
 
-void Domain::Recheck(const std::string* node) {
+void Domain::RecheckQueues(const std::string* node) {
   const auto queues = watchlist_.List(node);
   for (size_t first = 0; first < queues.size(); first += protocol::kMaxBatch) {
     std::vector<QueueId> ids;
@@ -189,14 +220,15 @@ void Domain::Recheck(const std::string* node) {
 // A daemon that has restarted cannot announce the end of a queue that it has not seen since.
 void Domain::RecheckLater(const std::string* node) {
   const std::lock_guard lock(mutex_);
-  if (!recheck_due_.insert(node).second) return;
-  worker_.After(kRecheckPause, [this, node] {
+  if (recheck_due_.contains(node)) return;
+  delayed_.After(kRecheckPause, [this, node] {
     {
       const std::lock_guard job_lock(mutex_);
       recheck_due_.erase(node);
     }
-    Recheck(node);
+    RecheckQueues(node);
   });
+  recheck_due_.insert(node);
 }
 
 void Domain::AddQueue(const ibv_srq* srq, xrcm_queue* queue) {
@@ -237,14 +269,15 @@ void Domain::RemoveEndpoint(uint32_t number) {
   endpoints_.erase(number);
 }
 
-bool Domain::ReadDeviceEvents() {
+void Domain::ReadDeviceEvents() {
   // Held across the read, or a new queue could get the address of the SRQ that an event names.
   const std::lock_guard lock(mutex_);
-  for (;;) {
+  while (!device_failed_) {
     const auto next = context_.NextEvent();
-    if (next.ok() && !next->has_value()) return true;
+    if (next.ok() && !next->has_value()) return;
     const verbs::AsyncEvent event =
         next.ok() ? **next : verbs::AsyncEvent{.type = IBV_EVENT_DEVICE_FATAL};
+    device_failed_ = event.type == IBV_EVENT_DEVICE_FATAL;
     const auto found = queues_.find(event.srq);
     xrcm_queue* queue = found == queues_.end() ? nullptr : found->second;
     // The daemon reports on the port, and completions on the send QPs.
@@ -255,11 +288,9 @@ bool Domain::ReadDeviceEvents() {
       events_.Push({.type = XRCM_EVENT_DEVICE_ERROR, .queue = queue, .verbs_event = event.type},
                    context_.name() + ": " + verbs::ToString(event.type));
     }
-    if (event.type == IBV_EVENT_DEVICE_FATAL) {
-      LoseDevice();
-      return false;
-    }
   }
+  device_events_.Unwatch();
+  LoseDevice();
 }
 
 void Domain::ChangePort(const LocalPort& port, bool only_if_different) {
@@ -267,9 +298,7 @@ void Domain::ChangePort(const LocalPort& port, bool only_if_different) {
   if (only_if_different && (!port_ || SamePort(*port_, port.facts))) return;
   port_ = port.facts;
   if (port.facts.active) {
-    for (const auto& [number, endpoint] : endpoints_) {
-      endpoint->mailbox().Post([](Endpoint& self) { self.OnPortUp(); }, Mailbox::Topic::kPortUp);
-    }
+    TellEndpoints([](Endpoint& self) { self.repairer().OnPortUp(); }, Mailbox::Topic::kPortUp);
   }
   events_.Push({.type = XRCM_EVENT_PORT_CHANGED, .error = port.facts.active ? 0 : ENETDOWN},
                "port " + Printable(port.device) + "/" + std::to_string(port.facts.port_num) +
@@ -287,13 +316,13 @@ void Domain::OnResumed(const Attached& attached) {
     const std::lock_guard lock(mutex_);
     for (const auto& [number, endpoint] : endpoints_) {
       endpoint->mailbox().Post(
-          [generations = std::move(known[number]), asked_at = attached.asked_at](Endpoint& self) {
-            self.OnResumed(generations, asked_at);
+          [self = endpoint, generations = std::move(known[number]), asked_at = attached.asked_at] {
+            self->repairer().OnResumed(generations, asked_at);
           },
           Mailbox::Topic::kResumed);
     }
   }
-  Recheck(nullptr);
+  RecheckQueues(nullptr);
 }
 
 void Domain::OnQueueGone(const std::string& node, uint64_t incarnation) {
@@ -309,15 +338,16 @@ void Domain::OnConnectionEnding(const ConnectionId& id, const std::optional<Erro
   const std::lock_guard lock(mutex_);
   if (const auto found = endpoints_.find(id.endpoint); found != endpoints_.end()) {
     found->second->mailbox().Post(
-        [id, reason](Endpoint& self) { self.OnConnectionEnding(id, reason); });
+        [self = found->second, id, reason] { self->repairer().OnConnectionEnding(id, reason); });
   }
 }
 
 void Domain::OnClientLost(const Error& reason) {
   const std::lock_guard lock(mutex_);
-  if (!std::exchange(known_to_daemon_, false)) return;
+  if (!known_to_daemon_) return;
   Lose(reason.message);
-  if (on_callers_context_) worker_.Run([this] { LookForRemoval(kLooksForRemoval); });
+  if (on_callers_context_) delayed_.After({}, [this] { LookForRemoval(kLooksForRemoval); });
+  known_to_daemon_ = false;
 }
 
 // The kernel takes a device from one context after another, and may reach the daemon's first.
@@ -326,26 +356,30 @@ void Domain::LookForRemoval(int looks) {
     const std::lock_guard lock(mutex_);
     LoseDevice();
   } else if (looks > 1) {
-    worker_.After(kRecheckPause, [this, looks] { LookForRemoval(looks - 1); });
+    delayed_.After(kRecheckPause, [this, looks] { LookForRemoval(looks - 1); });
+  }
+}
+
+void Domain::TellEndpoints(const std::function<void(Endpoint&)>& news, Mailbox::Topic topic) {
+  for (const auto& [number, endpoint] : endpoints_) {
+    endpoint->mailbox().Post([self = endpoint, news] { news(*self); }, topic);
   }
 }
 
 void Domain::Lose(const std::string& reason) {
   if (lost_) return;
-  lost_ = Error{ESTALE, "domain " + Quote(name_) + " is lost: " + reason};
-  for (const auto& [number, endpoint] : endpoints_) {
-    endpoint->mailbox().Post([error = *lost_](Endpoint& self) { self.OnDomainLost(error); });
-  }
-  events_.Push({.type = XRCM_EVENT_DOMAIN_LOST, .error = ESTALE}, lost_->message);
+  Error error{ESTALE, "domain " + Quote(name_) + " is lost: " + reason};
+  TellEndpoints([error](Endpoint& self) { self.OnDomainLost(error); });
+  events_.Push({.type = XRCM_EVENT_DOMAIN_LOST, .error = ESTALE}, error.message);
+  // Last, so that all this is done again if memory runs out on the way.
+  lost_ = std::move(error);
 }
 
 // This does not wait for the daemon's word, since the daemon may be down.
 void Domain::LoseDevice() {
   Lose(context_.name() +
        " has failed or was removed. Close the domain, and open it again once the device is back");
-  for (const auto& [number, endpoint] : endpoints_) {
-    endpoint->mailbox().Post([](Endpoint& self) { self.OnDeviceLost(); });
-  }
+  TellEndpoints([](Endpoint& self) { self.OnDeviceLost(); });
 }
 
 }  // namespace xrcm::client

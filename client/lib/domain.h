@@ -1,5 +1,5 @@
-// One open of a domain: the verbs objects, the client of the daemon, and the two threads that serve
-// it. It passes what the daemon and the device say to its endpoints and to the application. Any
+// One open of a domain: the verbs objects, and the client of the daemon. It
+// passes what the daemon and the device say to its endpoints and to the application. Any
 // thread may call it.
 #ifndef CLIENT_LIB_DOMAIN_H_
 #define CLIENT_LIB_DOMAIN_H_
@@ -11,13 +11,13 @@
 #include <set>
 #include <string>
 
-#include "client/lib/daemon.h"
+#include "client/lib/boundary.h"
+#include "client/lib/endpoint/mailbox.h"
 #include "client/lib/events.h"
+#include "client/lib/host/shared_threads.h"
+#include "client/lib/rpc/daemon.h"
 #include "client/lib/watchlist.h"
-#include "client/lib/worker.h"
 #include "verbs_core/xrc.h"
-
-struct xrcm_domain {};
 
 namespace xrcm::client {
 
@@ -25,6 +25,20 @@ class Endpoint;
 
 class Domain final : public xrcm_domain, private DaemonListener {
  public:
+  // A queue or an endpoint has one of these. While any exists, Close gives EBUSY.
+  class Hold {
+   public:
+    enum Kind { kQueue, kEndpoint };
+
+    Hold(Domain& domain, Kind kind);
+    Hold(const Hold&) = delete;
+    ~Hold();
+
+   private:
+    Domain& domain_;
+    size_t& count_;
+  };
+
   static Result<std::unique_ptr<Domain>> Open(const std::string& name, int oflag,
                                               const xrcm_options& options);
   // After a success, all that is left is to delete it.
@@ -46,7 +60,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   Deadline DeadlineIn(uint32_t timeout_ms = 0) const;
 
   Daemon& daemon() { return daemon_; }
-  Worker& worker() { return worker_; }
+  VerbsThread& verbs_thread() { return threads_.verbs(); }
+  Timers& delayed() { return delayed_; }
   EventQueue& events() { return events_; }
   Watchlist& watchlist() { return watchlist_; }
 
@@ -55,8 +70,9 @@ class Domain final : public xrcm_domain, private DaemonListener {
   // One copy of a node's name, which lasts as long as the domain.
   const std::string* Intern(const std::string& node);
   // Asks whether the watched queues of a node, or of all for null, still exist.
-  void Recheck(const std::string* node);
+  void RecheckQueues(const std::string* node);
 
+  // For the events that name them.
   void AddQueue(const ibv_srq* srq, xrcm_queue* queue);
   void RemoveQueue(const xrcm_queue* queue);
   // Gives the endpoint's number. EBUSY if its CQ has another.
@@ -66,15 +82,17 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void RemoveEndpoint(uint32_t number);
 
  private:
-  Domain(std::string name, std::string socket, uint32_t timeout_ms);
+  Domain(SharedThreads threads, std::string name, std::string socket, uint32_t timeout_ms);
   Status OpenDevice(const Attached& attached, const xrcm_options& options, Deadline deadline);
   // With the lock.
   Endpoint* FindEndpoint(const ibv_cq* cq) const;
   void RecheckLater(const std::string* node);
-  bool ReadDeviceEvents();
-  // For a caller's context, whose events the library does not see. On the worker's thread.
+  void ReadDeviceEvents();
+  // For a caller's context, whose events the library does not see. On the loop's thread.
   void LookForRemoval(int looks);
-  // These two need the lock.
+  // These three need the lock.
+  void TellEndpoints(const std::function<void(Endpoint&)>& news,
+                     Mailbox::Topic topic = Mailbox::Topic::kNone);
   void Lose(const std::string& reason);
   void LoseDevice();
   void ChangePort(const LocalPort& port, bool only_if_different);
@@ -85,6 +103,9 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) override;
   void OnPortChanged(const LocalPort& port) override { ChangePort(port, false); }
   void OnClientLost(const Error& reason) override;
+
+  // First, since the rest use them.
+  SharedThreads threads_;
 
   // Fixed once Open returns.
   const std::string name_;
@@ -101,6 +122,9 @@ class Domain final : public xrcm_domain, private DaemonListener {
   std::optional<Error> lost_;
   bool known_to_daemon_ = true;
   bool on_callers_context_ = false;
+  bool device_failed_ = false;
+  size_t queue_count_ = 0;
+  size_t endpoint_count_ = 0;
   std::set<std::string> nodes_;
   std::set<const std::string*> recheck_due_;
   std::map<const ibv_srq*, xrcm_queue*> queues_;
@@ -109,8 +133,9 @@ class Domain final : public xrcm_domain, private DaemonListener {
 
   EventQueue events_;
   Watchlist watchlist_{events_};
-  Worker worker_;
+  Timers delayed_{threads_.loop()};
   Daemon daemon_;
+  EventLoop::Source device_events_{threads_.loop(), [this] { ReadDeviceEvents(); }};
 };
 
 }  // namespace xrcm::client

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "client/lib/process.h"
+#include "client/lib/host/poll_flag.h"
 #include "xrcm/xrcm.h"
 
 namespace xrcm::client {
@@ -37,7 +37,7 @@ class EventQueue {
   std::mutex mutex_;
   std::deque<PendingEvent> events_;
   std::atomic<bool> empty_ = true;
-  Flag readable_;
+  PollFlag readable_;
 };
 
 }  // namespace xrcm::client

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "client/lib/messages.h"
+#include "client/lib/rpc/messages.h"
 #include "xrcm/result.h"
 
 namespace xrcm::client {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/try.h"
-#include "client/lib/endpoint.h"
+#include "client/lib/endpoint/endpoint.h"
 #include "client/lib/names.h"
 #include "verbs_core/sizes.h"
 
@@ -87,8 +87,8 @@ Status Queue::Destroy() {
   key_.reset();
   domain_.RemoveQueue(this);
   Endpoint* const sharer = domain_.EndpointOn(cq_.get());
-  // mlx5 would charge the leftover completions to a QP that the worker created in between.
-  if (sharer != nullptr) domain_.worker().Drain();
+  // mlx5 would charge the leftover completions to a QP that is created before the sweep.
+  if (sharer != nullptr) sharer->FinishSlowVerbs();
   const verbs::Srqn number = srq_.srqn();
   Status destroyed = srq_.Destroy();
   if (destroyed && sharer != nullptr) sharer->SweepCq(number);

@@ -9,8 +9,6 @@
 
 #include "client/lib/domain.h"
 
-struct xrcm_queue {};
-
 namespace xrcm::client {
 
 class Queue final : public xrcm_queue {
@@ -26,9 +24,11 @@ class Queue final : public xrcm_queue {
   const verbs::Cq& cq() const { return cq_; }
 
  private:
-  explicit Queue(Domain& domain) : domain_(domain) {}
+  explicit Queue(Domain& domain) : hold_(domain, Domain::Hold::kQueue), domain_(domain) {}
   Status CreateCleanSrq(const verbs::Pd& pd, const verbs::SrqOptions& sizes);
 
+  // First, so that the domain cannot be closed until the SRQ and the CQ have been destroyed.
+  const Domain::Hold hold_;
   Domain& domain_;
   verbs::Cq cq_;
   verbs::XrcSrq srq_;

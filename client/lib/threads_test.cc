@@ -1,4 +1,4 @@
-// The parts through which the library's threads meet. They have no gRPC, so TSan can judge them.
+// The parts through which the library's threads meet.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -6,18 +6,12 @@
 #include <numeric>
 #include <thread>
 
+#include "client/lib/endpoint/mailbox.h"
 #include "client/lib/events.h"
-#include "client/lib/mailbox.h"
-#include "client/lib/worker.h"
+#include "client/lib/host/shared_threads.h"
+#include "client/lib/host/timers.h"
 
 namespace xrcm::client {
-
-// A mailbox only passes its endpoint on.
-class Endpoint {
- public:
-  std::vector<int> seen;
-};
-
 namespace {
 
 constexpr int kCount = 2000;
@@ -28,48 +22,88 @@ std::vector<int> InOrder() {
   return numbers;
 }
 
-TEST(MailboxTest, APollerThatTrustsTheFlagMissesNoTaskOfTheWorker) {
-  Mailbox mailbox;
-  Endpoint endpoint;
-  Worker worker;
-  ASSERT_TRUE(worker.Start().ok());
+TEST(MailboxTest, APollerThatTrustsTheFlagMissesNoTaskOfTheVerbsThread) {
+  Mailbox mailbox([] {});
+  std::vector<int> seen;
+  VerbsThread thread;
+  VerbsThread::Queue jobs(thread);
   for (int number = 0; number < kCount; ++number) {
-    worker.Run([&mailbox, number] {
-      mailbox.Post([number](Endpoint& self) { self.seen.push_back(number); });
-    });
+    jobs.Run([&, number] { mailbox.Post([&seen, number] { seen.push_back(number); }); });
   }
   const Deadline deadline = Clock::now() + std::chrono::seconds(50);
-  while (endpoint.seen.size() < kCount && Clock::now() < deadline) {
-    if (mailbox.raised() == 0) continue;
-    for (const Mailbox::Task& task : mailbox.Take()) task(endpoint);
-    mailbox.LowerIfEmpty();
+  while (seen.size() < kCount && Clock::now() < deadline) {
+    if (!mailbox.raised().set()) continue;
+    for (const Mailbox::Task& task : mailbox.Take()) task();
+    mailbox.UpdateFlag(false);
   }
-  EXPECT_EQ(endpoint.seen, InOrder());
-  EXPECT_EQ(mailbox.raised(), 0U);
+  EXPECT_EQ(seen, InOrder());
+  EXPECT_FALSE(mailbox.raised().set());
 }
 
 TEST(MailboxTest, ClosingItUnderAPosterLeavesNoTask) {
-  Mailbox mailbox;
+  Mailbox mailbox([] {});
   const auto held = std::make_shared<int>();
   std::thread poster([&] {
-    while (mailbox.Post([held](Endpoint&) {}, Mailbox::Topic::kPortUp)) std::this_thread::yield();
+    while (mailbox.Post([held] {}, Mailbox::Topic::kPortUp)) std::this_thread::yield();
   });
-  EXPECT_TRUE(mailbox.Wait(Clock::now() + std::chrono::seconds(50)));
+  while (!mailbox.HasNews()) std::this_thread::yield();
   mailbox.Close();
   poster.join();
   EXPECT_EQ(held.use_count(), 1);
 }
 
-TEST(WorkerTest, DrainWaitsForEarlierJobsButNotForTimers) {
-  std::vector<int> seen;
-  Worker worker;
-  ASSERT_TRUE(worker.Start().ok());
-  worker.After(std::chrono::hours(1), [&] { seen.clear(); });
-  for (int number = 0; number < kCount; ++number) {
-    worker.Run([&seen, number] { seen.push_back(number); });
+TEST(VerbsThreadTest, QueuesTakeTurnsAndACancelWaitsForNoOtherQueue) {
+  std::string order;
+  std::promise<void> begun, go_on;
+  VerbsThread thread;
+  VerbsThread::Queue busy(thread), other(thread), cancelled(thread);
+  busy.Run([&] {
+    begun.set_value();
+    go_on.get_future().wait();
+  });
+  begun.get_future().wait();
+  for (int round = 0; round < 2; ++round) {
+    busy.Run([&] { order += "b"; });
+    other.Run([&] { order += "o"; });
+    cancelled.Run([&] { order += "c"; });
   }
-  worker.Drain();
+  cancelled.Cancel();
+  go_on.set_value();
+  busy.Drain();
+  other.Drain();
+  EXPECT_EQ(order, "obob");
+}
+
+TEST(TimersTest, JobsRunInTheOrderOfTheirTimesAndAgainIfMemoryRanOut) {
+  SharedThreads threads = SharedThreads::Acquire().value();
+  std::vector<int> seen;
+  std::promise<void> last;
+  Timers timers(threads.loop());
+  timers.After(std::chrono::hours(1), [&] { seen.clear(); });
+  timers.After({}, [failed = false]() mutable {
+    if (!std::exchange(failed, true)) throw std::bad_alloc();
+  });
+  for (int number = 0; number < kCount; ++number) {
+    timers.After({}, [&seen, number] { seen.push_back(number); });
+  }
+  timers.After(Milliseconds(1), [&] { last.set_value(); });
+  last.get_future().wait();
   EXPECT_EQ(seen, InOrder());
+}
+
+TEST(TimersTest, NoJobRunsAfterACloseWhileThreadsComeAndGo) {
+  const auto open_and_close = [] {
+    for (int round = 0; round < 200; ++round) {
+      SharedThreads threads = SharedThreads::Acquire().value();
+      bool closed = false;
+      Timers timers(threads.loop());
+      for (int job = 0; job < 10; ++job) timers.After({}, [&closed] { EXPECT_FALSE(closed); });
+      std::this_thread::yield();
+      timers.Close();
+      closed = true;
+    }
+  };
+  const std::jthread first(open_and_close), second(open_and_close);
 }
 
 TEST(EventQueueTest, TwoReadersTakeEachEventOnce) {

@@ -1,12 +1,13 @@
 #include "client/lib/watchlist.h"
 
-#include "client/lib/endpoint.h"
+#include "client/lib/endpoint/endpoint.h"
 #include "client/lib/names.h"
 
 namespace xrcm::client {
 namespace {
 
-// A queue that slips through is found out by the first request to it.
+// The news of a queue's end can overtake the answer that names the queue, so the latest ends are
+// remembered. If one is forgotten too soon, the first request to that queue finds it out.
 constexpr size_t kRememberedEnds = 1024;
 
 }  // namespace
@@ -38,7 +39,10 @@ void Watchlist::Remove(const Endpoint& endpoint) {
 
 void Watchlist::ReportGone(QueueId queue) {
   const std::lock_guard lock(mutex_);
-  if (recently_gone_.insert(queue).second) recently_gone_order_.push_back(queue);
+  if (!recently_gone_.contains(queue)) {
+    recently_gone_order_.push_back(queue);
+    recently_gone_.insert(queue);
+  }
   if (recently_gone_order_.size() > kRememberedEnds) {
     recently_gone_.erase(recently_gone_order_.front());
     recently_gone_order_.pop_front();
@@ -47,10 +51,10 @@ void Watchlist::ReportGone(QueueId queue) {
   for (auto entry = first; entry != end; ++entry) {
     const QueueKey key = entry->second.key;
     // The endpoint first, so that a post that follows the event is refused.
-    entry->second.endpoint->mailbox().Post(
-        [queue, key](Endpoint& endpoint) { endpoint.OnQueueGone(queue, key); });
+    Endpoint* const endpoint = entry->second.endpoint;
+    endpoint->mailbox().Post([endpoint, queue, key] { endpoint->OnQueueGone(queue, key); });
     events_.Push({.type = XRCM_EVENT_DESTINATION_GONE,
-                  .endpoint = entry->second.endpoint,
+                  .endpoint = endpoint,
                   .destination = entry->second.destination,
                   .address = {queue.node->c_str(), key.rank, key.index}},
                  Describe(*queue.node, key) + " is gone");

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "client/lib/events.h"
-#include "client/lib/messages.h"
+#include "client/lib/rpc/messages.h"
 
 namespace xrcm::client {
 

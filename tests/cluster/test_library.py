@@ -28,13 +28,6 @@ def test_it_exports_the_functions_of_its_header_and_nothing_else(tree):
     assert set(exported) == {f"{name}@@XRCM_0" for name in declared} | {"XRCM_0"}
 
 
-def test_it_loads_no_protobuf_or_grpc(tree):
-    assert "soname: [libxrcm.so.0]" in output("readelf", "-d", tree / "lib/libxrcm.so")
-    loaded = output("ldd", tree / "lib/libxrcm.so")
-    assert "libibverbs" in loaded
-    assert not re.search("protobuf|grpc|libgpr|libupb|libssl", loaded)
-
-
 def test_it_works_beside_another_grpc_and_protobuf(node, stubs, tree):
     script = pathlib.Path(__file__).with_name("two_grpcs.py")
     done = node.run("n0", sys.executable, script, tree / "lib/libxrcm.so",

@@ -5,6 +5,7 @@
 #define XRCM_CLIENT_H_
 
 #include <infiniband/verbs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -289,15 +290,24 @@ class Region {
   ibv_sge Slice(size_t offset, uint32_t length) const {
     return {reinterpret_cast<uintptr_t>(get()->addr) + offset, length, get()->lkey};
   }
-  ibv_mr* get() const { return owner_.get(); }
+  ibv_mr* get() const { return owner_.get() == nullptr ? nullptr : owner_.get()->mr; }
 
  private:
   friend class Domain;
-  Region(ibv_mr* mr, std::shared_ptr<void> domain) : owner_(mr, std::move(domain)) {}
-  // In a forked child the region is still the parent's.
-  static int Deregister(ibv_mr* mr) { return xrcm_forked() ? 0 : ibv_dereg_mr(mr); }
+  struct Registration {
+    ibv_mr* mr = nullptr;
+    pid_t process = getpid();
+  };
 
-  internal::Owner<ibv_mr, Deregister> owner_;
+  explicit Region(std::shared_ptr<void> domain) : owner_(new Registration, std::move(domain)) {}
+  // A region that a forked child has inherited is still the parent's.
+  static int Deregister(Registration* region) {
+    if (region->mr != nullptr && region->process == getpid()) ibv_dereg_mr(region->mr);
+    delete region;
+    return 0;
+  }
+
+  internal::Owner<Registration, Deregister> owner_;
 };
 
 class Domain {
@@ -359,7 +369,9 @@ class Domain {
   // `access` is a set of ibv_access_flags. Allow remote access only once the queues exist.
   Result<Region> Register(void* address, size_t length, unsigned access = IBV_ACCESS_LOCAL_WRITE) {
     if (pd() == nullptr) return Error{EINVAL, "register memory: the domain is not open"};
-    if (ibv_mr* mr = ibv_reg_mr(pd(), address, length, access)) return Region(mr, owner_);
+    Region region(owner_);
+    region.owner_.get()->mr = ibv_reg_mr(pd(), address, length, access);
+    if (region.get() != nullptr) return region;
     const int code = errno > 0 ? errno : EIO;
     const bool over_limit = code == ENOMEM || code == EPERM;
     return Error{code, "register " + std::to_string(length) +

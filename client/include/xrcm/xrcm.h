@@ -7,7 +7,8 @@
  * Set a struct's `size` to its sizeof. A close or destroy that fails leaves the object usable.
  *
  * Any thread may use a domain or a queue. An endpoint and its destinations belong to one thread at
- * a time. In the child of a fork every call fails with ECHILD, and the parent is unaffected.
+ * a time. In the child of a fork, calls on inherited handles fail with ECHILD, and the parent is
+ * unaffected. The child can open domains of its own.
  */
 #ifndef XRCM_XRCM_H_
 #define XRCM_XRCM_H_
@@ -34,7 +35,7 @@ struct xrcm_destination;
 const char* xrcm_version(void);
 /* Why this thread's last failed call failed. Valid until its next one fails. */
 const char* xrcm_last_error(void);
-/* Whether this process is the child of a fork, in which the library is inert. */
+/* Whether this process was forked from one that had used the library, and may hold its handles. */
 int xrcm_forked(void);
 
 /* Domains. */
@@ -170,7 +171,8 @@ struct xrcm_endpoint_options {
  * keeps no QP, but makes one on trial for unusually large sizes. */
 int xrcm_create_endpoint(struct xrcm_domain* domain, const struct xrcm_endpoint_options* options,
                          struct xrcm_endpoint** out);
-/* Frees its destinations too, and waits for nobody. Requests in flight are cut off without a
+/* Frees its destinations too. It waits only for the device to finish with this endpoint's own QPs,
+ * and not for a daemon, a peer or another endpoint. Requests in flight are cut off without a
  * completion: see xrcm_flush. */
 int xrcm_destroy_endpoint(struct xrcm_endpoint* endpoint);
 /* The options in effect, defaults included. A connection may get less than a default `depth`. */

@@ -22,13 +22,15 @@ Json Fork(const Json& in) {
   if (child == 0) {
     const State& all = state();
     ibv_send_wr wr{.opcode = IBV_WR_SEND};
+    ibv_recv_wr receive{};
     xrcm_completion done{};
-    xrcm_domain* another = nullptr;
     uint32_t qpn = 0;
     const int codes[] = {xrcm_post(all.destinations.at(0), &wr, nullptr),
                          -xrcm_poll(all.endpoints.at(0), &done, 1),
                          xrcm_create_rcv_qp(all.domain, &qpn),
-                         xrcm_open_domain("child", O_CREAT, nullptr, &another),
+                         xrcm_post_receive(all.queues.at(0).handle, &receive, nullptr),
+                         xrcm_connect(all.destinations.data(), 1, 0, 0),
+                         xrcm_release(all.destinations.at(0)),
                          xrcm_destroy_endpoint(all.endpoints.at(0)),
                          xrcm_destroy_queue(all.queues.at(0).handle),
                          xrcm_close_domain(all.domain)};

@@ -1,0 +1,84 @@
+#include "client/lib/endpoint/ring_size.h"
+
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <bit>
+#include <optional>
+
+#include "client/lib/host/fork.h"
+
+namespace xrcm::client {
+namespace {
+
+constexpr size_t kDoorbellPageBytes = 4096;
+// The kernel's PROC_USER_INIT_INO.
+constexpr ino_t kInitialUserNamespace = 0xEFFFFFFD;
+
+constinit std::atomic<size_t> g_ring_bytes = 0;
+
+// The capability counts only in the initial user namespace, and so not in a rootless container.
+bool MayLockAnyAmount() {
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+  __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {};
+  if (syscall(SYS_capget, &header, sets) != 0 ||
+      (sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK)) == 0) {
+    return false;
+  }
+  struct stat own{};
+  return stat("/proc/self/ns/user", &own) != 0 || own.st_ino == kInitialUserNamespace;
+}
+
+std::optional<size_t> LockedMemoryLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY ||
+      MayLockAnyAmount()) {
+    return std::nullopt;
+  }
+  return limit.rlim_cur;
+}
+
+}  // namespace
+
+RingSize::RingSize(const Choices& choices, size_t entry_bytes)
+    : full_(choices.full), least_(choices.least), entry_bytes_(entry_bytes) {
+  // Linux charges a child for none of its parent's rings.
+  static const bool registered [[maybe_unused]] = (ResetInChildren([] { g_ring_bytes = 0; }), true);
+  const size_t with_full = Set(choices.full);
+  const std::optional<size_t> limit = LockedMemoryLimit();
+  if (limit && with_full > *limit / 4 && Set(choices.reduced) > *limit / 2) Set(choices.least);
+}
+
+RingSize& RingSize::operator=(RingSize&& other) noexcept {
+  Set(0);
+  entries_ = std::exchange(other.entries_, 0);
+  full_ = other.full_;
+  least_ = other.least_;
+  entry_bytes_ = other.entry_bytes_;
+  return *this;
+}
+
+RingSize::~RingSize() { Set(0); }
+
+// An estimate: providers add an entry, and round a ring up to a power of two.
+size_t RingSize::BytesOf(uint32_t entries) const {
+  if (entries == 0) return 0;
+  return std::bit_ceil((size_t{entries} + 1) * entry_bytes_) + kDoorbellPageBytes;
+}
+
+bool RingSize::ShrinkToLeast() {
+  if (entries_ == least_ || !LockedMemoryLimit()) return false;
+  Set(least_);
+  return true;
+}
+
+size_t RingSize::Set(uint32_t entries) {
+  // Unsigned arithmetic wraps, so this subtracts too.
+  return g_ring_bytes += BytesOf(entries) - BytesOf(std::exchange(entries_, entries));
+}
+
+}  // namespace xrcm::client
