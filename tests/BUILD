@@ -11,3 +11,12 @@ tree(
         "//tests/verbs_core:installed",
     ],
 )
+
+# What the tsan stage builds with TSan, and lays over that tree.
+tree(
+    name = "rank_tree",
+    deps = [
+        "//client:installed",
+        "//tests/cluster:host_probe_installed",
+    ],
+)

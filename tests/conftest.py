@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "asan: also runs on the tree built with ASan and UBSan")
+    config.addinivalue_line("markers", "tsan: also runs with the ranks' side built with TSan")
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "in_flight: also runs in softhca's in-flight mode")
     config.addinivalue_line("markers", "root: needs root, to act as other users for instance")

@@ -27,6 +27,28 @@ cc_binary(
     deps = ["//client:xrcm"],
 )
 
+cc_unity_library(
+    name = "host",
+    srcs = glob(["host/*"]),
+    deps = [
+        "//client:xrcm",
+        "@json",
+    ],
+    alwayslink = True,
+)
+
+cc_binary(
+    name = "host_probe",
+    linkopts = ["-rdynamic"],
+    deps = [":host"],
+)
+
+installed(
+    name = "host_probe_installed",
+    files = {":host_probe": "libexec/"},
+    visibility = ["//tests:__pkg__"],
+)
+
 installed(
     name = "installed",
     files = {
@@ -36,4 +58,5 @@ installed(
         "//client/examples:ring": "libexec/example_ring",
     },
     visibility = ["//tests:__subpackages__"],
+    deps = [":host_probe_installed"],
 )
