@@ -285,6 +285,8 @@ TEST(Threads, TheCacheFollowsMappingsThatOtherThreadsChange) {
   EXPECT_EQ(RegistrationsMade() - before, 2);
 }
 
+// UBSan, which comes with ASan here, itself needs descriptors to check an object's type.
+#ifndef __SANITIZE_ADDRESS__
 // The RLIMIT_NOFILE under which just that many more descriptors can be opened.
 rlim_t LimitThatLeaves(size_t spare) {
   std::vector<Fd> taken;
@@ -310,6 +312,11 @@ void RunOutOfDescriptors() {
   EXPECT_EQ(OpenAndTransfer(), 0);
   EXPECT_EQ(CountThreadsNamed("xrcm-fi-memory"), 1);
 }
+
+TEST(RunningOut, OfDescriptorsIsAnErrorOrOnlyCostsTheCache) {
+  EXPECT_IN_NEW_PROCESS(RunOutOfDescriptors);
+}
+#endif
 
 void SetDefaultStackSize(size_t size) {
   pthread_attr_t attributes;
@@ -337,13 +344,6 @@ void RunOutOfThreads() {
   EXPECT_EQ(CountThreadsNamed("xrcm-fi-memory"), 1);
 }
 
-// UBSan itself needs descriptors to check a virtual call.
-#ifndef __SANITIZE_ADDRESS__
-TEST(RunningOut, OfDescriptorsIsAnErrorOrOnlyCostsTheCache) {
-  EXPECT_IN_NEW_PROCESS(RunOutOfDescriptors);
-}
-#endif
-
 TEST(RunningOut, OfThreadsIsAnErrorOrOnlyCostsTheCache) { EXPECT_IN_NEW_PROCESS(RunOutOfThreads); }
 
 TEST(RunningOut, OfMemoryAtAnyPointIsAnError) {
@@ -358,8 +358,8 @@ TEST(RunningOut, OfMemoryAtAnyPointIsAnError) {
   EXPECT_GT(failures, 30);
 }
 
-// The sanitizers cannot start a thread in the child of a process that has several.
-#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+// ThreadSanitizer cannot start a thread in the child of a process that has several.
+#ifndef __SANITIZE_THREAD__
 TEST(Fork, AChildHasItsOwnThreadsAndCannotUseItsParentsEndpoints) {
   const Mapping memory;
   const TestDomain domain;
