@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "daemon/core/node.h"
-#include "daemon/services/user_limits.h"
+#include "daemon/services/buffer_quota.h"
 #include "daemon/system/loop.h"
 
 namespace xrcm::daemon {

@@ -1,9 +1,8 @@
-#include "daemon/services/user_limits.h"
+#include "daemon/services/fair_scheduler.h"
 
 #include <utility>
 #include <vector>
 
-#include "daemon/core/describe.h"
 #include "daemon/system/process.h"
 
 namespace xrcm::daemon {
@@ -50,23 +49,6 @@ Loop::Task FairScheduler::TakeNextTask(uint32_t uid) {
   backlog->second.pop_front();
   if (backlog->second.empty()) backlogs_.erase(backlog);
   return task;
-}
-
-Status BufferQuota::CheckRoom(uint32_t uid) {
-  const std::lock_guard lock(mutex_);
-  const auto held = bytes_.find(uid);
-  if (held == bytes_.end() || held->second < limit_) return {};
-  return OverLimit(User(uid), "bytes of queued requests and unread replies",
-                   "buffer_bytes_per_user", limit_, "this node");
-}
-
-BufferQuota::Charge BufferQuota::Add(uint32_t uid, size_t bytes) {
-  const std::lock_guard lock(mutex_);
-  bytes_[uid] += bytes;
-  return {nullptr, [this, uid, bytes](void*) {
-            const std::lock_guard releasing(mutex_);
-            if ((bytes_[uid] -= bytes) == 0) bytes_.erase(uid);
-          }};
 }
 
 }  // namespace xrcm::daemon
