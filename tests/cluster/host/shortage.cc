@@ -26,7 +26,7 @@ bool IsIn(const char* library, void* code) {
 }
 
 // libstdc++ allocates for the library's strings. The device has a copy of its own.
-bool MustFail(void* caller) {
+[[maybe_unused]] bool MustFail(void* caller) {
   if (!g_limited ||
       !(IsIn("libxrcm", caller) || IsIn("libnghttp2", caller) || IsIn("libstdc++", caller))) {
     return false;
