@@ -81,7 +81,8 @@ class Handle {
   }
 
   // Empties the handle and leaves the kernel's object alone, to go with the last copy of its
-  // context's cmd_fd. For a daemon that has parked that descriptor, and for a forked child.
+  // context's cmd_fd. For a daemon that has handed that descriptor to systemd, to survive a
+  // restart, and for a forked child.
   void Abandon() { object_ = nullptr; }
 
  protected:

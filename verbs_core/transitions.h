@@ -83,8 +83,8 @@ inline QpChange ToReset() { return QpChange(IBV_QPS_RESET); }
 // "RTR".
 const char* ToString(ibv_qp_state state);
 
-// What the kernel's state table has against `change` on a QP in state `from`, such as "the mask
-// lacks IBV_QP_RQ_PSN"; "" if it has nothing. For explaining an EINVAL, not for predicting one.
+// Why the kernel would reject `change` on a QP in state `from`, such as "the mask lacks
+// IBV_QP_RQ_PSN", or "" if it would not. For explaining an EINVAL, not for predicting one.
 std::string ExplainRefusal(ibv_qp_type type, ibv_qp_state from, const QpChange& change);
 
 }  // namespace xrcm::verbs

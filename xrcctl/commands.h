@@ -17,10 +17,10 @@ struct Command {
   std::string_view synopsis;  // What follows the verb; empty if nothing may.
   std::string_view summary;
   std::string_view details;
-  std::string_view examples;  // A line each, less "xrcctl ".
+  std::string_view examples;  // A line each, without "xrcctl ".
   std::string_view filters;   // These two as in Invocation.
   std::string_view operand;
-  std::string_view options;  // Beyond those of every verb, parted by spaces.
+  std::string_view options;  // Beyond those of every verb, separated by spaces.
 };
 
 std::span<const Command> Commands();

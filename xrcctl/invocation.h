@@ -15,7 +15,7 @@ struct Invocation {
   std::string socket;
   double timeout = 0;              // Seconds; 0 leaves it to the verb.
   std::vector<std::string> words;  // What follows the verb.
-  std::string_view filters;        // Those that the verb takes, parted by spaces.
+  std::string_view filters;        // Those that the verb takes, separated by spaces.
   std::string_view operand;        // The filter whose value may come first, without its key.
 
   bool wait = false;

@@ -93,7 +93,8 @@ Result<CommandLine> ReadCommandLine(int argc, char** argv) {
   CommandLine line;
   const char* socket = std::getenv("XRCM_SOCKET");
   line.invocation.socket = socket != nullptr && *socket != '\0' ? socket : protocol::kDefaultSocket;
-  // '-' hands over the words in their place; ':' keeps getopt from printing them unescaped.
+  // A leading '-' makes getopt return other words in order. ':' turns off its own error messages,
+  // which would not be escaped.
   for (int code, at = optind;
        (code = getopt_long(argc, argv, "-:js:t:hV", kOptions, nullptr)) != -1; at = optind) {
     if (code == '?') {

@@ -28,7 +28,7 @@ struct Selection {
   }
 };
 
-// `states` lists what the filter "state" may be, parted by spaces. Errors have the code kUsage.
+// `states` lists what the filter "state" may be, separated by spaces. Errors have the code kUsage.
 Result<Selection> ParseSelection(const Invocation& invocation, std::string_view states = "");
 
 }  // namespace xrcm::ctl

@@ -12,7 +12,7 @@
 
 namespace xrcm::ctl {
 
-// The words of a list that is parted by spaces.
+// The words of a list that is separated by spaces.
 std::vector<std::string> Split(std::string_view list);
 
 // "[OPERAND] [KEY VALUE]..." as a map. The number of words tells whether there is an operand, so
@@ -25,7 +25,7 @@ Result<uint32_t> ParseNumber(const std::string& text, const std::string& what);
 // A uid, or a user's name.
 Result<uint32_t> ParseUser(const std::string& text);
 
-// A hostlist of at least one node, less its repeats.
+// A hostlist of at least one node, without its repeats.
 Result<std::vector<std::string>> ParseNodes(const std::string& hostlist);
 
 }  // namespace xrcm::ctl

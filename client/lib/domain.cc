@@ -15,7 +15,7 @@ namespace xrcm::client {
 namespace {
 
 constexpr Milliseconds kRecheckPause{1000};
-constexpr int kLooksForRemoval = 60;
+constexpr int kChecksForRemoval = 60;
 
 std::string OptionOrVariable(const char* option, const char* variable) {
   return option != nullptr && *option != '\0' ? option : Environment(variable);
@@ -42,12 +42,12 @@ Domain::Domain(SharedThreads threads, std::string name, std::string socket, uint
     : threads_(std::move(threads)),
       name_(std::move(name)),
       timeout_ms_(timeout_ms != 0 ? timeout_ms : protocol::kDefaultTimeoutMs),
-      daemon_(std::move(socket), threads_.loop(), delayed_, *this) {}
+      daemon_(std::move(socket), threads_.loop(), timers_, *this) {}
 
 Domain::~Domain() {
   // The callbacks of each use the others, so all stop before any is destroyed.
   device_events_.Close();
-  delayed_.Close();
+  timers_.Close();
   daemon_.Stop();
   if (context_ && context_.owned()) {
     StopKeepingFromChildren(context_.cmd_fd());
@@ -78,7 +78,7 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
   const Deadline deadline = domain->DeadlineIn();
   XRCM_ASSIGN_OR_RETURN(const Attached attached,
                         domain->daemon_.Attach(name, rail, oflag, deadline));
-  // If this fails too, the client ends with the process.
+  // If the Detach fails too, the daemon drops this client when the process exits.
   const auto detach = [&] {
     (void)domain->daemon_.Detach(std::max(deadline, Clock::now() + Daemon::kGrace));
   };
@@ -97,7 +97,7 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
 Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
                           Deadline deadline) {
   node_ = attached.node;
-  timers_ = attached.timers;
+  qp_timeouts_ = attached.timers;
   {
     const std::lock_guard lock(mutex_);
     if (!port_) port_ = attached.port.facts;
@@ -217,11 +217,12 @@ void Domain::RecheckQueues(const std::string* node) {
   }
 }
 
-// A daemon that has restarted cannot announce the end of a queue that it has not seen since.
+// A restarted daemon reports a remote queue's end only after it has resolved that queue again, so
+// this asks until it answers.
 void Domain::RecheckLater(const std::string* node) {
   const std::lock_guard lock(mutex_);
   if (recheck_due_.contains(node)) return;
-  delayed_.After(kRecheckPause, [this, node] {
+  timers_.After(kRecheckPause, [this, node] {
     {
       const std::lock_guard job_lock(mutex_);
       recheck_due_.erase(node);
@@ -257,6 +258,12 @@ Endpoint* Domain::EndpointOn(const ibv_cq* cq) {
   return FindEndpoint(cq);
 }
 
+bool Domain::IsShrunkCq(const ibv_cq* cq) {
+  const std::lock_guard lock(mutex_);
+  const Endpoint* owner = FindEndpoint(cq);
+  return owner != nullptr && owner->cq_shrunk();
+}
+
 Endpoint* Domain::FindEndpoint(const ibv_cq* cq) const {
   for (const auto& [number, endpoint] : endpoints_) {
     if (endpoint->options().cq == cq) return endpoint;
@@ -273,36 +280,44 @@ void Domain::ReadDeviceEvents() {
   // Held across the read, or a new queue could get the address of the SRQ that an event names.
   const std::lock_guard lock(mutex_);
   while (!device_failed_) {
-    const auto next = context_.NextEvent();
-    if (next.ok() && !next->has_value()) return;
-    const verbs::AsyncEvent event =
-        next.ok() ? **next : verbs::AsyncEvent{.type = IBV_EVENT_DEVICE_FATAL};
-    device_failed_ = event.type == IBV_EVENT_DEVICE_FATAL;
-    const auto found = queues_.find(event.srq);
-    xrcm_queue* queue = found == queues_.end() ? nullptr : found->second;
-    // The daemon reports on the port, and completions on the send QPs.
-    if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED && queue != nullptr) {
-      events_.Push({.type = XRCM_EVENT_QUEUE_LOW, .queue = queue}, "a queue is low on receives");
-    } else if (event.type == IBV_EVENT_SRQ_ERR || event.type == IBV_EVENT_CQ_ERR ||
-               event.type == IBV_EVENT_DEVICE_FATAL) {
-      events_.Push({.type = XRCM_EVENT_DEVICE_ERROR, .queue = queue, .verbs_event = event.type},
-                   context_.name() + ": " + verbs::ToString(event.type));
+    if (!unreported_) {
+      const auto next = context_.NextEvent();
+      if (next.ok() && !next->has_value()) return;
+      unreported_ = next.ok() ? **next : verbs::AsyncEvent{.type = IBV_EVENT_DEVICE_FATAL};
     }
+    ReportDeviceEvent(*unreported_);
+    device_failed_ = unreported_->type == IBV_EVENT_DEVICE_FATAL;
+    unreported_.reset();
   }
   device_events_.Unwatch();
   LoseDevice();
 }
 
+// It ignores the events of ports and QPs. The daemon reports a port's changes, and a send QP's
+// errors arrive as completions.
+void Domain::ReportDeviceEvent(const verbs::AsyncEvent& event) {
+  const auto found = queues_.find(event.srq);
+  xrcm_queue* queue = found == queues_.end() ? nullptr : found->second;
+  if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED && queue != nullptr) {
+    events_.Push({.type = XRCM_EVENT_QUEUE_LOW, .queue = queue}, "a queue is low on receives");
+  } else if (event.type == IBV_EVENT_SRQ_ERR || event.type == IBV_EVENT_CQ_ERR ||
+             event.type == IBV_EVENT_DEVICE_FATAL) {
+    events_.Push({.type = XRCM_EVENT_DEVICE_ERROR, .queue = queue, .verbs_event = event.type},
+                 context_.name() + ": " + verbs::ToString(event.type));
+  }
+}
+
 void Domain::ChangePort(const LocalPort& port, bool only_if_different) {
   const std::lock_guard lock(mutex_);
   if (only_if_different && (!port_ || SamePort(*port_, port.facts))) return;
-  port_ = port.facts;
   if (port.facts.active) {
     TellEndpoints([](Endpoint& self) { self.repairer().OnPortUp(); }, Mailbox::Topic::kPortUp);
   }
   events_.Push({.type = XRCM_EVENT_PORT_CHANGED, .error = port.facts.active ? 0 : ENETDOWN},
                "port " + Printable(port.device) + "/" + std::to_string(port.facts.port_num) +
                    (port.facts.active ? " is up" : " is down"));
+  // Last, so that the change is noticed again if memory runs out on the way.
+  port_ = port.facts;
 }
 
 void Domain::OnResumed(const Attached& attached) {
@@ -346,17 +361,18 @@ void Domain::OnClientLost(const Error& reason) {
   const std::lock_guard lock(mutex_);
   if (!known_to_daemon_) return;
   Lose(reason.message);
-  if (on_callers_context_) delayed_.After({}, [this] { LookForRemoval(kLooksForRemoval); });
+  if (on_callers_context_) timers_.After({}, [this] { LookForRemoval(kChecksForRemoval); });
   known_to_daemon_ = false;
 }
 
-// The kernel takes a device from one context after another, and may reach the daemon's first.
-void Domain::LookForRemoval(int looks) {
+// When a device is removed, the daemon's context may fail before ours does. So ours is checked once
+// a second, for a minute.
+void Domain::LookForRemoval(int checks_left) {
   if (context_.Removed()) {
     const std::lock_guard lock(mutex_);
     LoseDevice();
-  } else if (looks > 1) {
-    delayed_.After(kRecheckPause, [this, looks] { LookForRemoval(looks - 1); });
+  } else if (checks_left > 1) {
+    timers_.After(kRecheckPause, [this, checks_left] { LookForRemoval(checks_left - 1); });
   }
 }
 

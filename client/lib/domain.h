@@ -49,7 +49,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   const std::string& node() const { return node_; }
   const verbs::Context& context() const { return context_; }
   const verbs::XrcDomain& xrcd() const { return xrcd_; }
-  const verbs::Timers& timers() const { return timers_; }
+  const verbs::Timers& qp_timeouts() const { return qp_timeouts_; }
   xrcm_port port();
   // The caller's choice, which must be of this context, or else the domain's.
   Result<verbs::Pd> ChoosePd(ibv_pd* chosen) const;
@@ -61,7 +61,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
 
   Daemon& daemon() { return daemon_; }
   VerbsThread& verbs_thread() { return threads_.verbs(); }
-  Timers& delayed() { return delayed_; }
+  Timers& timers() { return timers_; }
   EventQueue& events() { return events_; }
   Watchlist& watchlist() { return watchlist_; }
 
@@ -72,13 +72,15 @@ class Domain final : public xrcm_domain, private DaemonListener {
   // Asks whether the watched queues of a node, or of all for null, still exist.
   void RecheckQueues(const std::string* node);
 
-  // For the events that name them.
+  // Maps an SRQ to its queue, so that a device event can name the queue.
   void AddQueue(const ibv_srq* srq, xrcm_queue* queue);
   void RemoveQueue(const xrcm_queue* queue);
   // Gives the endpoint's number. EBUSY if its CQ has another.
   Result<uint32_t> AddEndpoint(Endpoint& endpoint);
   // Null if the CQ serves none.
   Endpoint* EndpointOn(const ibv_cq* cq);
+  // Whether it is an endpoint's own CQ, made small to fit the limit on locked memory.
+  bool IsShrunkCq(const ibv_cq* cq);
   void RemoveEndpoint(uint32_t number);
 
  private:
@@ -89,8 +91,9 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void RecheckLater(const std::string* node);
   void ReadDeviceEvents();
   // For a caller's context, whose events the library does not see. On the loop's thread.
-  void LookForRemoval(int looks);
-  // These three need the lock.
+  void LookForRemoval(int checks_left);
+  // These four need the lock.
+  void ReportDeviceEvent(const verbs::AsyncEvent& event);
   void TellEndpoints(const std::function<void(Endpoint&)>& news,
                      Mailbox::Topic topic = Mailbox::Topic::kNone);
   void Lose(const std::string& reason);
@@ -111,7 +114,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   const std::string name_;
   const uint32_t timeout_ms_;
   std::string node_;
-  verbs::Timers timers_;
+  verbs::Timers qp_timeouts_;
   Fd file_;
   verbs::Context context_;
   verbs::Pd pd_;
@@ -123,6 +126,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   bool known_to_daemon_ = true;
   bool on_callers_context_ = false;
   bool device_failed_ = false;
+  // An event that has been read. It stays here if memory runs out before it is reported.
+  std::optional<verbs::AsyncEvent> unreported_;
   size_t queue_count_ = 0;
   size_t endpoint_count_ = 0;
   std::set<std::string> nodes_;
@@ -133,7 +138,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
 
   EventQueue events_;
   Watchlist watchlist_{events_};
-  Timers delayed_{threads_.loop()};
+  Timers timers_{threads_.loop()};
   Daemon daemon_;
   EventLoop::Source device_events_{threads_.loop(), [this] { ReadDeviceEvents(); }};
 };

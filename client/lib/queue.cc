@@ -22,7 +22,7 @@ Result<std::unique_ptr<Queue>> Queue::Create(Domain& domain, const xrcm_queue_op
   const verbs::Context& context = domain.context();
   XRCM_RETURN_IF_ERROR(
       verbs::CheckSize(context, "queue depth", sizes.depth, context.limits().max_srq_wr));
-  if (const Endpoint* owner = domain.EndpointOn(options.cq); owner && owner->cq_shrunk()) {
+  if (domain.IsShrunkCq(options.cq)) {
     return Error{ENOMEM,
                  "create queue: the endpoint's CQ was made small to fit `ulimit -l`, and has no "
                  "room for receives. Raise that limit, or give the queue another CQ"};
@@ -31,12 +31,17 @@ Result<std::unique_ptr<Queue>> Queue::Create(Domain& domain, const xrcm_queue_op
   XRCM_ASSIGN_OR_RETURN(const verbs::Pd pd, domain.ChoosePd(options.pd));
   XRCM_ASSIGN_OR_RETURN(queue->cq_, domain.ChooseCq(options.cq, sizes.depth));
   XRCM_RETURN_IF_ERROR(queue->CreateCleanSrq(pd, sizes));
-  domain.AddQueue(queue->srq_.get(), queue.get());
+  try {
+    domain.AddQueue(queue->srq_.get(), queue.get());
+  } catch (const std::bad_alloc&) {
+    (void)queue->Destroy();
+    throw;
+  }
   return queue;
 }
 
-// A sender may still take a number in quarantine for its former owner's. Until the daemon accepts
-// one, no receive is posted, so such a message finds nowhere to land.
+// A sender may still address a number that is in quarantine to the queue that had it before. So no
+// receive is posted until the daemon has accepted the number, and such a message finds no buffer.
 Status Queue::CreateCleanSrq(const verbs::Pd& pd, const verbs::SrqOptions& sizes) {
   const verbs::Context& context = domain_.context();
   const Deadline deadline = domain_.DeadlineIn();

@@ -1,4 +1,4 @@
-// An XRC SRQ whose number the daemon has cleared. Any thread may call it.
+// An XRC SRQ whose number the daemon has confirmed is not in quarantine. Any thread may call it.
 #ifndef CLIENT_LIB_QUEUE_H_
 #define CLIENT_LIB_QUEUE_H_
 

@@ -77,17 +77,19 @@ TEST(VerbsThreadTest, QueuesTakeTurnsAndACancelWaitsForNoOtherQueue) {
 TEST(TimersTest, JobsRunInTheOrderOfTheirTimesAndAgainIfMemoryRanOut) {
   SharedThreads threads = SharedThreads::Acquire().value();
   std::vector<int> seen;
+  int tries = 0;
   std::promise<void> last;
   Timers timers(threads.loop());
   timers.After(std::chrono::hours(1), [&] { seen.clear(); });
-  timers.After({}, [failed = false]() mutable {
-    if (!std::exchange(failed, true)) throw std::bad_alloc();
+  timers.After({}, [&] {
+    if (++tries == 1) throw std::bad_alloc();
   });
   for (int number = 0; number < kCount; ++number) {
     timers.After({}, [&seen, number] { seen.push_back(number); });
   }
   timers.After(Milliseconds(1), [&] { last.set_value(); });
   last.get_future().wait();
+  EXPECT_EQ(tries, 2);
   EXPECT_EQ(seen, InOrder());
 }
 

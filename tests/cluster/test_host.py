@@ -7,7 +7,7 @@ import re
 import subprocess
 
 import pytest
-from harness import Rank, stopped
+from harness import Rank, stopped, wait_until
 from harness.rank import CONNECT, NOWAIT
 
 
@@ -48,7 +48,7 @@ def test_it_needs_one_thread_and_does_without_the_second(node):
 
 
 @pytest.mark.asan
-def test_any_allocation_may_fail(node):
+def test_each_allocation_of_a_healthy_job_may_fail(node):
     """The job then gets ENOMEM, or the library tries again and the job succeeds."""
     outcomes = probe(node, "no-memory")
     assert set(outcomes) == {"0", str(errno.ENOMEM)}
@@ -67,16 +67,24 @@ def test_a_domain_closes_only_after_its_queues_and_endpoints_have_let_go(node):
 
 def test_destroying_an_endpoint_waits_for_no_daemon_and_no_other_endpoint(start_cluster):
     """The busy endpoint has a connect's verbs waiting on the device, which is slow."""
-    cluster = start_cluster(2, modify_us=1_000_000)
-    rank = Rank(cluster, "n0")
-    idle = rank.create_endpoint()
-    rank.create_endpoint()
+    cluster = start_cluster(2, modify_us=300_000)
+    rank, target = Rank(cluster, "n0"), Rank(cluster, "n1", 0)
+    connected = rank.create_endpoint()
+    rank.resolve(addresses=[target.address], flags=CONNECT)
     with stopped(cluster.daemon_pid("n0")):
-        rank.resolve(addresses=[["n1", 0]], flags=CONNECT | NOWAIT)
+        # One job of the verbs thread, which moves 20 QPs to INIT.
+        rank.create_endpoint()
+        rank.resolve(addresses=[[f"far{index}", 0] for index in range(20)], flags=CONNECT | NOWAIT)
         rank.poll()
-        cluster.wait_for_objects("n0", send_qps=1)
-        rank.destroy_endpoint(endpoint=idle)
-        assert "xrcm-verbs" in threads_in_nanosleep(rank.pid)
+        cluster.wait_for_objects("n0", send_qps=21)
+        queued = rank.create_endpoint()
+        rank.resolve(addresses=[target.address], flags=CONNECT | NOWAIT)
+        rank.poll()
+        for endpoint in (queued, connected):
+            rank.destroy_endpoint(endpoint=endpoint)
+        assert cluster.objects("n0")["send_qps"] == 20
+        wait_until(lambda: "xrcm-verbs" in threads_in_nanosleep(rank.pid), "the job to go on", 3)
+    cluster.wait_for_objects("n1", recv_qps=0)
 
 
 def threads_in_nanosleep(pid):

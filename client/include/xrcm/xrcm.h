@@ -73,7 +73,7 @@ int xrcm_default_domain(char* name, size_t size);
  * daemon), ENODEV, ENOSYS (no XRC), ENETDOWN, EDQUOT, EBUSY (the node is draining). */
 int xrcm_open_domain(const char* name, int oflag, const struct xrcm_options* options,
                      struct xrcm_domain** out);
-/* Drops the caller's registrations. EBUSY while it has queues or endpoints. */
+/* Unregisters the caller from all its receive QPs. EBUSY while it has queues or endpoints. */
 int xrcm_close_domain(struct xrcm_domain* domain);
 
 /* These last as long as the domain. NULL for a null domain, as with all accessors. */
@@ -122,11 +122,13 @@ struct xrcm_queue_options {
 /* EINVAL for sizes past the device's limits; EDQUOT. */
 int xrcm_create_queue(struct xrcm_domain* domain, const struct xrcm_queue_options* options,
                       struct xrcm_queue** out);
-/* Withdraws the queue, and drops its pending completions. If an endpoint has the same CQ, this
- * counts as a call of that endpoint, which keeps the CQ's other entries for its next polls: take
- * them before you connect, or destroy it. In a shared CQ without one, mlx5 keeps those completions,
- * and each fails the poll that meets it: before you create another QP or queue, poll that CQ one
- * entry at a time until it is empty. */
+/* Withdraws the queue, and drops its pending completions.
+ *
+ * If the queue shares an endpoint's CQ, call this on that endpoint's thread. The CQ's other
+ * completions move into the endpoint: poll them before you connect, or destroy the endpoint.
+ *
+ * If it shares a CQ that has no endpoint, mlx5 keeps its completions, and each fails the poll that
+ * meets it. Poll that CQ empty, one entry at a time, before you create another QP or queue. */
 int xrcm_destroy_queue(struct xrcm_queue* queue);
 /* As ibv_post_srq_recv, but `bad_wr` may be null. A receive that completes with IBV_WC_WR_FLUSH_ERR
  * holds no message, and the queue is fine: a connection ended half-way through one. Post it again.
@@ -149,9 +151,10 @@ uint32_t xrcm_queue_srqn(struct xrcm_queue* queue);
 
 /* Endpoints: the sending side, with one QP for each node that it uses. */
 
-/* The rings of CQs and QPs count against `ulimit -l`. Once the process's take a quarter of it, the
- * default `depth` of each further connection is 24 and the default `cq_entries` 1023; past half, 11
- * and 255. So the defaults reach over 500 nodes within 8 MiB. Sizes that are given never shrink. */
+/* The rings of CQs and QPs count against `ulimit -l`. Once this process's rings take a quarter of
+ * that limit, the default `depth` of each further connection is 24 and the default `cq_entries`
+ * 1023; past half, 11 and 255. So the defaults reach over 500 nodes within 8 MiB. Sizes that are
+ * given never shrink. */
 struct xrcm_endpoint_options {
   size_t size;
   uint32_t depth;      /* Requests in flight to one node. Default: 255. */
@@ -213,7 +216,7 @@ int xrcm_disconnect(struct xrcm_endpoint* endpoint, const char* node);
  * Requests in flight still complete, with a handle that is valid until the next poll. */
 int xrcm_release(struct xrcm_destination* destination);
 
-/* Take a value that you do not know for XRCM_STATE_CONNECTING. */
+/* Treat any value that you do not know as XRCM_STATE_CONNECTING. */
 enum xrcm_state {
   XRCM_STATE_UNRESOLVED, /* XRCM_LAZY, and not used yet. */
   XRCM_STATE_RESOLVING,
@@ -242,16 +245,18 @@ int xrcm_query_qp(struct xrcm_destination* destination, struct ibv_qp_attr* attr
                   struct ibv_qp_init_attr* init_attr);
 
 /* The data path. On a healthy connection it makes no system call or allocation and takes no
- * lock. It never blocks. */
+ * lock. It never blocks, unless the process cannot start the library's second thread. If memory
+ * runs out while an endpoint changes its state, it gives ENOMEM from then on, completes nothing
+ * more, and can only be destroyed. */
 
 /* As ibv_post_send, but `bad_wr` may be null. It fills in `remote_srqn`. Requests need not be
  * signalled. EAGAIN means "poll, then try again": the QP is full, or is being connected or
- * repaired; it leaves xrcm_last_error alone. It can cut a list short of the endpoint's depth. Other
- * errors are the device's, or those of xrcm_destination_error. */
+ * repaired; it leaves xrcm_last_error alone. A list may be posted only in part, even if it is
+ * shorter than `depth`. Other errors are the device's, or those of xrcm_destination_error. */
 int xrcm_post(struct xrcm_destination* destination, struct ibv_send_wr* wr,
               struct ibv_send_wr** bad_wr);
 
-/* Take a value that you do not know for XRCM_VERDICT_UNKNOWN. */
+/* Treat any value that you do not know as XRCM_VERDICT_UNKNOWN. */
 enum xrcm_verdict {
   XRCM_VERDICT_NONE,          /* Not a request of this endpoint: a receive on a shared CQ, say. */
   XRCM_VERDICT_DELIVERED,     /* It succeeded. */

@@ -57,12 +57,13 @@ class Connection : public PostTarget {
   // After the Reset of a failed attempt. Gives the pause before the next, or nothing to give up.
   std::optional<Milliseconds> RetryOrGiveUp(const Error& error);
 
-  // For a caller that did not poll for so long.
+  // Extends the deadline by the time during which the caller did not poll.
   void Postpone(Clock::duration absence) { deadline_ += absence; }
   Deadline deadline() const { return deadline_; }
   // Why the last attempt gave up, or null.
   const Error* failure() const { return failure_ ? &*failure_ : nullptr; }
-  // The failure, if a post must report it: at least once, and for a second before the next attempt.
+  // After a connect gives up, posts return its error: at least once, and for one second. Then this
+  // gives null, and the next post starts a new attempt.
   const Error* TakeFailureForPost();
   // The last attempt is often only cut short by the deadline, so this adds why the first failed.
   std::string WithFirstCause(const std::string& cause) const;

@@ -158,7 +158,7 @@ void Connector::StartMoveToRts(const Attempt& attempt) {
     job->outcome = job->qp.Modify(verbs::SendQpToRtr(grant.path, grant.receiver));
     if (job->outcome) {
       job->outcome = job->qp.Modify(
-          verbs::SendQpToRts(grant.path, grant.receiver.psn, context_.domain.timers()));
+          verbs::SendQpToRts(grant.path, grant.receiver.psn, context_.domain.qp_timeouts()));
     }
     context_.scheduler.mailbox()->Post([this, job] { OnQpInRts(*job); });
   });

@@ -45,12 +45,13 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
 
 Endpoint::~Endpoint() {
   Domain& domain = context_.domain;
-  domain.RemoveEndpoint(context_.number);
   domain.watchlist().Remove(*this);
   domain.events().Forget(static_cast<xrcm_endpoint*>(this));
   // Jobs and tasks may own QPs, which must go before the CQ.
   context_.scheduler.Close();
   connector_.DisconnectAll();
+  // Only now may another endpoint take the CQ.
+  domain.RemoveEndpoint(context_.number);
 }
 
 template <typename Change>
@@ -151,8 +152,8 @@ Status Endpoint::Await(std::span<xrcm_destination* const> destinations, Deadline
     if (!connect || !destination.known()) return false;
     return destination.CurrentError() != nullptr || AwaitsPolls(*destination.connection);
   };
-  // Each times out by itself at `deadline`, with the daemon's reason. This later limit is for those
-  // that an earlier call allowed more time.
+  // Each request times out at its own deadline, with the daemon's reason. This later limit matters
+  // only when an earlier call gave a destination a longer one.
   size_t seen_finished = 0;
   context_.scheduler.Block(deadline + Daemon::kGrace + Milliseconds(100), [&] {
     StartQueued();
@@ -222,7 +223,8 @@ int Endpoint::PostSlowly(Destination& destination, ibv_send_wr* wr, ibv_send_wr*
   return PostList(destination, wr, bad_wr, budget_);
 }
 
-// Gives the errno of a post to a destination that is not open, and starts what that is missing.
+// Gives the errno of a post to a destination that is not open, and starts the resolve or the
+// connect that it still needs.
 int Endpoint::RefusePost(Destination& destination) {
   using Phase = Destination::Phase;
   Connection& connection = *destination.connection;

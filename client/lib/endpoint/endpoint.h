@@ -26,7 +26,8 @@ class Endpoint final : public xrcm_endpoint {
   bool cq_shrunk() const { return resources_.cq_size.shrunk(); }
   Mailbox& mailbox() const { return *context_.scheduler.mailbox(); }
 
-  // As the C functions. After memory has run out in one, they all throw EndpointOutOfMemory.
+  // These implement the C functions of the same names. Once an allocation has failed in one, every
+  // later call throws EndpointOutOfMemory.
   Status Resolve(std::span<const xrcm_address> addresses, int flags, uint32_t timeout_ms,
                  xrcm_destination** out);
   Status Connect(std::span<xrcm_destination* const> destinations, int flags, uint32_t timeout_ms);

@@ -49,7 +49,8 @@ void Repairer::OnFailedRequest(Connection& connection, const ibv_wc& wc) try {
   if (connection.state() == Connection::State::kOpen) {
     connection.reconnect = true;
     std::string cause = std::string("a request failed: ") + ibv_wc_status_str(wc.status);
-    // Where no route is resolved, this is the first sign of a fabric that does not join the nodes.
+    // Without librdmacm's route lookup, this is the first sign that the fabric does not connect the
+    // two nodes.
     if (wc.status == IBV_WC_RETRY_EXC_ERR) {
       cause += ". The path is " + connection.grant->path_description + "; try `xrcctl peer ping`";
     }

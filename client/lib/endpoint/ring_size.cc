@@ -20,6 +20,8 @@ constexpr size_t kDoorbellPageBytes = 4096;
 constexpr ino_t kInitialUserNamespace = 0xEFFFFFFD;
 
 constinit std::atomic<size_t> g_ring_bytes = 0;
+// Linux charges a child for none of its parent's rings.
+const bool g_ring_bytes_are_reset [[maybe_unused]] = ResetInChildren([] { g_ring_bytes = 0; });
 
 // The capability counts only in the initial user namespace, and so not in a rootless container.
 bool MayLockAnyAmount() {
@@ -46,8 +48,6 @@ std::optional<size_t> LockedMemoryLimit() {
 
 RingSize::RingSize(const Choices& choices, size_t entry_bytes)
     : full_(choices.full), least_(choices.least), entry_bytes_(entry_bytes) {
-  // Linux charges a child for none of its parent's rings.
-  static const bool registered [[maybe_unused]] = (ResetInChildren([] { g_ring_bytes = 0; }), true);
   const size_t with_full = Set(choices.full);
   const std::optional<size_t> limit = LockedMemoryLimit();
   if (limit && with_full > *limit / 4 && Set(choices.reduced) > *limit / 2) Set(choices.least);

@@ -36,8 +36,8 @@ void Scheduler::RunVerbs(std::function<void()> job) {
 }
 
 void Scheduler::After(Milliseconds pause, Mailbox::Task task) {
-  domain_.delayed().After(pause,
-                          [mailbox = mailbox_, task = std::move(task)] { mailbox->Post(task); });
+  domain_.timers().After(pause,
+                         [mailbox = mailbox_, task = std::move(task)] { mailbox->Post(task); });
 }
 
 void Scheduler::Close() {

@@ -43,7 +43,7 @@ class Trials {
 }  // namespace
 
 verbs::SendQpOptions SendQpSizes(const xrcm_endpoint_options& options) {
-  // One more entry than the caller's depth, for Endpoint::RequestCompletion.
+  // One more entry than the caller's depth, for the empty write that ForceCompletion posts.
   return {options.depth + 1, options.max_sge, options.max_inline};
 }
 

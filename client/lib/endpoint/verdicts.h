@@ -25,9 +25,10 @@ class Verdicts {
   void OnFlushed(Connection& connection, const ibv_wc& wc);
   // News that may settle what OnFirstFailure asked.
   void OnQueueGone(Connection& connection, uint64_t incarnation);
-  // Settles it without the daemon, if it is still open.
+  // Gives a pending verdict as *rejected*, without waiting for the daemon.
   void StopChecking(Connection& connection);
-  // Once the connection's ring is empty. Its verdicts go out as soon as the first is settled.
+  // For when the connection's ring is empty. It hands the withheld completions to polls, unless the
+  // daemon's answer is pending.
   void Offer(Connection& connection);
 
   // Keeps any completion for a later poll.

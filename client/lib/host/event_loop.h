@@ -17,7 +17,7 @@ namespace xrcm::client {
 class EventLoop {
  public:
   // A callback, with at most one deadline and one descriptor that make the loop call it. The
-  // callback must not block, and must bear a call for which there is nothing to do. If it throws
+  // callback must not block, and must tolerate spurious calls. If it throws
   // std::bad_alloc, it is called again a little later.
   class Source {
    public:

@@ -20,13 +20,13 @@ struct ForkState {
   // The file tells a descriptor from a later one with the same number.
   std::map<int, std::pair<dev_t, ino_t>> private_files;
   std::set<ForkFlag*> flags;
+  bool used = false;
 };
 
-// Never destroyed, since the library's threads run on while the process exits.
-constinit ForkState* g_fork_state = nullptr;
+Immortal<ForkState> g_fork_state;
 
 void CutChildOff() {
-  g_forked = true;
+  g_forked = g_fork_state->used;
   for (ForkFlag* flag : g_fork_state->flags) flag->word = 1;
   for (const auto& [fd, file] : g_fork_state->private_files) {
     struct stat now{};
@@ -42,44 +42,32 @@ void CutChildOff() {
   g_fork_state->mutex.unlock();
 }
 
-ForkState& WatchForks() {
-  static ForkState* const state = [] {
-    if (g_fork_state == nullptr) g_fork_state = new ForkState;
-    if (pthread_atfork([] { g_fork_state->mutex.lock(); }, [] { g_fork_state->mutex.unlock(); },
-                       CutChildOff) != 0) {
-      throw std::bad_alloc();
-    }
-    return g_fork_state;
-  }();
-  return *state;
-}
+// At load, like ResetInChildren.
+const int g_watching_forks [[maybe_unused]] = pthread_atfork(
+    [] { g_fork_state->mutex.lock(); }, [] { g_fork_state->mutex.unlock(); }, CutChildOff);
 
 }  // namespace
 
 bool IsForkedChild() { return g_forked; }
 
-void ResetInChildren(void (*reset)()) {
-  if (pthread_atfork(nullptr, nullptr, reset) != 0) throw std::bad_alloc();
-}
+bool ResetInChildren(void (*reset)()) { return pthread_atfork(nullptr, nullptr, reset) == 0; }
 
 void KeepFromChildren(int fd) {
   struct stat file{};
   if (fstat(fd, &file) != 0) return;
-  ForkState& state = WatchForks();
-  const std::lock_guard lock(state.mutex);
-  state.private_files[fd] = {file.st_dev, file.st_ino};
+  const std::lock_guard lock(g_fork_state->mutex);
+  g_fork_state->private_files[fd] = {file.st_dev, file.st_ino};
 }
 
 void StopKeepingFromChildren(int fd) {
-  ForkState& state = WatchForks();
-  const std::lock_guard lock(state.mutex);
-  state.private_files.erase(fd);
+  const std::lock_guard lock(g_fork_state->mutex);
+  g_fork_state->private_files.erase(fd);
 }
 
 ForkFlag::ForkFlag() {
-  ForkState& state = WatchForks();
-  const std::lock_guard lock(state.mutex);
-  state.flags.insert(this);
+  const std::lock_guard lock(g_fork_state->mutex);
+  g_fork_state->flags.insert(this);
+  g_fork_state->used = true;
 }
 
 ForkFlag::~ForkFlag() {

@@ -14,8 +14,19 @@ namespace xrcm::client {
 bool IsForkedChild();
 
 // Has a child call `reset` before fork returns there, to forget the parent's global state. Call it
-// once for each function. It may throw std::bad_alloc.
-void ResetInChildren(void (*reset)());
+// when the library is loaded. A function's static variable would not do: a child that is forked
+// during its initialisation would wait for that for ever.
+bool ResetInChildren(void (*reset)());
+
+// A global that is never destroyed, since the library's threads run on while the process exits.
+template <typename T>
+union Immortal {
+  Immortal() : value() {}
+  ~Immortal() {}
+  T* operator->() { return &value; }
+
+  T value;
+};
 
 // A child gets /dev/null in place of `fd`. Otherwise its copy would keep the parent's SRQs, QPs
 // and sockets alive after the parent's death.
@@ -32,8 +43,8 @@ class ForkFlag {
 
   bool set() const { return word.load(std::memory_order_relaxed) != 0; }
 
-  // A whole word, so that a post can test it and a pointer in one instruction. Its owner may set it
-  // for reasons of its own.
+  // Pointer-sized, so that xrcm_post can OR it with `wr->next` and branch once. A Mailbox also sets
+  // its flag when it has work.
   std::atomic<uintptr_t> word = 0;
 };
 

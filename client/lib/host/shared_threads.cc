@@ -8,38 +8,35 @@
 
 namespace xrcm::client {
 
-struct SharedThreads::Registry {
-  // Never destroyed, since a domain may be closed while the process exits.
-  static Registry& Get() {
-    static Registry* const registry = [] {
-      auto made = std::make_unique<Registry>();
-      // A child has none of the threads, and the lock may be held by one that it lacks.
-      ResetInChildren([] { new (&Get()) Registry; });
-      return made.release();
-    }();
-    return *registry;
-  }
+namespace {
 
+struct Registry {
   // Held while the threads start and end, so that there are never two sets.
   std::mutex mutex;
-  std::weak_ptr<Both> current;
+  std::weak_ptr<SharedThreads::Both> current;
 };
 
+Immortal<Registry> g_registry;
+// A child has none of the threads, and the lock may be held by one that it lacks.
+const bool g_registry_is_reset [[maybe_unused]] =
+    ResetInChildren([] { new (&g_registry.value) Registry; });
+
+}  // namespace
+
 Result<SharedThreads> SharedThreads::Acquire() {
-  Registry& registry = Registry::Get();
-  const std::lock_guard lock(registry.mutex);
-  std::shared_ptr<Both> both = registry.current.lock();
+  const std::lock_guard lock(g_registry->mutex);
+  std::shared_ptr<Both> both = g_registry->current.lock();
   if (both == nullptr) {
     both = std::make_shared<Both>();
     XRCM_RETURN_IF_ERROR(both->loop.Start());
-    registry.current = both;
+    g_registry->current = both;
   }
   return SharedThreads(std::move(both));
 }
 
 SharedThreads::~SharedThreads() {
   if (both_ == nullptr) return;
-  const std::lock_guard lock(Registry::Get().mutex);
+  const std::lock_guard lock(g_registry->mutex);
   both_.reset();
 }
 

@@ -13,6 +13,11 @@ namespace xrcm::client {
 
 class SharedThreads {
  public:
+  struct Both {
+    EventLoop loop;
+    VerbsThread verbs;
+  };
+
   static Result<SharedThreads> Acquire();
   SharedThreads(SharedThreads&&) noexcept = default;
   ~SharedThreads();
@@ -21,12 +26,6 @@ class SharedThreads {
   VerbsThread& verbs() { return both_->verbs; }
 
  private:
-  struct Both {
-    EventLoop loop;
-    VerbsThread verbs;
-  };
-  struct Registry;
-
   explicit SharedThreads(std::shared_ptr<Both> both) : both_(std::move(both)) {}
 
   std::shared_ptr<Both> both_;

@@ -33,7 +33,7 @@ void Call::OnSent(StreamId stream) {
 void Call::OnReply(std::string message) {
   reply_ = std::move(message);
   answered_ = true;
-  if (rpc_.shape == Rpc::Shape::kOneOfASeries) OnStreamEnd({.code = CallStatus::kOk});
+  if (rpc_.shape == Rpc::Shape::kUnaryOnReusedStream) OnStreamEnd({.code = CallStatus::kOk});
 }
 
 void Call::OnStreamedReply() {
@@ -44,7 +44,7 @@ void Call::OnStreamedReply() {
 void Call::OnStreamEnd(CallStatus status) {
   status_ = std::move(status);
   const int code = status_.code;
-  // Any other code is gRPC's own word that the daemon is stopping, or is short of something.
+  // Any other status comes from gRPC itself, as in a shutdown, so the call is tried again.
   if (status_.garbled || status_.daemon_errno != 0 || code == CallStatus::kOk ||
       code == CallStatus::kDeadlineExceeded || code == CallStatus::kUnimplemented) {
     return Enter(State::kEnded, Clock::now());

@@ -22,7 +22,7 @@ struct Rpc {
     kStreamOfReplies,  // It must have no deadline.
     // One request and one reply, on a stream that stays open for the method's next call. That saves
     // about half of gRPC's work in the daemon.
-    kOneOfASeries,
+    kUnaryOnReusedStream,
   };
 
   const char* method = nullptr;
@@ -65,7 +65,7 @@ class Call {
   void OnStreamedReply();
   void OnStreamEnd(CallStatus status);
   void OnUnreachable(std::string sentence);
-  // `why` ends a sentence about the daemon.
+  // `why` completes the message "xrcmd at PATH ...".
   void OnBrokenOff(const char* why);
   void OnDeadline();
   void OnReportFailed();

@@ -50,12 +50,12 @@ void Channel::StartTry(Call& call) noexcept try {
     return call.OnUnreachable(connected.error().message);
   }
   const Rpc& rpc = call.rpc();
-  const bool series = rpc.shape == Rpc::Shape::kOneOfASeries;
-  const auto resting = resting_.extract(rpc.method);
+  const bool reused = rpc.shape == Rpc::Shape::kUnaryOnReusedStream;
+  const auto idle = idle_streams_.extract(rpc.method);
   const StreamId stream =
-      resting ? resting.mapped() : socket_->Open(rpc.method, series ? kNever : rpc.deadline);
+      idle ? idle.mapped() : socket_->Open(rpc.method, reused ? kNever : rpc.deadline);
   if (stream == 0) return call.OnBrokenOff(socket_->failure());
-  socket_->Send(stream, request, /*last=*/!series);
+  socket_->Send(stream, request, /*last=*/!reused);
   call.OnSent(stream);
 } catch (const std::bad_alloc&) {
   call.OnBrokenOff(kOutOfMemory);
@@ -140,7 +140,7 @@ void Channel::Read(Lock& lock) noexcept {
     call.OnBrokenOff(socket_->failure());
     SetAlarm(call.due());
   }
-  resting_.clear();
+  idle_streams_.clear();
   source_.Unwatch();
   socket_.reset();
 }
@@ -148,9 +148,9 @@ void Channel::Read(Lock& lock) noexcept {
 void Channel::Dispatch(StreamEvent& event, Lock& lock) noexcept {
   const auto call = std::ranges::find(calls_, event.stream, &Call::stream);
   if (call == calls_.end()) {
-    // It was cancelled meanwhile, or it was resting and the daemon has ended it or spoken unasked.
+    // It was cancelled meanwhile, or it was idle and the daemon has ended it or spoken unasked.
     socket_->Cancel(event.stream);
-    std::erase_if(resting_, [&](const auto& entry) { return entry.second == event.stream; });
+    std::erase_if(idle_streams_, [&](const auto& entry) { return entry.second == event.stream; });
     return;
   }
   const Rpc& rpc = call->rpc();
@@ -160,7 +160,7 @@ void Channel::Dispatch(StreamEvent& event, Lock& lock) noexcept {
     DeliverStreamed(call, event.message, lock);
   } else {
     call->OnReply(std::move(event.message));
-    if (rpc.shape == Rpc::Shape::kOneOfASeries) KeepForNextCall(rpc.method, event.stream);
+    if (rpc.shape == Rpc::Shape::kUnaryOnReusedStream) KeepForNextCall(rpc.method, event.stream);
   }
   call->state() == Call::State::kEnded ? Report(call, lock) : SetAlarm(call->due());
 }
@@ -168,7 +168,7 @@ void Channel::Dispatch(StreamEvent& event, Lock& lock) noexcept {
 void Channel::KeepForNextCall(const char* method, StreamId stream) noexcept {
   bool kept = false;
   try {
-    kept = resting_.try_emplace(method, stream).second;
+    kept = idle_streams_.try_emplace(method, stream).second;
   } catch (const std::bad_alloc&) {
     // The next call opens a stream of its own.
   }

@@ -71,8 +71,8 @@ class Channel {
   // Only the reader closes it, so the reader can wait on its descriptor without the lock.
   std::optional<GrpcSocket> socket_;
   Calls calls_;
-  // For each method, a stream that is open between two calls of its series.
-  std::map<std::string_view, StreamId> resting_;
+  // For each method, a stream that was kept open for its next call.
+  std::map<std::string_view, StreamId> idle_streams_;
   // No call has anything due before this.
   Deadline alarm_ = kNever;
 

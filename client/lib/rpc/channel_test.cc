@@ -181,7 +181,7 @@ TEST_F(ChannelTest, AStallInTheMiddleOfAMessageCancelsThatCallAndNoOther) {
   const auto patient = Call("patient");
   Accept();
   const StreamId other = ReadRequest().stream;
-  const auto call = Call("ask", Rpc::Shape::kOneOfASeries, Milliseconds(50));
+  const auto call = Call("ask", Rpc::Shape::kUnaryOnReusedStream, Milliseconds(50));
   const StreamId stream = ReadRequest().stream;
   Write(Head(stream) + Frame(kData, 0, stream, "\0\0\0\0\7half"s));
   EXPECT_EQ(Await(call), ETIMEDOUT);
@@ -263,16 +263,16 @@ TEST_F(ChannelTest, AStreamOfRepliesEndsAtOneThatCannotBeDecoded) {
 }
 
 TEST_F(ChannelTest, ASeriesKeepsItsStreamUntilTheDaemonEndsIt) {
-  const auto first = Call("first", Rpc::Shape::kOneOfASeries);
+  const auto first = Call("first", Rpc::Shape::kUnaryOnReusedStream);
   Accept();
   const StreamId stream = ReadRequest().stream;
   Write(Head(stream) + Message(stream, "one"));
   EXPECT_EQ(Await(first), 0);
-  const auto second = Call("second", Rpc::Shape::kOneOfASeries);
+  const auto second = Call("second", Rpc::Shape::kUnaryOnReusedStream);
   EXPECT_EQ(ReadRequest().stream, stream);
   Write(Trailers(stream, "5", Field("xrcm-errno", "2")));
   EXPECT_EQ(Await(second), ENOENT);
-  Call("third", Rpc::Shape::kOneOfASeries);
+  Call("third", Rpc::Shape::kUnaryOnReusedStream);
   EXPECT_NE(ReadRequest().stream, stream);
 }
 

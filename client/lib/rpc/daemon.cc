@@ -72,7 +72,7 @@ struct Daemon::Subscription {
   Answer<Attached> first_answer;
   Deadline asked_at;
   // It stays set if memory runs out in the middle of a message, whose events are then lost.
-  bool within_events = false;
+  bool within_message = false;
 };
 
 template <typename Reply, typename Request, typename Done>
@@ -135,12 +135,13 @@ void Daemon::Subscribe(const std::shared_ptr<Subscription>& subscription) {
 }
 
 bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes) {
+  const bool lost_events = std::exchange(subscription.within_message, true);
   pb::Decoded<xrcm_v1_AttachReply> reply;
   if (!reply.Parse(bytes)) return false;
   if (reply->has_attached) {
     Attached attached = pb::To(reply->attached);
     attached.asked_at = subscription.asked_at;
-    attached.events_missed |= subscription.within_events;
+    attached.events_missed |= lost_events;
     if (attached.client_id == 0) return false;
     if (client_id_.exchange(attached.client_id) == 0) {
       subscription.first_answer.Set(std::move(attached));
@@ -149,7 +150,6 @@ bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes)
     }
   }
   if (client_id_ == 0) return false;
-  subscription.within_events = true;
   for (const xrcm_v1_Event& event : std::span(reply->events, reply->events_count)) {
     const auto& kind = event.kind;
     switch (event.which_kind) {
@@ -174,7 +174,7 @@ bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes)
         break;
     }
   }
-  subscription.within_events = false;
+  subscription.within_message = false;
   return true;
 }
 
@@ -287,7 +287,7 @@ void Daemon::Resolve(std::vector<QueueName> names, bool must_exist, Timeouts tim
       [count, done = std::move(done)](const Status& status, const auto& reply) {
         done(ItemsOf<ResolvedQueue>(status, reply, count));
       },
-      Rpc::Shape::kOneOfASeries);
+      Rpc::Shape::kUnaryOnReusedStream);
 }
 
 void Daemon::Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts,
@@ -311,7 +311,7 @@ void Daemon::Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts,
       [count, done = std::move(done)](const Status& status, const auto& reply) {
         done(ItemsOf<Grant>(status, reply, count));
       },
-      Rpc::Shape::kOneOfASeries);
+      Rpc::Shape::kUnaryOnReusedStream);
 }
 
 void Daemon::Disconnect(std::span<const ConnectionId> ids) {

@@ -80,8 +80,8 @@ struct GrpcSocket::Callbacks {
   static int OnFrame(nghttp2_session* session, const nghttp2_frame* frame, void* user_data) {
     return Run(user_data, [&](GrpcSocket& self) {
       const nghttp2_frame_hd& header = frame->hd;
-      // The daemon sends this only when it stops, and every call can be repeated. So the calls that
-      // it would still serve do not wait for that.
+      // The daemon sends GOAWAY only when it stops. Every call is safe to repeat, so the connection
+      // is dropped now, and all are tried again.
       if (header.type == NGHTTP2_GOAWAY) return self.Fail("is shutting down");
       const bool ends = (header.type == NGHTTP2_HEADERS || header.type == NGHTTP2_DATA) &&
                         (header.flags & NGHTTP2_FLAG_END_STREAM) != 0;
@@ -220,8 +220,8 @@ void GrpcSocket::Write() noexcept {
       unwritten_.erase(0, sent);
     }
   });
-  // nghttp2 gives up on a session, or on a stream that it cannot send, without an error code. No
-  // byte need ever arrive after that, so nobody would read the news.
+  // nghttp2 can end a session or a stream while sending, and report no error. The socket might then
+  // never become readable, so failing it wakes the reader.
   if (failure_ == nullptr && (nghttp2_session_want_read(session_) == 0 || !events_.empty())) {
     Fail("could not be spoken to in HTTP/2");
   }

@@ -51,7 +51,7 @@ class GrpcSocket {
   bool Read(std::vector<StreamEvent>& events) noexcept;
 
   int fd() const { return socket_.get(); }
-  // Why it ended, as the end of a sentence about the daemon.
+  // Why it ended. It completes the message "xrcmd at PATH ...".
   const char* failure() const { return failure_; }
 
  private:

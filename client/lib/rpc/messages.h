@@ -24,6 +24,8 @@ struct QueueName {
   QueueKey key;
 };
 
+// An *incarnation* is the daemon's id for one lifetime of a queue or a domain. An epoch is a
+// domain's incarnation, and its count of withdrawn queues at some moment.
 struct Epoch {
   uint64_t domain_incarnation = 0;
   uint64_t withdrawals = 0;

@@ -114,7 +114,8 @@ Json RunShortOfMemory() {
   return outcomes;
 }
 
-// Each child's exit status. Another thread is in the middle of the library at every fork.
+// Each child's exit status. Another thread runs jobs all the while, and so may hold any of the
+// library's locks at a fork.
 Json RunInChildren() {
   Domain domain = Domain::Open({.name = "job"}).value();
   Queue queue = domain.CreateQueue({.depth = 4}).value();
@@ -122,11 +123,8 @@ Json RunInChildren() {
   queue.Publish(0).value();
   const xrcm_address self{xrcm_node(domain.get())};
   Require(WriteTo(endpoint.get(), self, false), "write before the forks");
-  std::jthread busy([&domain](const std::stop_token& stop) {
-    for (uint32_t qpn; !stop.stop_requested();) {
-      Require(xrcm_create_rcv_qp(domain.get(), &qpn), "create a receive QP");
-      Require(xrcm_unreg_rcv_qp(domain.get(), qpn), "unregister it");
-    }
+  std::jthread busy([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) Require(RunJob("busy", false), "run another job");
   });
   Json statuses;
   for (int round = 0; round < 10; ++round) {
