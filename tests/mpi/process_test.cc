@@ -1,9 +1,15 @@
 // What the provider does to the process that it lives in: its threads, forks, and running out of
 // descriptors. Each test needs a process of its own.
 
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <map>
 #include <thread>
 
@@ -38,6 +44,10 @@ std::map<std::string, ThreadState> ThreadsNamed(const std::string& prefix) {
     }
   }
   return threads;
+}
+
+ptrdiff_t CountDescriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
 // Sends one message, and waits for both of its completions.
@@ -78,6 +88,65 @@ TEST(Process, HasTwoIdleProviderThreadsForSeventyEndpoints) {
   const auto left = ThreadsNamed("xrcm-fi");
   ASSERT_EQ(left.size(), 1);
   EXPECT_EQ(left.begin()->second.name, "xrcm-fi-memory");
+}
+
+// Open MPI patches munmap right after fi_getinfo, which is safe only with no other thread running.
+TEST(Process, KeepsNoThreadOrDescriptorFromGetInfo) {
+  // The first call loads all providers, and libfabric's own for verbs keeps the device open.
+  const Info none = Hints();
+  std::strcpy(none->fabric_attr->prov_name, "none");
+  ASSERT_FALSE(GetInfo(none));
+  ASSERT_EQ(ThreadsNamed("xrcm").size(), 0);
+  const size_t threads = ThreadsNamed("").size();
+  const ptrdiff_t descriptors = CountDescriptors();
+
+  ASSERT_TRUE(GetInfo(Hints()));
+  EXPECT_EQ(ThreadsNamed("").size(), threads);
+  EXPECT_EQ(CountDescriptors(), descriptors);
+}
+
+TEST(Process, CanForkAChildThatOpensItsOwnEndpoints) {
+  const Party one, other;
+  Exchange(one, other, kLarge);
+  const pid_t child = fork();
+  if (child == 0) {
+    EXPECT_EQ(fi_tinject(one.ep, nullptr, 0, 0, 0), -ECHILD);
+    EXPECT_EQ(fi_cq_read(one.cq, nullptr, 0), -ECHILD);
+    EXPECT_EQ(fi_close(&one.ep->fid), -ECHILD);
+    EXPECT_NO_THROW({
+      const Party own;
+      const Party own_other;
+      Exchange(own, own_other, kSmall);
+      Exchange(own_other, own, kLarge);
+      EXPECT_EQ(ThreadsNamed("xrcm-fi").size(), 2);
+    });
+    _exit(HasFailure() ? 1 : 0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  Exchange(other, one, kLarge);
+}
+
+TEST(Process, RecoversFromRunningOutOfDescriptors) {
+  const Party party({.enable = false});
+  Check(fi_ep_bind(party.ep, &party.av->fid, 0), "fi_ep_bind");
+  Check(fi_ep_bind(party.ep, &party.cq->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  const ptrdiff_t before = CountDescriptors();
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  int failures = 0;
+  for (rlimit low = {3, limit.rlim_max};; ++low.rlim_cur, ++failures) {
+    setrlimit(RLIMIT_NOFILE, &low);
+    const int result = fi_enable(party.ep);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    if (result == 0) break;
+    // softhca needs a descriptor to register memory, and gives EFAULT without one.
+    ASSERT_TRUE(result == -EMFILE || result == -EFAULT) << result << " at " << low.rlim_cur;
+    ASSERT_EQ(CountDescriptors(), before) << "with a limit of " << low.rlim_cur;
+  }
+  EXPECT_GT(failures, 3);
+  Exchange(party, Party(), kLarge);
 }
 
 }  // namespace

@@ -78,6 +78,9 @@ def test_the_man_pages_hold(start_cluster, suites):
 
 @pytest.mark.parametrize("case", [
     "HasTwoIdleProviderThreadsForSeventyEndpoints",
+    "KeepsNoThreadOrDescriptorFromGetInfo",
+    "CanForkAChildThatOpensItsOwnEndpoints",
+    "RecoversFromRunningOutOfDescriptors",
 ])
 def test_the_host_process(start_cluster, case):
     cluster = start_cluster(1, no_memlock_limit=True)
