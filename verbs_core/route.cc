@@ -8,7 +8,8 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
-#include <optional>
+#include <memory>
+#include <string>
 
 #include "base/error.h"
 #include "base/try.h"
@@ -128,48 +129,6 @@ Result<Path> ResolvePath(const RailSpec& rail, const Port& local, const PortAddr
     path.ah_attr.static_rate = route->rate;
   }
   return path;
-}
-
-struct PathCache::Entry {
-  RailSpec rail;
-  Port local;
-  PortAddress remote;
-  std::mutex resolving;
-  std::optional<Result<Path>> path;
-};
-
-Result<Path> PathCache::Get(const std::string& peer, const RailSpec& rail, const Port& local,
-                            const PortAddress& remote, std::chrono::milliseconds timeout) {
-  std::shared_ptr<Entry> entry;
-  {
-    const std::lock_guard lock(mutex_);
-    std::shared_ptr<Entry>& slot = entries_[peer];
-    if (!slot || slot->rail != rail || slot->local != local || slot->remote != remote) {
-      slot.reset(new Entry{rail, local, remote});
-    }
-    entry = slot;
-  }
-  // Only this peer's callers wait for its route.
-  const std::lock_guard resolving(entry->resolving);
-  if (!entry->path) {
-    entry->path = ResolvePath(rail, local, remote, timeout);
-    if (!entry->path->ok()) {
-      const std::lock_guard lock(mutex_);
-      const auto found = entries_.find(peer);
-      if (found != entries_.end() && found->second == entry) entries_.erase(found);
-    }
-  }
-  return *entry->path;
-}
-
-void PathCache::Forget(const std::string& peer) {
-  const std::lock_guard lock(mutex_);
-  entries_.erase(peer);
-}
-
-void PathCache::Clear() {
-  const std::lock_guard lock(mutex_);
-  entries_.clear();
 }
 
 }  // namespace xrcm::verbs

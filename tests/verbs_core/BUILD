@@ -14,7 +14,6 @@ cc_binary(
 cc_binary(
     name = "probe_end",
     srcs = ["probe_end.cc"],
-    linkopts = ["-Wl,--wrap=rdma_resolve_route"],
     deps = [
         "//verbs_core:port",
         "//verbs_core:probe",

@@ -7,27 +7,17 @@
 // GID and address that the peer states, to aim at a port that does not exist.
 #include <fcntl.h>
 
-#include <atomic>
+#include <chrono>
 #include <cstring>
 #include <iostream>
 #include <map>
 #include <string>
-#include <thread>
-#include <vector>
 
 #include "base/fd.h"
 #include "base/try.h"
 #include "verbs_core/port.h"
 #include "verbs_core/probe.h"
 #include "verbs_core/route.h"
-
-// The linker routes verbs_core's calls through here, so that they can be counted.
-static std::atomic<int> route_queries;
-extern "C" int __real_rdma_resolve_route(struct rdma_cm_id* id, int timeout_ms);
-extern "C" int __wrap_rdma_resolve_route(struct rdma_cm_id* id, int timeout_ms) {
-  ++route_queries;
-  return __real_rdma_resolve_route(id, timeout_ms);
-}
 
 namespace xrcm::verbs {
 namespace {
@@ -77,26 +67,9 @@ Status Run(const std::string& role, Options options) {
   if (options.contains("peer_ip")) {
     peer.address.ip = peer.address.gid = ParseSubnet(options["peer_ip"])->base;
   }
-  PathCache cache;
-  XRCM_ASSIGN_OR_RETURN(const Path path, cache.Get("peer", rail, port, peer.address));
+  XRCM_ASSIGN_OR_RETURN(const Path path, ResolvePath(rail, port, peer.address));
   std::cout << "routed=" << path.routed << " global=" << +path.ah_attr.is_global
             << " mtu=" << MtuBytes(path.mtu) << " reads=" << +path.max_rd_atomic << "\n";
-
-  // Many callers who miss together, and then one more, cost one query.
-  cache.Forget("peer");
-  route_queries = 0;
-  const auto ask = [&] { cache.Get("peer", rail, port, peer.address).value(); };
-  std::vector<std::jthread> callers(8);
-  for (std::jthread& caller : callers) caller = std::jthread(ask);
-  callers.clear();
-  ask();
-  std::cout << "queries=" << route_queries << "\n";
-
-  // The stored path must not outlive the address that it was made from.
-  PortAddress changed = peer.address;
-  changed.mtu = IBV_MTU_256;
-  XRCM_ASSIGN_OR_RETURN(const Path fresh, cache.Get("peer", rail, port, changed));
-  std::cout << "mtu_after_change=" << MtuBytes(fresh.mtu) << "\n";
 
   if (!initiator) XRCM_RETURN_IF_ERROR(probe->Serve(path, peer.address, peer.offer));
   XRCM_RETURN_IF_ERROR(Swap(in, out, 'r'));

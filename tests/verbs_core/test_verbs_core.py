@@ -47,8 +47,7 @@ def test_data_crosses_a_path_with_the_smaller_mtu_and_read_depth(start_cluster, 
     cluster = start_cluster(2, link=link, no_daemons=True, mtu={"n1": 1024}, read_depth={"n0": 4})
     for end in probe(cluster, f"routes={routes}"):
         assert end.items() >= {"probe": "ok", "routed": routes, "mtu": "1024", "reads": "4",
-                               "global": str(int(link == "roce")),
-                               "queries": routes, "mtu_after_change": "256"}.items()
+                               "global": str(int(link == "roce"))}.items()
     assert cluster.status("n1")["delivered_bytes"] >= 8192
     cluster.wait_until_empty()
 

@@ -37,7 +37,7 @@ def test_handles(rxe):
 @pytest.mark.parametrize("routes", [1, 0])
 def test_data_crosses_an_rc_pair_built_from_the_path(rxe, routes):
     words = probe(rxe, f"routes={routes} tclass=104").split()
-    expected = {"probe=ok", f"routed={routes}", f"queries={routes}", "global=1", "mtu=1024"}
+    expected = {"probe=ok", f"routed={routes}", "global=1", "mtu=1024"}
     assert expected <= set(words), words
 
 
