@@ -22,7 +22,7 @@ class Monitor {
   void Listen(const std::optional<Address>& address);
   // Looks at the rails now, and from time to time. `then` runs after the first look.
   void WatchRails(std::function<void()> then = {});
-  // Call it when something may have happened. The gauges follow shortly.
+  // Call it when the core's state may have changed. The gauges are updated shortly afterwards.
   void NoteActivity();
   void CountEvent(const effect::Count& count);
 

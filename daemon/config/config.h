@@ -76,8 +76,9 @@ Result<Config> LoadConfig(const std::optional<std::string>& path);
 Result<Config> ParseConfig(std::string_view text, const std::string& path,
                            std::string_view host_name);
 
-// Fails if peers.nodes is set and lacks this node. A daemon must not run so, but the file may
-// well be checked on a host outside the cluster, so LoadConfig leaves this to its caller.
+// Fails if peers.nodes is set and lacks this node. A daemon must not run with such a file.
+// LoadConfig leaves this check to its caller, because an operator may validate the file on a host
+// outside the cluster.
 Status CheckMembership(const Config& config);
 
 }  // namespace xrcm::daemon

@@ -12,7 +12,7 @@ namespace xrcm::daemon {
 struct Timers {
   verbs::Timers qp;  // ack_timeout, retry_count, rnr_retry and min_rnr_timer.
   std::chrono::milliseconds max_wait{600000};  // The longest that any request waits.
-  std::chrono::milliseconds rotation{1000};    // Released adopted QPs are freed in such batches.
+  std::chrono::milliseconds rotation{1000};    // The delay before freeing released adopted QPs.
   std::chrono::milliseconds poll{1000};        // Adopted QPs get no events, so they are polled.
   std::chrono::milliseconds reconnect{1000};   // Between attempts to reach a peer.
 

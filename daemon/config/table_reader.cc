@@ -31,7 +31,7 @@ std::string Expected(const std::string& wanted, const toml::node& found) {
   return text.str();
 }
 
-// toml++ takes a bare word for a misspelt number or boolean: "expected 'nan', saw 'n['".
+// toml++ reports an unquoted string as a misspelt number or boolean: "expected 'nan', saw 'n['".
 std::string DescribeSyntaxError(std::string_view description) {
   for (const std::string kind : {"value", "floating-point", "boolean", "decimal integer"}) {
     if (description.starts_with("Error while parsing " + kind + ":")) {

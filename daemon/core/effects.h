@@ -1,6 +1,6 @@
-// What the core asks its driver to do. Loop thread only.
+// Effects: what the core asks its owner, daemon.cc or the simulation, to do. Loop thread only.
 //
-// The driver commits a batch's rows in one transaction, and only then carries out its effects, in
+// The owner commits a batch's rows in one transaction, and only then carries out its effects, in
 // order. So a crash can never undo a change that a client, a peer or the device has already seen.
 #ifndef DAEMON_CORE_EFFECTS_H_
 #define DAEMON_CORE_EFFECTS_H_
@@ -26,7 +26,7 @@ struct Reply {
   CallId call;
   Result<std::unique_ptr<google::protobuf::MessageLite>> outcome;
 };
-// These two go to the stream of an Attach call.
+// Attached and Notify each write one message to the reply stream of an Attach call.
 struct Attached {
   CallId call;
   v1::Attached attached;

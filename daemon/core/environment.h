@@ -17,7 +17,8 @@ namespace xrcm::daemon {
 
 // The two deadlines of a call that waits for other nodes.
 struct Deadlines {
-  // If so, unfinished items are answered with EINPROGRESS, and the client asks again.
+  // Whether the call is answered before its items time out. Unfinished items then get EINPROGRESS,
+  // and the client asks again.
   bool answers_early() const { return answer < give_up; }
 
   Time answer;   // The call is answered by then.
@@ -54,7 +55,8 @@ class Environment {
   // user is at that limit, it fails the call and returns false.
   [[nodiscard]] bool StartWaitOrFail(const Call& call, size_t items = 0);
   size_t waiting_calls() const { return waits_.size(); }
-  // 0 for `timeout_ms` means the default, and for `answer_within_ms` that there is no early answer.
+  // A `timeout_ms` of 0 means the default timeout. An `answer_within_ms` of 0 means that the call
+  // is not answered early.
   Deadlines DeadlinesOf(const Call& call, uint32_t timeout_ms, uint32_t answer_within_ms = 0) const;
 
   // A domain, client or QP may end before a job finishes or a timer fires. So callbacks capture ids

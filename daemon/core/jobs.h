@@ -1,5 +1,6 @@
-// The verbs work that the core asks for. A job is a plain value, and names the type of its result
-// as `Value`. daemon/device runs jobs concurrently, so they may finish in any order.
+// The verbs work that the core asks for. One piece of it is a job, which has nothing to do with an
+// MPI job. A job is a plain value, and names the type of its result as `Value`. daemon/device runs
+// jobs concurrently, so they may finish in any order.
 #ifndef DAEMON_CORE_JOBS_H_
 #define DAEMON_CORE_JOBS_H_
 
@@ -94,7 +95,7 @@ struct ResolvePath {
   v1::PortAddress remote;
 };
 
-// The remaining jobs belong to no domain. A probe is one end of the short-lived RC connection with
+// The jobs below belong to no domain. A probe is one end of the short-lived RC connection with
 // which `xrcctl peer ping` tests the fabric.
 
 struct InspectRails {
@@ -137,8 +138,8 @@ using JobCallback = std::function<void(const JobResult<Work>&)>;
 template <typename Work>
 struct Job {
   Work work;
-  // Reports the result to the core, for which that is an event like any other. Call it exactly
-  // once, on the loop thread.
+  // Gives the result to the core. Call it exactly once, on the loop thread. Worker threads may copy
+  // and destroy it, so it must capture nothing whose destructor touches the core.
   JobCallback<Work> done;
 };
 

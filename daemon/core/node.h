@@ -1,6 +1,6 @@
 // The daemon's core: all that one daemon knows and decides. It has no gRPC, lock, I/O or clock. Its
-// driver sets the time, reports any number of events, and takes a batch of the rows to store and
-// the effects to carry out. The drivers are daemon.cc and the simulation. Loop thread only.
+// owner, daemon.cc or the simulation, sets the time, reports any number of events, and takes a
+// batch of the rows to store and the effects to carry out. Loop thread only.
 //
 // Node itself only owns the parts, and routes each event to one of them. The classes in tables/
 // hold the state, those in handlers/ the rules, and those in admin/ serve operators.
@@ -30,7 +30,7 @@ class Node final : private PeerLinks::Listener {
   Node& operator=(const Node&) = delete;
   ~Node();
 
-  // The first events go here.
+  // At start-up, use this to load the stored rows and resume, before reporting any event.
   Recovery& recovery() { return recovery_; }
   void SetTime(Time now) { env_.now_ = now; }
   void Reconfigure(Settings settings);
@@ -64,11 +64,12 @@ class Node final : private PeerLinks::Listener {
   // The caller of an Attach went away, or read its events too slowly.
   void OnAttachStreamBroke(CallId call, bool missed_events);
   void OnProcessExited(ClientId client);
-  // The domain whose file the caller may be given. Fails unless the client is the caller's own.
+  // Returns the client's domain, so that the descriptor of its XRC domain file can be sent to the
+  // caller. Fails unless the client is the caller's own.
   Result<DomainId> DomainForHandover(const Caller& caller, ClientId client);
 
-  // The core gives odd ids to the streams that it dials. The driver gives even ids to those that it
-  // accepts, and checks first that the peer is the node that its Hello names.
+  // The core gives odd ids to the streams that it dials. Node's owner gives even ids to those that
+  // it accepts, and checks first that the peer is the node that its Hello names.
   void OnPeerMessage(StreamId stream, const v1::PeerRequest& message);
   void OnPeerMessage(StreamId stream, const v1::PeerReply& message);
   void OnPeerStreamEnded(StreamId stream, const std::string& why);
@@ -100,7 +101,8 @@ class Node final : private PeerLinks::Listener {
   void OnPeerReply(const std::string& peer, const v1::PeerReply& message) override;
   void OnQueueChanges(const std::string& peer, const v1::QueueChanges& changes);
 
-  // Each part calls only those above it. PeerLinks reaches the later ones through the Listener.
+  // Each part calls only the parts declared before it. PeerLinks reaches later ones through Node,
+  // which is its Listener.
   Environment env_;
   NodeRecord record_{env_};
   DomainTable domains_{env_};

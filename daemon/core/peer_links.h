@@ -20,7 +20,7 @@
 namespace xrcm::daemon {
 
 struct PeerLink {
-  // Of the outbound stream.
+  // The phase of the outbound stream.
   enum Phase { kIdle, kDialling, kUp, kDown };
 
   bool up() const { return phase == kUp; }
@@ -34,10 +34,11 @@ struct PeerLink {
   TimerId timer{};  // The timeout of a dial, or the pause before the next.
   uint32_t failures = 0;
   std::string last_error;
-  // From the peer's last Welcome.
+  // From the peer's last `welcome`, which is its answer to this node's Hello.
   uint64_t incarnation = 0;
   std::string version;
-  // The last sync that was requested, and the last that the peer has answered.
+  // The number of the last sync (see RequestSync) that was requested, and the last that the peer
+  // has answered.
   uint64_t last_sync = 0;
   uint64_t synced = 0;
 };
@@ -76,7 +77,8 @@ class PeerLinks {
   // Closes the streams of the peers that have left the configuration, and dials the others.
   void ApplySettings();
 
-  // Includes EnsureDialled. The message is dropped unless the link is up; see OnLinkUp.
+  // Calls EnsureDialled first. The message is dropped unless the link is up, so send it again from
+  // Listener::OnLinkUp.
   void SendRequest(const std::string& peer, v1::PeerRequest message);
   // The message is dropped if the peer has no inbound stream.
   void SendReply(const std::string& peer, v1::PeerReply message);

@@ -16,11 +16,13 @@ using Time = std::chrono::microseconds;
 
 enum class Severity { kDebug, kInfo, kWarning, kError };
 
-// Random and never 0. A domain's id is its incarnation, and so is a queue's.
+// Random and never 0. The id of a domain or a queue is what the protocol calls its incarnation: it
+// tells the object from an earlier one of the same name.
 enum class DomainId : uint64_t {};
 enum class ClientId : uint64_t {};
 enum class QueueId : uint64_t {};
-// Rises within a domain, so the lowest is the oldest QP. Devices reuse QP numbers, but not these.
+// Rises within a domain, so the lowest is the oldest QP. A device reuses QP numbers, whereas a
+// running daemon never reuses a QpId.
 enum class QpId : uint64_t {};
 // These rise within one run of the daemon; 0 is none.
 enum class CallId : uint64_t {};

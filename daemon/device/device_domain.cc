@@ -32,8 +32,8 @@ Result<Fd> CreateDomainFile() {
   return file;
 }
 
-// An empty list of devices may be a passing fault of libibverbs. A list of other devices shows that
-// this one has gone, and waiting for it would only hold up the rails that work.
+// An empty list of devices may be a temporary fault of libibverbs. A list of other devices shows
+// that this one has gone, and waiting for it would only hold up the rails that work.
 bool OnlyOthersAreListed(const std::string& device) {
   const Result<std::vector<std::string>> listed = verbs::ListDevices();
   return listed.ok() && std::ranges::count(*listed, device) == 0;
@@ -48,7 +48,7 @@ bool HasNeverReceived(ibv_qp_state state) {
 // After a success the QP receives nothing. Returns true if it may still have a receive to flush.
 template <typename AnyHandle>
 Result<bool> MoveToError(AnyHandle& qp) {
-  // A QP gets from these states to RTR only by a modify, so the cached state is enough here.
+  // A QP gets from RESET or INIT to RTR only by a modify, so the cached state is enough here.
   if (HasNeverReceived(qp.cached_state())) return false;
   const Status moved = qp.Modify(verbs::ToError());
   if (moved.ok()) return true;

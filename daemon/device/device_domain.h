@@ -27,9 +27,9 @@
 
 namespace xrcm::daemon {
 
-// How long a starting daemon retries failures that may pass, as when the node is out of memory or
-// rdma-core is being upgraded. Giving up on an adoption ends a job. All domains of one start share
-// one budget, of 20 s.
+// How long a starting daemon retries failures that may be temporary, as when the node is out of
+// memory or rdma-core is being upgraded. Giving up on a domain ends the MPI job that uses it. All
+// domains of one start share one budget, of 20 s.
 class RetryBudget {
  public:
   // Logs the error, pauses, and returns true. Returns false once the budget is used up.
@@ -78,12 +78,14 @@ class DeviceDomain {
   Result<ibv_qp_attr> QueryQp(QpId id);
 
   // A QP that is destroyed or reset in the middle of a message never returns the SRQ's buffer,
-  // whereas a move to ERR flushes it. So one of the next three calls comes first. Each returns true
-  // if a QP has gone to ERR, and the caller must then allow time for the flush.
+  // whereas a move to ERR flushes it. So call one of the three Stop methods before a destroy or a
+  // reset. Each returns true if a QP has gone to ERR, and the caller must then allow time for the
+  // flush.
   //
   // After a success the QP receives nothing, and can no longer be modified.
   Result<bool> StopQp(QpId id);
-  // Does nothing unless `change` is a move to RESET that the QP will accept.
+  // `change` is the move to RESET that will follow. Does nothing if that move is going to be
+  // refused, because it is invalid or the QP is adopted.
   Result<bool> StopQpForReset(QpId id, const verbs::QpChange& change);
   // Calls Cancel first. It carries on if a QP refuses, since Close will destroy that one anyway.
   bool StopAllQps();
@@ -127,7 +129,7 @@ class DeviceDomain {
                   std::vector<QpId>& missing, RetryBudget& retries);
   // Returns the QPs that it could not open.
   std::map<QpId, verbs::Qpn> OpenInParallel(const std::map<QpId, verbs::Qpn>& qps);
-  // Without O_CREAT, ESTALE says that the device has lost the domain.
+  // Without O_CREAT, it fails with ESTALE if the device no longer has the XRC domain.
   Result<std::unique_ptr<ParkedContext>> OpenContext(int oflag = 0) const;
   Result<std::unique_ptr<ParkedContext>> OpenContext(RetryBudget& retries) const;
   Error LostWithDevice() const;

@@ -373,8 +373,8 @@ void Executor::AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain
   PollPortIfDown(id);
 }
 
-// Each event is reported as soon as it is read. Any later, and its QP number could have been
-// reused.
+// Each event is reported as soon as it is read. If it were queued, its QP number could belong to a
+// new QP by the time that the core saw it.
 void Executor::ReadEvents(DomainId id) {
   const DeviceDomain& device = *domains_.at(id).device;
   for (int read = 0; read < kDeviceEventsPerTurn; ++read) {

@@ -29,7 +29,7 @@ class Executor {
   class Listener {
    public:
     virtual void OnQpEvent(DomainId domain, uint32_t qpn, ibv_event_type type) = 0;
-    // After each time that the port was read again. It may be unchanged.
+    // The port's attributes were queried again. They may be unchanged.
     virtual void OnPortRead(DomainId domain, const v1::Port& port) = 0;
     virtual void OnDeviceLost(DomainId domain, const std::string& symptom) = 0;
     // libibverbs keeps its record of each QP handle that a rotation replaces, and by now there are

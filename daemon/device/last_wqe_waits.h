@@ -23,8 +23,8 @@ class LastWqeWaits {
 
  public:
   // The event never comes for an adopted QP or one that was already in ERR, and some devices may
-  // not send it for XRC at all. Each such release takes this long. A flush needs nothing from the
-  // network, so it should be over well before.
+  // not send it for XRC at all. The wait then ends after this long. A flush needs nothing from the
+  // network, so it should take much less.
   static constexpr Time kLongest = std::chrono::milliseconds(50);
 
   using Ticket = Waits::iterator;

@@ -21,9 +21,9 @@ enum class Role : char {
   kRotated = 'r',   // A context that holds those of the adopted QPs that a rotation kept.
 };
 
-// A domain parks its file, its creating context and its adopting context, and during a rotation a
-// second adopting context. An adoption may need one more slot, but domains are adopted one at a
-// time, so one spare slot serves them all.
+// A slot is the room for one descriptor in the store. A domain parks its file, its creating context
+// and its adopting context, and during a rotation a second adopting context. An adoption may need
+// one more slot, but domains are adopted one at a time, so one spare slot serves them all.
 inline constexpr size_t kSlotsPerDomain = 4;
 inline constexpr size_t kSpareSlots = 1;
 

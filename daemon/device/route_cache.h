@@ -1,6 +1,6 @@
-// One rail's routes to other nodes. With it, the start of a job costs the subnet manager one query
-// for each pair of nodes, and not one for each QP. The Executor owns one for each rail. Loop thread
-// only; the queries run on a worker pool.
+// One rail's routes to other nodes. With it, the start of an MPI job costs the subnet manager one
+// query for each pair of nodes, and not one for each QP. The Executor owns one for each rail. Loop
+// thread only; the queries run on a worker pool.
 #ifndef DAEMON_DEVICE_ROUTE_CACHE_H_
 #define DAEMON_DEVICE_ROUTE_CACHE_H_
 
@@ -36,7 +36,8 @@ struct Route {
 
 class RouteCache {
  public:
-  // Shared, since the start of a large job leaves tens of thousands of jobs waiting with one each.
+  // Shared to save memory: when a large MPI job starts, tens of thousands of queued CreateQp jobs
+  // each hold a route.
   using SharedRoute = std::shared_ptr<const Route>;
   using Callback = std::function<void(const Result<SharedRoute>&)>;
   using Query = std::function<Result<verbs::Path>(const RouteEnds&)>;  // It may block.
@@ -45,7 +46,7 @@ class RouteCache {
       : loop_(loop), pool_(pool), query_(std::move(query)) {}
 
   // Runs `then` at once if the route is known. Otherwise all who ask for it meanwhile share one
-  // query, so a peer that does not answer ties up one thread at most. Failures are not cached.
+  // query, so they tie up only one thread if the peer does not answer. Failures are not cached.
   // Domains take turns in the pool, and `asker` is the one whose turn this query uses.
   void GetRoute(DomainId asker, const std::string& peer, const RouteEnds& ends, Callback then);
   // After these two, a query that is running still answers its callers, but is not cached.
@@ -64,8 +65,8 @@ class RouteCache {
   Loop& loop_;
   WorkerPool& pool_;
   const Query query_;
-  // By peer. A peer has several entries only if a reload has changed the rail's settings, since
-  // domains that were open then keep the old ones.
+  // By peer. A peer has several entries only if the rail's domains differ in their settings or
+  // their local port, as after a reload: open domains keep the old settings.
   std::map<std::string, std::vector<std::shared_ptr<Entry>>> entries_;
 };
 

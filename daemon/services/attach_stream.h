@@ -1,5 +1,5 @@
-// One Attach call's stream of events. gRPC's reactions only post to the loop, so all of its state
-// is the loop thread's. It deletes itself once it has been ended and gRPC is done with it.
+// One Attach call's stream of events. gRPC's callbacks only post tasks to the loop, so only the
+// loop thread touches its state. It deletes itself once it has been ended and gRPC is done with it.
 #ifndef DAEMON_SERVICES_ATTACH_STREAM_H_
 #define DAEMON_SERVICES_ATTACH_STREAM_H_
 

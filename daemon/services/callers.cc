@@ -17,8 +17,9 @@
 namespace xrcm::daemon {
 namespace {
 
-// A recount looks at every socket. This pause keeps a user at the limit from making the daemon
-// recount all the time.
+// gRPC does not report closed sockets, so finding how many a user still has takes a recount, which
+// looks at every socket. This pause keeps a user at the limit from making the daemon recount all
+// the time.
 constexpr Time kBetweenRecounts = std::chrono::milliseconds(100);
 // A refusal can only be explained in the answer to a call. So a user's latest few sockets past the
 // limit stay open, and their calls fail.

@@ -24,7 +24,8 @@ class Callers {
   void StartAccepting(Fd listener, grpc::Server& server);
   void SetSocketsPerUser(uint32_t limit) { sockets_per_user_ = limit; }
 
-  // `peer` is that of a live call's context. Fails for a socket that came past its user's limit.
+  // `peer` is that of a live call's context. Fails for a socket that was accepted when its user was
+  // already at the limit of sockets.
   Result<Caller> FindCaller(const std::string& peer);
 
  private:

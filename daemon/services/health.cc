@@ -10,8 +10,9 @@
 namespace xrcm::daemon {
 namespace {
 
-// The daemon pins only the rings and buffers of pings: receive QPs have no user memory. This is
-// Linux's default since 5.16, and enough for all the pings that it serves at once.
+// The daemon pins memory only for the QPs and buffers of `xrcctl peer ping`: receive QPs have no
+// user memory. This limit is Linux's default since 5.16, and enough for all the pings that the
+// daemon serves at once.
 constexpr rlim_t kLeastMemlock = 8 << 20;
 
 void AddCheck(v1::CheckNodeReply& reply, const char* name, bool ok, const std::string& detail) {

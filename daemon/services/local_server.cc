@@ -133,8 +133,8 @@ class Dispatcher {
 
   void DeliverReply(effect::Reply reply) {
     if (const auto stream = streams_.extract(reply.call)) {
-      // ECANCELED and ESTALE end the streams of clients that did attach, so they are no failed
-      // attaches.
+      // ECANCELED and ESTALE end the streams of clients that did attach, so they do not count as
+      // failed attaches.
       const int code = reply.outcome.code();
       if (code != 0 && code != ECANCELED && code != ESTALE) {
         metrics_.CountFailure(Operation::kAttach, code);
@@ -374,7 +374,7 @@ class GrpcLocalServer final : public LocalServer {
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerSocket);
-    // Pings would cut off a client that is stopped in a debugger.
+    // HTTP/2 keepalive pings would cut off a client that is stopped in a debugger.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);

@@ -1,6 +1,6 @@
 // The base of both ends of a stream between daemons: it reads, and writes in batches. gRPC's
-// reactions only post to the loop, so all state belongs to the loop thread, except that of the
-// write in progress. Each stream deletes itself once gRPC is done with it.
+// callbacks only post tasks to the loop, so all state belongs to the loop thread, except that of
+// the write in progress. Each stream deletes itself once gRPC is done with it.
 #ifndef DAEMON_SERVICES_PEER_STREAM_H_
 #define DAEMON_SERVICES_PEER_STREAM_H_
 
@@ -14,7 +14,8 @@
 
 namespace xrcm::daemon {
 
-// `In` and `Out` are PeerRequests and PeerReplies, in the order that suits the end.
+// `In` and `Out` are PeerRequests and PeerReplies on the accepting end, and the reverse on the
+// dialling end.
 template <typename Reactor, typename In, typename Out>
 class PeerStream : public Reactor {
  public:

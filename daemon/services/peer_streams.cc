@@ -59,7 +59,8 @@ class DialledStream final
         stub_(channel) {
     board_.dialled[id_] = this;
     stub_.async()->Link(&context_, this);
-    // The loop starts reads and writes from outside gRPC's reactions.
+    // The loop starts reads and writes from outside gRPC's callbacks, for which gRPC requires a
+    // hold.
     AddHold();
     ReadNext();
     StartCall();

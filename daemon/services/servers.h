@@ -42,8 +42,8 @@ class PeerStreams {
   static std::unique_ptr<PeerStreams> Create(Loop& loop, Node& node, Metrics& metrics);
   virtual ~PeerStreams() = default;
 
-  // Starts listening once there are peers. Streams that are open stay so; new ones use the new
-  // addresses and certificate. Without a certificate they are plain TCP. A failure changes nothing.
+  // Starts listening once there are peers. Open streams stay open; new ones use the new addresses
+  // and certificate. Without a certificate they are plain TCP. A failure changes nothing.
   virtual Status Configure(const PeersConfig& peers,
                            const std::optional<Certificate>& certificate) = 0;
 

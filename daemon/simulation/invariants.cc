@@ -23,8 +23,8 @@ bool MayHaveEnded(const World& world, const SendSide& connection, const v1::Epoc
   const DomainId remote{epoch.domain_incarnation()};
   if (connection.excused || world.truth.excused_domains.contains(remote)) return true;
   if (!AnyRankIn(world, remote, [](const Rank&) { return true; })) return true;
-  // The daemon may end a connection that keeps half of the quarantine filled. The queues that their
-  // ranks have given up are an upper bound on the withdrawals.
+  // The daemon may end a connection that keeps half of the quarantine filled. The number of queues
+  // that ranks have given up is an upper bound on the number of withdrawals.
   const uint64_t queues = std::ranges::count_if(world.truth.owner_of_queue, [&](const auto& at) {
     return at.second->domain == remote &&
            (at.second->ended || !at.second->queues.contains(at.first));

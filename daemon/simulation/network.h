@@ -1,4 +1,5 @@
-// The control network: ordered streams that stall, break, and tell each end so in their own time.
+// The control network: ordered streams that stall, break, and report a break to each end after a
+// random delay.
 #ifndef DAEMON_SIMULATION_NETWORK_H_
 #define DAEMON_SIMULATION_NETWORK_H_
 

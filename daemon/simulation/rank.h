@@ -42,7 +42,8 @@ class Rank {
  public:
   Rank(Agenda& agenda, GroundTruth& truth, Host& home, DomainKey domain_key, uint32_t pid);
 
-  // Whether it is attached, and can rely on what it was told.
+  // Whether it is attached, and no fault has hit its domain, so the daemon's promises to it must
+  // hold.
   bool entitled() const { return attached() && !truth_.excused_domains.contains(domain); }
   bool attached() const { return !ended && client_id_ != 0; }
 

@@ -189,7 +189,8 @@ class Schedule {
     host.DeliverCall(kRoot, request, {[](int, auto*) {}});
   }
 
-  // Loses the descriptor store, or the database, or as in a reboot both and every process.
+  // The host loses its descriptor store or its database. Or it reboots, and loses both and every
+  // process.
   void LoseState(Host& host) {
     host.Kill();
     ExcuseDomains(host);

@@ -22,7 +22,8 @@ struct World {
   std::deque<Rank> ranks;
 };
 
-// invariants.cc. Each throws a broken invariant's number and what was seen.
+// The checks below are in invariants.cc. Each throws an exception with the number of the broken
+// invariant and what was seen.
 
 // What holds after every step.
 void CheckSafety(const World& world);

@@ -59,8 +59,8 @@ void WorkerPool::Serve() {
     std::function<void()> work = std::move(turn->second.jobs.front());
     turn->second.jobs.pop_front();
     if (turn->second.jobs.empty()) queues_.erase(turn);
-    // Finishing a job may have unblocked another than the one that this thread took, so wake a
-    // thread for it.
+    // The job that this thread has just finished may have kept a user at `max_per_user`. If a job
+    // can still run now that this thread has taken its next one, wake another thread for it.
     if (NextTurn() != queues_.end()) more_.notify_one();
 
     lock.unlock();

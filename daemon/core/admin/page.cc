@@ -21,7 +21,8 @@ Page::Position Page::Position::With(uint64_t number) const {
 
 Page::Position Page::Position::With(const std::string& text) const {
   Position next = *this;
-  // The dot sorts before every hexadecimal digit, so a string comes before those that it begins.
+  // The dot sorts before every hexadecimal digit, so a string sorts before any longer one that
+  // starts with it.
   absl::StrAppend(&next.text_, absl::BytesToHexString(text), ".");
   return next;
 }

@@ -129,7 +129,7 @@ void Pinger::SendProbeRequest(uint64_t id, const Ping& ping, const v1::ProbeEnd*
   links_.SendRequest(ping.node, std::move(message));
 }
 
-// As PeerLinks::ExplainSilence, whose advice to try a ping would not help here.
+// Like PeerLinks::ExplainSilence, but without its advice to try a ping.
 std::string Pinger::ExplainNoAnswer(const std::string& peer) const {
   const PeerLink& link = links_.at(peer);
   const std::string* address = Find(env_.settings().peers, peer);

@@ -16,7 +16,8 @@ class Pinger {
   Pinger(Environment& env, PeerLinks& links) : env_(env), links_(links) {}
 
   void PingPeer(const Call& call, const v1::PingPeerRequest& request);
-  // After the peer has answered a sync, or its link has gone down.
+  // Call it after the peer has answered a sync (see PeerLinks::RequestSync), or its link has gone
+  // down.
   void AdvancePings(const std::string& peer);
   void OnProbeReply(const std::string& peer, const v1::ProbeReply& reply);
 
@@ -25,7 +26,7 @@ class Pinger {
     // In this order: a sync with the peer, this node's probe, the peer's probe, the RDMA read.
     enum Step { kControl, kLocalQp, kRemoteQp, kFabric };
 
-    // In the other steps, a job of the ping's is running on the device.
+    // In kLocalQp and kFabric, the ping waits for a job on the local device instead.
     bool waits_for_peer() const { return step == kControl || step == kRemoteQp; }
     bool answered() const { return call.id == CallId{}; }
 
@@ -46,7 +47,7 @@ class Pinger {
   void PassStep(Ping& ping, const std::string& detail);
   void AnswerPing(Ping& ping, bool ok, const std::string& detail);
   void EndPing(uint64_t id, bool ok, const std::string& detail);
-  // Without an end, the request tells the peer to close its probe.
+  // If `end` is null, the request tells the peer to close its probe.
   void SendProbeRequest(uint64_t id, const Ping& ping, const v1::ProbeEnd* end);
   std::string ExplainNoAnswer(const std::string& peer) const;
 

@@ -83,8 +83,8 @@ bool Acceptor::ConfirmConnection(const std::string& peer, const v1::ConnectionKe
 }
 
 // A restarted daemon has forgotten its unfinished attempts, and may start a new one under the same
-// key. It would take a message about the old attempt for one about the new. So a peer is told
-// nothing about a connection until its snapshot has confirmed that connection.
+// key. It would then mistake a message about the old attempt for one about the new. So a peer is
+// told nothing about a connection until its snapshot has confirmed that connection.
 bool Acceptor::MayReportOn(const RemoteSender& sender) const {
   const SnapshotProgress& snapshot = FindOrEmpty(snapshots_, sender.node);
   return snapshot.complete || snapshot.confirmed.contains(sender.endpoint);

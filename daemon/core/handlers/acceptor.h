@@ -2,8 +2,8 @@
 // it. Loop thread only.
 //
 // A remote sender keeps its QP until its daemon disconnects it, the domain ends, an operator evicts
-// its node, or a snapshot lacks it. A snapshot is the list of its connections with which a peer
-// opens each stream. Silence from a peer never releases a QP.
+// its node, or a snapshot lacks it. A snapshot is the first thing that a peer sends on each stream:
+// the list of its connections to this node. Silence from a peer never releases a QP.
 #ifndef DAEMON_CORE_HANDLERS_ACCEPTOR_H_
 #define DAEMON_CORE_HANDLERS_ACCEPTOR_H_
 
@@ -29,7 +29,9 @@ class Acceptor {
   void OnConnect(const std::string& peer, const v1::PeerConnect& request);
   void OnDisconnect(const std::string& peer, const v1::ConnectionKey& key);
 
-  // These only tell the senders' daemons, each once. The QPs stay until those disconnect.
+  // These tell a sender's daemon to reconnect (renewal), or that its connection is lost. Each is
+  // reported once for a QP. They release nothing: a QP stays until the sender's daemon disconnects
+  // it.
   void RequestRenewal(Domain& domain, QpId id);
   void ReportLost(Domain& domain, QpId id, int code);
   void ReportAllLost(Domain& domain, int code);
@@ -40,7 +42,7 @@ class Acceptor {
  private:
   struct SnapshotProgress {
     bool complete = false;
-    std::set<RemoteEndpoint> confirmed;  // By the parts so far.
+    std::set<RemoteEndpoint> confirmed;  // Listed in the snapshot's messages so far.
   };
 
   std::optional<QpRef> FindServingQp(const std::string& peer, const v1::ConnectionKey& key) const;

@@ -21,7 +21,7 @@ class AttachCalls {
   // For a request that names a client.
   void Handle(const ClientCall& call, const v1::AttachRequest& request);
   void Handle(const ClientCall& call, const v1::DetachRequest& request);
-  // Ends the call. The client lives on, since only a Detach or its process's exit ends it.
+  // Ends the Attach call. The client lives on, and can attach again to get a new stream.
   void OnStreamBroke(CallId call, bool missed_events);
 
   bool idle() const { return waiting_.empty(); }

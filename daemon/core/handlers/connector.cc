@@ -108,7 +108,8 @@ void Connector::StartAttempt(Domain& domain, const ConnectionSlot& slot,
         FailAttempt(late, ConnectTimedOut(late.domain, late.slot));
       });
   domain.connections.Add(slot, request, timeout);
-  // If the peer has no such domain yet, its directory will show when it has.
+  // The peer may not have opened the domain yet. With this subscription it tells this node when it
+  // does, and the request is then repeated.
   subscriber_.Subscribe(domain, slot.node);
   RequestReceiveQp(domain, slot);
 }

@@ -23,11 +23,12 @@ class Connector {
   void OnPeerLostConnection(const std::string& peer, const v1::PeerConnectionLost& lost);
   void OnPeerAsksToRenew(const std::string& peer, const v1::ConnectionKey& key);
 
-  // Lists all connections to the peer, which must be the first thing on a new stream. The peer
-  // releases the receive QPs of any others.
+  // Sends the peer the list of this node's connections to it. That list must come first on a new
+  // stream. The peer releases the receive QP of each connection that is not listed.
   void SendSnapshot(const std::string& peer);
-  // These two ask the peer again: for all that it has not accepted, after a new stream; and for
-  // what it had no domain for, after that domain has opened there.
+  // These two repeat connect requests. RetryUnaccepted, for a new stream, repeats all that the peer
+  // has not accepted. RetryWaitingForDomain repeats those that came before the peer had opened the
+  // domain.
   void RetryUnaccepted(Domain& domain, const std::string& peer);
   void RetryWaitingForDomain(Domain& domain, const std::string& peer);
 

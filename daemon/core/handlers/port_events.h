@@ -19,7 +19,7 @@ class PortEvents {
         connector_(connector),
         teardown_(teardown) {}
 
-  // Does nothing if the port is as the domain knows it.
+  // Does nothing if `port` equals the domain's record of it.
   void OnPortChanged(DomainId id, const v1::Port& port);
   void OnDeviceLost(DomainId id, const std::string& symptom);
 

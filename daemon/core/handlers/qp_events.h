@@ -1,6 +1,6 @@
-// Passes a receive QP's asynchronous events on to those who are registered with it. The device
-// raises no events for an adopted QP, so this class polls those for failures. Node owns it. Loop
-// thread only.
+// Passes a receive QP's asynchronous events on to the clients and the remote sender that are
+// registered with it. The device raises no events for an adopted QP, so this class polls those for
+// failures. Node owns it. Loop thread only.
 #ifndef DAEMON_CORE_HANDLERS_QP_EVENTS_H_
 #define DAEMON_CORE_HANDLERS_QP_EVENTS_H_
 

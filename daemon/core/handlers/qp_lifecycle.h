@@ -35,7 +35,7 @@ class QpLifecycle {
 
   // Runs `then` once a released QP has stopped. For any other QP it runs `then` at once.
   void AfterQpStops(QpRef ref, Callback then);
-  // Hands over the callbacks that still wait for QPs of a domain that is ending.
+  // For a domain that is ending: removes and returns the AfterQpStops callbacks that have not run.
   std::vector<Callback> TakeCallbacks(DomainId domain);
 
  private:

@@ -23,8 +23,9 @@ void QueueCalls::Handle(const ClientCall& call, const v1::ReserveQueueRequest& r
   }
   ReplaceOldConnections(domain);
   if (Status room = CheckRoomForQueue(domain); !room.ok()) return env_.Fail(call.id, room.error());
-  // If a queue still has the number, its process has died and the daemon has not noticed yet. In
-  // both cases the reply has no incarnation, and the client tries again with another SRQ.
+  // The number may be in quarantine, or still belong to a queue whose process has died without the
+  // daemon noticing yet. In both cases the reply has no incarnation, which tells the client to try
+  // again with another SRQ.
   if (domain.queues.by_srqn().contains(srqn) || domain.quarantine.Contains(srqn)) {
     for (const auto& [withdrawal, number] : domain.quarantine.all()) reply.add_quarantined(number);
     return env_.Reply(call.id, std::move(reply));

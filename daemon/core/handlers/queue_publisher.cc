@@ -6,7 +6,7 @@
 namespace xrcm::daemon {
 namespace {
 
-// A peer needs one for each of its domains.
+// A peer needs one watch for each of its domains.
 constexpr size_t kMaxWatchesPerPeer = 65536;
 constexpr int kQueuesPerMessage = 1024;
 

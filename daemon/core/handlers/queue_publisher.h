@@ -1,6 +1,7 @@
-// Sends this node's published queues to the peers that watch them. A peer watches a domain's key,
-// whether or not the domain exists here. It gets the whole list once, and then each change. The
-// other end is that peer's QueueSubscriber. Node owns it. Loop thread only.
+// Sends this node's published queues to the peers that watch them. A watch is a peer's subscription
+// to a DomainKey, and holds whether or not that domain exists here. It gets the whole list once,
+// and then each change. The other end is that peer's QueueSubscriber. Node owns it. Loop thread
+// only.
 #ifndef DAEMON_CORE_HANDLERS_QUEUE_PUBLISHER_H_
 #define DAEMON_CORE_HANDLERS_QUEUE_PUBLISHER_H_
 

@@ -1,6 +1,6 @@
 // Asks peers for the queues that they publish in a domain, which then arrive in the domain's
-// DirectoryTable. The other end is the peer's QueuePublisher. A watch's id is that of the local
-// domain. Node owns it. Loop thread only.
+// DirectoryTable. The other end is the peer's QueuePublisher. Such a subscription is called a
+// watch, and has the local domain's id. Node owns it. Loop thread only.
 #ifndef DAEMON_CORE_HANDLERS_QUEUE_SUBSCRIBER_H_
 #define DAEMON_CORE_HANDLERS_QUEUE_SUBSCRIBER_H_
 
@@ -17,7 +17,7 @@ class QueueSubscriber {
 
   // Gives the domain a directory for the peer, unless it has one, and dials the peer if need be.
   void Subscribe(Domain& domain, const std::string& peer);
-  // A watch ends with its stream, so a new stream needs this.
+  // A watch ends with its stream, so call this on each new stream to the peer.
   void Resubscribe(const Domain& domain, const std::string& peer);
   void UnsubscribeAll(const Domain& domain);
 

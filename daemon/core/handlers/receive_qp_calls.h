@@ -26,7 +26,7 @@ class ReceiveQpCalls {
   bool idle() const { return repeated_creates_.empty(); }
 
  private:
-  using RequestKey = std::pair<ClientId, uint64_t>;  // With the request id.
+  using RequestKey = std::pair<ClientId, uint64_t>;  // A client and its request id.
 
   std::optional<QpId> FindQpOrFail(const ClientCall& call, uint32_t qpn);
   void OnQpCreated(QpRef ref, RequestKey request, CallId call, const Result<uint32_t>& created);

@@ -20,7 +20,7 @@ class Resolver {
 
   // After the peer's directory has changed, or the peer has answered a sync.
   void RecheckLookups(Domain& domain, const std::string& peer);
-  // Fails the client's waiting calls, and stops telling it of queues that go.
+  // Fails the client's waiting calls, and stops notifying it of withdrawn queues.
   void ForgetClient(Domain& domain, ClientId client);
   // Tells a user why a queue cannot be resolved yet.
   std::string ExplainUnresolved(const Domain& domain, const std::string& peer, QueueKey key) const;

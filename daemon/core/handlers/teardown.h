@@ -32,11 +32,13 @@ class Teardown {
   // The domain ends too if this was its last client. `how` completes "its last client ..." in the
   // log. `done` runs once the QPs that this released have stopped.
   void EndClient(Domain& domain, ClientId client, const char* how, std::function<void()> done = {});
-  // Any clients' streams end with `reason`. `done` runs once the device has closed the domain.
+  // The event streams of any remaining clients end with an error that gives `reason`. `done` runs
+  // once the device has closed the domain.
   void EndDomain(Domain& domain, const std::string& reason, std::function<void()> done = {});
 
  private:
-  // Ends all of a client but its queues and its registrations.
+  // Removes the client with its stream, waiting calls and connections. Its queues and registrations
+  // are left to the caller.
   void RemoveClient(Domain& domain, ClientId client, const Status& stream_outcome);
   void LogTotals(const Domain& domain, const std::string& headline);
 

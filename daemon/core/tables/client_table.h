@@ -51,7 +51,7 @@ class ClientTable {
   const std::map<ClientId, Client>& all() const { return clients_; }
   const Client& at(ClientId id) const { return clients_.at(id); }
   size_t size() const { return clients_.size(); }
-  // How many the domain has had since this daemon started.
+  // How many clients the domain has had since this daemon started.
   uint64_t total() const { return total_; }
   std::optional<ClientId> FindByAttachRequest(const Process& process, uint64_t request_id) const;
 
@@ -72,7 +72,7 @@ class ClientTable {
   void NoteMissedEvents(ClientId id) { clients_.at(id).events_missed = true; }
   // Drops the event if the client has no stream.
   void Notify(ClientId id, v1::Event event);
-  // Keeps the event for the client's next stream if it has none.
+  // If the client has no stream, the event is kept for its next one.
   void NotifyOfQpEvent(ClientId id, uint32_t qpn, uint32_t event_type);
 
   // Returns false for a row that is damaged or contradicts earlier ones.

@@ -1,6 +1,6 @@
 // One domain's Connect calls that wait for connections. One call can wait for many connections, and
-// repeated calls for the same one. Nothing is stored: after a restart, clients call again. The
-// Domain owns the table. Loop thread only.
+// several calls can wait for the same connection. Nothing is stored: after a restart, clients call
+// again. The Domain owns the table. Loop thread only.
 #ifndef DAEMON_CORE_TABLES_CONNECT_CALL_TABLE_H_
 #define DAEMON_CORE_TABLES_CONNECT_CALL_TABLE_H_
 

@@ -5,8 +5,8 @@
 namespace xrcm::daemon {
 namespace {
 
-// For each client. A request can be overtaken only while it is in flight, so old ends do not
-// matter.
+// The limit for each client. An EndedConnection only guards against a late request that is still in
+// flight, so the oldest can be dropped.
 constexpr size_t kEndedConnectionsKept = 4096;
 
 }  // namespace

@@ -19,8 +19,8 @@
 
 namespace xrcm::daemon {
 
-// An endpoint has at most one connection to each node, which this names. Successive attempts in one
-// slot have rising generations.
+// An endpoint has at most one connection to each node. A slot names that pair of endpoint and node.
+// Successive attempts in one slot have rising generations.
 struct ConnectionSlot {
   ClientId client{};
   std::string node;
@@ -94,7 +94,7 @@ class ConnectionTable {
   }
   void MarkAccepted(const ConnectionSlot& slot, const v1::PeerConnected& answer);
   void MarkEstablished(const ConnectionSlot& slot, std::shared_ptr<const v1::Path> path);
-  // Includes RememberEnd.
+  // Remove also calls RememberEnd, which records the slot's EndedConnection.
   void Remove(const ConnectionSlot& slot, const Error& reason);
   void RememberEnd(const ConnectionSlot& slot, uint64_t generation, const Error& reason);
   void ForgetEndsOf(ClientId client) { ended_.erase(client); }
@@ -119,7 +119,7 @@ class ConnectionTable {
   Totals totals_;
 };
 
-// The name of one attempt in messages to the client, and in those to the other node.
+// IdOf names an attempt in messages to the client, and KeyOf in messages to the other node.
 v1::ConnectionId IdOf(const ConnectionSlot& slot, uint64_t generation);
 v1::ConnectionKey KeyOf(const ConnectionSlot& slot, uint64_t generation);
 

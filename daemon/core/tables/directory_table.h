@@ -1,6 +1,7 @@
 // One domain's directories. A directory is this node's copy of the queues that one node has
-// published in the domain. It is kept through a partition, since its epoch makes it safe to use
-// however old it is. Nothing is stored. The Domain owns the table. Loop thread only.
+// published in the domain. It is kept through a network partition. An outdated copy is safe,
+// because its epoch tells a sender over which connections it may use the SRQ numbers (see `Epoch`
+// in types.proto). Nothing is stored. The Domain owns the table. Loop thread only.
 #ifndef DAEMON_CORE_TABLES_DIRECTORY_TABLE_H_
 #define DAEMON_CORE_TABLES_DIRECTORY_TABLE_H_
 
@@ -42,7 +43,7 @@ class DirectoryTable {
   bool Add(const std::string& node) { return directories_.try_emplace(node).second; }
   void AddReader(const std::string& node, ClientId client);
   void RemoveReader(ClientId client);
-  // Tells the readers of each queue that has gone.
+  // Also notifies the directory's readers about each queue that has gone.
   Update ApplyChanges(const std::string& node, const v1::QueueChanges& changes);
 
  private:

@@ -33,7 +33,7 @@ class Domain {
   void SetPort(const v1::Port& port);
   // Removes the queue, and if senders may know its SRQ number, puts that in quarantine.
   Queue WithdrawQueue(QueueId id);
-  // Picks a rank, for a client that brings none, that the domain has never picked before.
+  // For a client that has no rank of its own: picks one that this domain has never assigned.
   Result<QueueKey> AssignRank(uint32_t index);
 
   // Runs a job on the domain's rail.

@@ -29,7 +29,8 @@ Result<Domain*> DomainTable::Authenticate(const Caller& caller, ClientId client)
       domain->clients.at(client).process == caller.process) {
     return domain;
   }
-  // The same error for another's client as for none, so that it reveals nothing.
+  // Another process's client gives the same error as an unknown one, so that the caller cannot
+  // learn which clients exist.
   return Error{ESTALE, StrCat("xrcmd on ", env_.node_name(),
                               " has no such client of this process: it was closed, an operator "
                               "destroyed its domain, its device went away, or the daemon lost "

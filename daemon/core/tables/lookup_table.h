@@ -28,7 +28,7 @@ struct Lookup {
   };
 
   // Drops the keys that the node's directory now has, and returns whether the wait for that node is
-  // over. `synced` is the last sync that the node has answered.
+  // over. `synced` is the last sync that the node has answered (see PeerLinks::RequestSync).
   bool Advance(const std::string& node, const Directory& directory, uint64_t synced);
 
   Kind kind = kWaitFor;

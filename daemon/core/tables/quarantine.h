@@ -17,7 +17,7 @@ class Quarantine {
  public:
   Quarantine(Environment& env, DomainId domain) : env_(env), domain_(domain) {}
 
-  // The SRQ numbers, by withdrawal: the domain numbers its withdrawals from 1.
+  // Maps a withdrawal to the withdrawn queue's SRQ number. A domain counts its withdrawals from 1.
   const std::map<uint64_t, uint32_t>& all() const { return srqns_; }
   size_t size() const { return srqns_.size(); }
   bool Contains(uint32_t srqn) const;

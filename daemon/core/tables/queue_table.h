@@ -31,7 +31,7 @@ class QueueTable {
     return FindOrEmpty(by_client_, client);
   }
   size_t size() const { return queues_.size(); }
-  // How many the domain has had published since this daemon started.
+  // How many queues have been published in the domain since this daemon started.
   uint64_t total() const { return total_; }
 
   // No other queue may have `srqn`, or `key`.

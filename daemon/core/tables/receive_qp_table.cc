@@ -103,7 +103,8 @@ void ReceiveQpTable::UpdatePhaseAndRow(QpId id, bool just_created) {
   qp.phase = ReceiveQp::kReleased;
   live_by_number_.erase(qp.qpn);
   env_.EraseRow({domain_, RowKind::kQp, Raw(id)});
-  // If this daemon dies before the device has stopped the QP, this row tells the next one to.
+  // If this daemon dies before the device has stopped the QP, this row tells the next daemon to
+  // stop it.
   records::Release record;
   record.set_qpn(qp.qpn);
   record.set_withdrawals(qp.withdrawals);

@@ -5,7 +5,8 @@
 //   kCreating --created--> kLive --last registration dropped--> kReleased --stopped--> removed
 //   no row                 a Qp row                             a Release row
 //
-// A large job has 64,000 of these on a node, so the indexes are B-trees, which take less memory.
+// A large MPI job has 64,000 receive QPs on a node, so the indexes by QP number and by sender are
+// B-trees, which take less memory.
 #ifndef DAEMON_CORE_TABLES_RECEIVE_QP_TABLE_H_
 #define DAEMON_CORE_TABLES_RECEIVE_QP_TABLE_H_
 
@@ -96,7 +97,7 @@ class ReceiveQpTable {
   }
   size_t live_count() const { return live_by_number_.size(); }
   size_t adopted_count() const { return adopted_count_; }
-  // How many the domain has had since this daemon started.
+  // How many receive QPs the domain has had since this daemon started.
   uint64_t total() const { return total_; }
 
   // These add a QP that the device has yet to create, with its first registration.
@@ -115,14 +116,15 @@ class ReceiveQpTable {
   bool MarkSenderAskedToRenew(QpId id);
   bool MarkSenderLost(QpId id, int code);
 
-  // For a QP that cannot receive, in any phase. It frees the SRQ numbers that only this QP kept in
-  // quarantine.
+  // Call it only for a QP that can no longer receive, whatever its phase. It frees the SRQ numbers
+  // that only this QP kept in quarantine.
   void Remove(QpId id);
 
   // These two return false for a row that is damaged or contradicts earlier ones.
   bool RestoreLive(const Row& row, const ClientTable& clients);
   bool RestoreReleased(const Row& row);
-  // Frees the SRQ numbers that no remaining QP can reach. Only a restore needs to ask for this.
+  // Frees the SRQ numbers that no remaining QP can reach. Remove does this itself, so call it only
+  // after restoring the rows.
   void TrimQuarantine();
 
  private:
