@@ -19,7 +19,8 @@ int OnDeviceRefusal(Slot* first, int result) noexcept try {
   return ReportException();
 }
 
-int PostList(Destination& destination, ibv_send_wr* wr, ibv_send_wr** bad_wr, CqBudget& budget) {
+[[gnu::flatten]] int PostList(Destination& destination, ibv_send_wr* wr, ibv_send_wr** bad_wr,
+                              CqBudget& budget) {
   Connection& connection = *destination.connection;
   Ring& ring = connection.ring;
 
