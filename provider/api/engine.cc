@@ -41,14 +41,14 @@ void Engine::FlushSends() {
   closing_ = true;
   messenger_.BeginClose();
   const bool flushed = WaitUntil(static_cast<int>(settings().timeout_ms), [this] {
-    using enum ProgressThread::NextStep;
     // WaitUntil naps between its calls, while the verdicts may be queued behind many packets.
     constexpr int kStepsPerNap = 256;
-    ProgressThread::NextStep next = kAtOnce;
-    for (int i = 0; i < kStepsPerNap && next == kAtOnce && !messenger_.can_close(); ++i) {
+    ProgressThread::NextStep next = ProgressThread::kAtOnce;
+    for (int i = 0; i < kStepsPerNap && next == ProgressThread::kAtOnce && !messenger_.can_close();
+         ++i) {
       next = Step();
     }
-    return messenger_.can_close() || next == kNever;
+    return messenger_.can_close() || next == ProgressThread::kNever;
   });
   if (!flushed) FI_WARN(&provider, FI_LOG_EP_CTRL, "closing with sends that have not arrived\n");
 }
@@ -61,9 +61,11 @@ int Engine::CallMessenger(const Call& call) {
     return -FI_ENOMEM;
   try {
     const int result = call();
-    if (messenger_.needs_progress() && must_wake_thread_ && !closing_) [[unlikely]] {
+    if ((messenger_.needs_progress() && must_wake_thread_) ||
+        messenger_.tick_period() < planned_tick_period_) [[unlikely]] {
       must_wake_thread_ = false;
-      thread_->Wake(*this);
+      planned_tick_period_ = {};
+      if (!closing_) thread_->Wake(*this);
     }
     return result;
   } catch (const std::bad_alloc&) {
@@ -95,23 +97,43 @@ int Engine::Progress() {
   });
 }
 
-// Only this takes the rail's events. The application's polls leave them here, and stay short.
+// Only this takes the rail's events and reads the clock. The application's polls stay short.
 ProgressThread::NextStep Engine::Step() {
-  using enum ProgressThread::NextStep;
+  constexpr ProgressThread::NextStep kLongestPollPause(64);
   domain_.YieldIfContended();
   const std::lock_guard lock(domain_);
   must_wake_thread_ = false;
+  planned_tick_period_ = {};
   bool busy = false;
+  ProgressThread::NextStep next_tick;
   const int result = CallMessenger([&] {
     messenger_.TakeEvents();
     busy = messenger_.Progress();
+    next_tick = TickIfDue();
     return 0;
   });
-  if (result != 0) return kNever;
-  if (busy) return kAtOnce;
-  if (messenger_.needs_progress()) return kSoon;
+  if (result != 0) return ProgressThread::kNever;
+  if (busy || !messenger_.needs_progress()) poll_pause_ = ProgressThread::kSoon;
+  if (busy) return ProgressThread::kAtOnce;
+  if (messenger_.needs_progress()) {
+    // A backlog may be stuck for minutes, so each empty poll lengthens the pause.
+    const auto longer = std::min(poll_pause_ * 2, kLongestPollPause);
+    return std::min(std::exchange(poll_pause_, longer), next_tick);
+  }
   must_wake_thread_ = true;
-  return kOnEvent;
+  planned_tick_period_ = messenger_.tick_period();
+  return next_tick;
+}
+
+ProgressThread::NextStep Engine::TickIfDue() {
+  if (messenger_.tick_period() == kNoTicks) return ProgressThread::kOnEvent;
+  const TimePoint now = std::chrono::steady_clock::now();
+  if (now - last_tick_ >= messenger_.tick_period()) {
+    last_tick_ = now;
+    messenger_.Tick();
+    if (messenger_.tick_period() == kNoTicks) return ProgressThread::kOnEvent;
+  }
+  return std::chrono::ceil<ProgressThread::NextStep>(last_tick_ + messenger_.tick_period() - now);
 }
 
 }  // namespace xrcm::ofi

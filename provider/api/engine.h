@@ -39,6 +39,8 @@ class Engine final : private ProgressThread::Task {
   Engine(const Setup& setup, std::unique_ptr<Rail> rail);
 
   ProgressThread::NextStep Step() override;
+  // Gives the time until the next tick.
+  ProgressThread::NextStep TickIfDue();
   // Every call of the messenger goes through this.
   template <typename Call>
   int CallMessenger(const Call& call);
@@ -48,8 +50,12 @@ class Engine final : private ProgressThread::Task {
   const std::unique_ptr<Rail> rail_;
   Messenger messenger_;
   ProgressThread* thread_ = nullptr;  // Once it has this task.
-  // The thread has no step planned for this task, and must be woken if work is left over.
+  // The thread does not poll for this task, and must be woken if work is left over.
   bool must_wake_thread_ = true;
+  // The thread must also be woken if the messenger wants its ticks more often than this.
+  std::chrono::milliseconds planned_tick_period_ = kNoTicks;
+  TimePoint last_tick_;
+  ProgressThread::NextStep poll_pause_ = ProgressThread::kSoon;
   bool closing_ = false;
   bool out_of_memory_ = false;
 };

@@ -11,8 +11,6 @@
 namespace xrcm::ofi {
 namespace {
 
-constexpr std::chrono::milliseconds kSoon(1);
-
 // False, with errno set, if it fails.
 bool WatchDescriptor(const Fd& epoll, int fd) {
   epoll_event event = {.events = EPOLLIN, .data = {.fd = fd}};
@@ -88,7 +86,10 @@ void ProgressThread::Stop() {
 void ProgressThread::Run() {
   for (Clock::time_point next = Clock::time_point::max();;) {
     int timeout_ms = -1;
-    if (next != Clock::time_point::max()) timeout_ms = next > Clock::now() ? kSoon.count() : 0;
+    if (next != Clock::time_point::max()) {
+      const NextStep left = std::chrono::ceil<NextStep>(next - Clock::now());
+      timeout_ms = static_cast<int>(std::max(left, kAtOnce).count());
+    }
     epoll_event events[64];
     const int count = epoll_wait(epoll_.get(), events, std::size(events), timeout_ms);
 
@@ -123,10 +124,8 @@ ProgressThread::Clock::time_point ProgressThread::RunDueSteps(std::unique_lock<s
       stepping_ = nullptr;
       step_ended_.notify_all();
 
-      task->due_ = Clock::time_point::max();
-      if (next == NextStep::kAtOnce) task->due_ = now;
-      if (next == NextStep::kSoon) task->due_ = now + kSoon;
-      if (next == NextStep::kNever) {
+      task->due_ = next == kOnEvent || next == kNever ? Clock::time_point::max() : now + next;
+      if (next == kNever) {
         epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, task->event_fd_, nullptr);
       }
     }

@@ -1,6 +1,7 @@
 // The thread that makes progress for endpoints while the application is busy elsewhere. Others
 // depend on that when an endpoint's receive buffers run low, which would stall its senders' traffic
-// to the whole node, and when sends wait in a backlog. Otherwise the thread sleeps, with no timer.
+// to the whole node, when sends wait in a backlog, and when one may have to be sent again. While
+// every endpoint is idle, the thread sleeps with no timer.
 //
 // A process has one. It runs from the first Add to the last Remove. Any thread may call it.
 
@@ -22,8 +23,12 @@ namespace xrcm::ofi {
 
 class ProgressThread {
  public:
-  // When a task wants its next step. An event always brings one, except after kNever.
-  enum class NextStep { kAtOnce, kSoon, kOnEvent, kNever };
+  // How long after a step its task wants the next. An event always brings one, except after kNever.
+  using NextStep = std::chrono::milliseconds;
+  static constexpr NextStep kAtOnce{0};
+  static constexpr NextStep kSoon{1};
+  static constexpr NextStep kOnEvent = NextStep::max();
+  static constexpr NextStep kNever = NextStep::min();
 
   class Task {
    public:

@@ -56,6 +56,14 @@ class Backlog {
     return found;
   }
 
+  // Calls `visit` with each message that has never been posted, oldest first.
+  template <typename Visit>
+  void ForEachUnpostedMessage(const Visit& visit) {
+    for (Request* message = messages_.front(); message != nullptr; message = message->link.next) {
+      visit(static_cast<PacketRequest&>(*message));
+    }
+  }
+
  private:
   RequestList& LaneOf(const Request& request) {
     return request.lane == Lane::kControl ? control_ : messages_;

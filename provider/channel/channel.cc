@@ -12,6 +12,11 @@ constexpr std::chrono::milliseconds kReconnectPause(100);
 // Before a new attempt that only the protocol's own requests ask for.
 constexpr std::chrono::seconds kPauseAfterFailure(1);
 
+// How long a peer that owes an answer may be silent before it is probed.
+std::chrono::milliseconds ProbeInterval(const ChannelOptions& options) {
+  return std::clamp(options.timeout / 4, kTickWhileSending, std::chrono::milliseconds(5000));
+}
+
 }  // namespace
 
 Channel::Channel(ChannelContext& context, uint64_t peer_id)
@@ -37,20 +42,41 @@ void Channel::Submit(ReadRequest& read) { PostOrQueue(read); }
 // that wait, and a cancelled message leaves no gap.
 RailStatus Channel::Post(PacketRequest& packet) {
   if (!packet.was_posted) {
-    packet.header().source = context_.own_id;
+    packet.header().source = context_.introduction.header.source;
     packet.header().sequence = last_sequence_ + 1;
   }
   const RailStatus status = rail_->PostSend(route_, packet.head(), packet.tail, packet);
   if (status != RailStatus::kOk) return status;
   if (!std::exchange(packet.was_posted, true)) ++last_sequence_;
-  ++in_flight_;
+  NotePosted();
   return status;
 }
 
 RailStatus Channel::Post(ReadRequest& read) {
   const RailStatus status = rail_->PostRead(route_, read.extent, read);
-  if (status == RailStatus::kOk) ++in_flight_;
+  if (status == RailStatus::kOk) NotePosted();
   return status;
+}
+
+RailStatus Channel::PostIfDue(OwnRequest& request) {
+  if (!request.due) return RailStatus::kOk;
+  const Bytes introduction(reinterpret_cast<const char*>(&context_.introduction),
+                           sizeof(Introduction));
+  const RailStatus status = &request == &probe_
+                                ? rail_->PostProbe(route_, request)
+                                : rail_->PostSend(route_, introduction, {}, request);
+  if (status != RailStatus::kOk) return status;
+  request.due = false;
+  NotePosted();
+  return status;
+}
+
+void Channel::NotePosted() {
+  ++in_flight_;
+  if (!posted_since_tick_) [[unlikely]] {
+    posted_since_tick_ = true;
+    RequestTicks(kTickWhileSending);
+  }
 }
 
 void Channel::PostBacklog() {
@@ -64,11 +90,16 @@ void Channel::PostBacklog() {
 }
 
 RailStatus Channel::ConnectAndPost() {
-  if (!connected_ && (reconnecting_ || !backlog_.empty())) {
+  if (!connected_ && (reconnecting_ || probe_.due || !backlog_.empty())) {
     const RailStatus status = rail_->Connect(address_, route_);
     if (status != RailStatus::kOk) return status;
     connected_ = true;
     reconnecting_ = false;
+    // On each rail anew, since the receiver may poll this one first.
+    introduction_.due = true;
+  }
+  for (OwnRequest* const request : {&probe_, &introduction_}) {
+    if (const RailStatus status = PostIfDue(*request); status != RailStatus::kOk) return status;
   }
   while (Request* const request = backlog_.front()) {
     const RailStatus status = request->type == Request::Type::kPacket
@@ -94,8 +125,35 @@ void Channel::StartWaiting() {
 
 void Channel::StopWaitingIfIdle() {
   if (!backlog_.empty() || failure_unreported_ || reconnecting_ || rail_failed_) return;
+  if (introduction_.due || probe_.due) return;
   context_.waiting.Remove(this);
   waiting_ = false;
+}
+
+// Ticks.
+
+void Channel::RequestTicks(std::chrono::milliseconds period) {
+  if (!std::exchange(ticking_, true)) context_.ticking.PushBack(this);
+  context_.tick_period = std::min(context_.tick_period, period);
+}
+
+void Channel::RequestProbeTicks() { RequestTicks(ProbeInterval(context_.options)); }
+
+void Channel::Tick(TimePoint now) {
+  if (std::exchange(posted_since_tick_, false) || in_flight_ != 0) {
+    quiet_since_ = now;
+    return RequestTicks(kTickWhileSending);
+  }
+  if (awaited_answers_ == 0) {
+    context_.ticking.Remove(this);
+    ticking_ = false;
+    return;
+  }
+  RequestProbeTicks();
+  if (!waiting_ && now - quiet_since_ >= ProbeInterval(context_.options)) {
+    probe_.due = true;
+    StartWaiting();
+  }
 }
 
 // Verdicts.
@@ -109,11 +167,12 @@ void Channel::OnDelivered(Request& request) {
 void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detail) {
   --in_flight_;
   StartWaiting();
-  if (verdict == Verdict::kRejected) {
+  const bool is_own = &request == &introduction_ || &request == &probe_;
+  if (verdict == Verdict::kRejected && !is_own) {
     return EndRequest(request, {FI_EIO, address_.ToString() + " refused a request: " + detail});
   }
   if (verdict == Verdict::kPeerGone) MarkGone();
-  if (verdict == Verdict::kUnknown) {
+  if (verdict == Verdict::kUnknown || verdict == Verdict::kRejected) {
     rail_failed_ = true;
     if (NoteTrouble()) {
       MarkFailed(FI_ETIMEDOUT, "the fabric does not deliver; try `xrcctl peer ping`");
@@ -123,7 +182,11 @@ void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detai
                                               " may or may not have taken effect: " + detail});
     }
   }
-  backlog_.Return(request);
+  if (is_own) {
+    static_cast<OwnRequest&>(request).due = true;
+  } else {
+    backlog_.Return(request);
+  }
 }
 
 void Channel::EndRequest(Request& request, const Failure& failure) {
@@ -135,7 +198,7 @@ void Channel::EndRequest(Request& request, const Failure& failure) {
 
 void Channel::Disconnect() {
   rail_->Release(route_);
-  connected_ = false;
+  connected_ = introduction_.due = false;
 }
 
 void Channel::MoveToNextRail() {
@@ -189,7 +252,7 @@ Failure Channel::FailBacklog() {
   Failure failure = failure_;
   if (!backlog_.empty()) FI_WARN(&provider, FI_LOG_EP_DATA, "%s\n", failure.message.c_str());
   Disconnect();
-  failure_unreported_ = reconnecting_ = rail_failed_ = false;
+  failure_unreported_ = reconnecting_ = rail_failed_ = probe_.due = false;
   troubled_since_.reset();
   // A request's owner may submit it again at once. That is for the next attempt.
   for (Backlog failed = std::exchange(backlog_, {}); !failed.empty();) {

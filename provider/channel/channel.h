@@ -22,6 +22,10 @@ namespace xrcm::ofi {
 
 using TimePoint = std::chrono::steady_clock::time_point;
 
+// A *tick* is the channels' timer. These are the times between two ticks.
+inline constexpr std::chrono::milliseconds kTickWhileSending(100);
+inline constexpr std::chrono::milliseconds kNoTicks = std::chrono::milliseconds::max();
+
 struct ChannelOptions {
   // At least one. They all have the endpoint's address, and accept the same memory keys.
   std::vector<Rail*> rails;
@@ -40,7 +44,7 @@ class Channel {
 
   // For the protocol.
 
-  // It has only its id until SetAddress, and nothing can be submitted until then.
+  // The table sets it before the protocol sees a packet or can submit one.
   const Address& address() const { return address_; }
   void SetAddress(const Address& address) { address_ = address; }
   // Once the peer is gone, it stays so, and `failure` says why.
@@ -51,6 +55,23 @@ class Channel {
   // Any failure comes later, through the request's OnEnded.
   void Submit(PacketRequest& packet);
   void Submit(ReadRequest& read);
+
+  // These count the answers that the protocol awaits from the peer. While there are any, the
+  // channel probes a silent peer, so that one that is out of reach fails at the timeout.
+  void BeginWaitForPeer() {
+    if (awaited_answers_++ == 0) RequestProbeTicks();
+  }
+  void EndWaitForPeer() { --awaited_answers_; }
+
+  // Calls `visit` with each PacketRequest of the message lane that has never been posted, oldest
+  // first. It may rewrite the packet, but must not submit or cancel.
+  template <typename Visit>
+  void ForEachUnpostedMessage(const Visit& visit) {
+    backlog_.ForEachUnpostedMessage(visit);
+  }
+
+  // Whether the protocol still points to this channel.
+  virtual bool IsReferenced() const { return true; }
 
   // For the table.
 
@@ -72,18 +93,25 @@ class Channel {
   void PostBacklog();
   // Takes the channel off the waiting list if it has nothing more to do.
   void StopWaitingIfIdle();
+  // Probes the peer if that is due. Then it asks for the next tick, or leaves the ticking list.
+  void Tick(TimePoint now);
 
   Link<Channel> waiting_link;
+  Link<Channel> ticking_link;
 
  private:
   template <typename T>
   void PostOrQueue(T& request);
   RailStatus Post(PacketRequest& packet);
   RailStatus Post(ReadRequest& read);
+  RailStatus PostIfDue(OwnRequest& request);
+  void NotePosted();
   RailStatus ConnectAndPost();
   void EndRequest(Request& request, const Failure& failure);
 
   void StartWaiting();
+  void RequestTicks(std::chrono::milliseconds period);
+  void RequestProbeTicks();
   void Disconnect();
   void MoveToNextRail();
   void HandleRefusal(RailStatus status);
@@ -99,7 +127,14 @@ class Channel {
   Route route_;
   uint32_t last_sequence_ = 0;
   uint32_t in_flight_ = 0;
+  uint32_t awaited_answers_ = 0;
   Backlog backlog_;
+  OwnRequest introduction_{Request::Type::kIntroduction, *this};
+  OwnRequest probe_{Request::Type::kProbe, *this};
+
+  bool ticking_ = false;  // It is on the ticking list.
+  bool posted_since_tick_ = false;
+  TimePoint quiet_since_;  // The last tick that found it in use.
 
   bool connected_ = false;
   bool waiting_ = false;      // It is on the waiting list, and new requests join the backlog.
@@ -117,9 +152,12 @@ class Channel {
 // What the channels of one endpoint share.
 struct ChannelContext {
   const ChannelOptions options;
-  const uint64_t own_id;
+  const Introduction introduction;
   // The channels that have a backlog, or a failure to report.
   List<Channel, &Channel::waiting_link> waiting;
+  // The channels that have posted lately or await an answer, and the shortest period they ask for.
+  List<Channel, &Channel::ticking_link> ticking;
+  std::chrono::milliseconds tick_period = kNoTicks;
   size_t requests_delaying_close = 0;
 };
 

@@ -17,26 +17,30 @@ Header HeaderOf(Bytes packet) {
   return header;
 }
 
+Introduction IntroductionOf(const Address& address) {
+  return {{.source = address.id, .kind = kIntroductionKind}, address};
+}
+
 }  // namespace
 
 ChannelTable::ChannelTable(const ChannelOptions& options, Listener& listener)
-    : context_{options, options.rails.front()->address().id}, listener_(listener) {}
+    : context_{options, IntroductionOf(options.rails.front()->address())}, listener_(listener) {}
 
 Channel& ChannelTable::ChannelTo(const Address& address) {
-  Channel& channel = ChannelWithId(address.id);
-  if (!channel.address().valid()) [[unlikely]]
-    channel.SetAddress(address);
-  return channel;
+  Channel* const channel = FindChannel(address.id);
+  return channel != nullptr ? *channel : CreateChannel(address);
 }
 
-Channel& ChannelTable::ChannelWithId(uint64_t id) {
-  if (latest_ == nullptr || latest_->address().id != id) latest_ = &FindOrCreateChannel(id);
-  return *latest_;
+Channel* ChannelTable::FindChannel(uint64_t id) {
+  if (latest_ != nullptr && latest_->address().id == id) return latest_;
+  const auto found = channels_.find(id);
+  return found != channels_.end() ? latest_ = found->second.get() : nullptr;
 }
 
-Channel& ChannelTable::FindOrCreateChannel(uint64_t id) {
-  if (const auto found = channels_.find(id); found != channels_.end()) return *found->second;
-  Channel& channel = *channels_.emplace(id, listener_.CreateChannel(context_, id)).first->second;
+Channel& ChannelTable::CreateChannel(const Address& address) {
+  Channel& channel =
+      *channels_.emplace(address.id, listener_.CreateChannel(context_, address.id)).first->second;
+  channel.SetAddress(address);
   // A rail that has broken may still pass on packets that had arrived before.
   if (broken_) channel.MarkGone(broken_.code, broken_.message);
   return channel;
@@ -68,6 +72,14 @@ void ChannelTable::TakeEvents() {
   for (Rail* const rail : context_.options.rails) rail->TakeEvents(*this);
 }
 
+void ChannelTable::Tick() {
+  const TimePoint now = context_.options.clock();
+  context_.tick_period = kNoTicks;
+  for (Channel* channel = context_.ticking.front(); channel != nullptr;) {
+    std::exchange(channel, channel->ticking_link.next)->Tick(now);
+  }
+}
+
 void ChannelTable::ServeWaitingChannels(bool rails_are_empty) {
   auto& waiting = context_.waiting;
   Channel* const first = waiting.front();
@@ -94,7 +106,14 @@ void ChannelTable::OnPacket(Bytes packet) {
     return;
   }
   const Header header = HeaderOf(packet);
-  Channel& channel = ChannelWithId(header.source);
+  if (header.kind == kIntroductionKind) [[unlikely]]
+    return OnIntroduction(packet);
+  Channel* const sender = FindChannel(header.source);
+  if (sender == nullptr) [[unlikely]] {
+    FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a packet from an unknown sender\n");
+    return;
+  }
+  Channel& channel = *sender;
   ReorderBuffer& arrivals = channel.arrivals();
   const int32_t distance = arrivals.DistanceTo(header.sequence);
   if (distance != 1) [[unlikely]] {
@@ -109,6 +128,17 @@ void ChannelTable::OnPacket(Bytes packet) {
   listener_.OnPacket(channel, header, packet.subspan(sizeof(header)));
   if (arrivals.holds_packets()) [[unlikely]]
     ReleaseHeldPackets(channel, /*skip_gaps=*/false);
+}
+
+void ChannelTable::OnIntroduction(Bytes packet) {
+  const Address sender = packet.size() == sizeof(Introduction)
+                             ? Address::At(packet.data() + offsetof(Introduction, address))
+                             : Address{};
+  if (!sender.valid() || sender.id != HeaderOf(packet).source) {
+    FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a malformed introduction\n");
+    return;
+  }
+  ChannelTo(sender);
 }
 
 // The rails are empty. What is missing before a held packet would have been on one of them by now,
@@ -134,7 +164,9 @@ void ChannelTable::OnUndelivered(RailRequest& posted, Verdict verdict, const cha
   request.channel->OnUndelivered(request, verdict, detail);
 }
 
-void ChannelTable::OnPeerGone(uint64_t peer_id) { ChannelWithId(peer_id).MarkGone(); }
+void ChannelTable::OnPeerGone(uint64_t peer_id) {
+  if (Channel* const channel = FindChannel(peer_id)) channel->MarkGone();
+}
 
 void ChannelTable::OnEventsMissed() {
   for (const auto& [id, channel] : channels_) channel->CheckWhetherGone();

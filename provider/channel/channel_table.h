@@ -44,6 +44,10 @@ class ChannelTable final : private Rail::Listener {
   bool Progress();
   // For when a rail's event_fd is readable. Call Progress afterwards, until it gives false.
   void TakeEvents();
+  // Call Tick after a Progress, whenever this much time has passed since the last tick. It is
+  // kNoTicks while the endpoint is idle, and any other call may shorten it.
+  std::chrono::milliseconds tick_period() const { return context_.tick_period; }
+  void Tick();
 
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return broken_; }
@@ -59,8 +63,10 @@ class ChannelTable final : private Rail::Listener {
   void OnEventsMissed() override;
   void OnBroken(const Failure& failure) override;
 
-  Channel& ChannelWithId(uint64_t id);
-  Channel& FindOrCreateChannel(uint64_t id);
+  // Null if there is none.
+  Channel* FindChannel(uint64_t id);
+  Channel& CreateChannel(const Address& address);
+  void OnIntroduction(Bytes packet);
   void ReleaseHeldPackets(Channel& channel, bool skip_gaps);
   // These two stay out of line, so that an empty poll is short enough to be inlined.
   [[gnu::noinline]] void SkipGaps();

@@ -15,10 +15,11 @@ namespace xrcm::ofi {
 
 class Channel;
 
-// protocol/packets.h has the values.
+// protocol/packets.h has the values, except for the one packet that is the channel's own.
 enum class PacketKind : uint16_t;
+inline constexpr auto kIntroductionKind = static_cast<PacketKind>(UINT16_MAX);
 
-// The start of every packet. The channel fills in `source` and `sequence`, and reads nothing else.
+// The start of every packet. The channel fills in `source` and `sequence`.
 struct Header {
   uint64_t source;  // The sender's Address::id.
   uint64_t tag;
@@ -26,6 +27,12 @@ struct Header {
   uint32_t sequence;  // Counts the packets from this source to this receiver, from 1.
   PacketKind kind;
   uint16_t flags;
+};
+
+// Tells a receiver whose packets follow. It has no sequence number, since a repeat does no harm.
+struct Introduction {
+  Header header;
+  Address address;
 };
 
 // Which of a channel's queues a request waits in.
@@ -36,7 +43,7 @@ enum class Lane : uint8_t {
 
 class Request : public RailRequest {
  public:
-  enum class Type : uint8_t { kPacket, kRead };
+  enum class Type : uint8_t { kPacket, kRead, kIntroduction, kProbe };
 
   // Never called from within Submit. It may submit.
   virtual void OnEnded(const Failure& failure) = 0;
@@ -47,6 +54,8 @@ class Request : public RailRequest {
     switch (type) {
       case Type::kPacket:  // The receiver knows a repeat by its sequence number.
       case Type::kRead:    // The sender does not change its buffer until the read is acked.
+      case Type::kIntroduction:
+      case Type::kProbe:
         return true;
     }
     return false;
@@ -113,6 +122,18 @@ class ReadRequest : public Request {
  protected:
   ReadRequest() : Request(Type::kRead, Lane::kControl) {}
   ~ReadRequest() = default;
+};
+
+// An introduction or a probe. The channel posts these for itself, and they never join its backlog.
+class OwnRequest final : public Request {
+ public:
+  OwnRequest(Type request_type, Channel& owner) : Request(request_type, Lane::kControl) {
+    delays_close = false;
+    channel = &owner;
+  }
+  void OnEnded(const Failure&) override {}
+
+  bool due = false;  // It is to be posted.
 };
 
 using RequestList = List<Request, &Request::link>;

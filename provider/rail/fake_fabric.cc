@@ -45,7 +45,7 @@ bool FakeFabric::ExecuteNext(Wire& wire) {
   if (!work.packet.empty()) {
     DeliverPacket(wire, work.packet);
     wire.last_packet = work.packet;
-  } else if (!ExecuteRead(wire, work.read)) {
+  } else if (!work.is_probe && !ExecuteRead(wire, work.read)) {
     return RefuseNext(wire, Verdict::kRejected);
   }
   ++wire.executed;

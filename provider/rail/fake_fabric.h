@@ -30,11 +30,12 @@ class FakeFabric {
   struct Host;
   struct Port;
 
-  // A request in flight: a packet, or a read if there are no bytes.
+  // A request in flight: a packet, or a read or a probe if there are no bytes.
   struct Work {
     RailRequest* request = nullptr;
     std::string packet;
     ReadExtent read;
+    bool is_probe = false;
   };
 
   // One direction between two ports of a rail, like a QP.

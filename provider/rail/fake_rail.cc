@@ -104,6 +104,10 @@ RailStatus FakeRail::PostRead(Route route, const ReadExtent& extent, RailRequest
   return Post(route, {.request = &request, .read = extent});
 }
 
+RailStatus FakeRail::PostProbe(Route route, RailRequest& request) {
+  return Post(route, {.request = &request, .is_probe = true});
+}
+
 RailStatus FakeRail::Post(Route route, FakeFabric::Work work) {
   const std::lock_guard lock(fabric_.mutex());
   if (route.handle == nullptr || !WireOf(route).connected || WireOf(route).from != &port_) {

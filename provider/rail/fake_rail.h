@@ -26,6 +26,7 @@ class FakeRail final : public Rail {
   bool IsPeerGone(Route route) const override;
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
   RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) override;
+  RailStatus PostProbe(Route route, RailRequest& request) override;
   const Failure& last_failure() const override { return last_failure_; }
   bool Poll(Listener& listener) override;
   int event_fd() const override { return port_.event_fd.get(); }

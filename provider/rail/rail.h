@@ -104,6 +104,8 @@ class Rail : public MemoryDevice {
   virtual RailStatus PostSend(Route route, Bytes head, const IoVector& tail,
                               RailRequest& request) = 0;
   virtual RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) = 0;
+  // A request that does nothing. The peer needs no receive buffer or CPU time for its delivery.
+  virtual RailStatus PostProbe(Route route, RailRequest& request) = 0;
   virtual const Failure& last_failure() const = 0;
 
   // Passes on packets and verdicts. False if it polled empty, and has no reason to be polled again

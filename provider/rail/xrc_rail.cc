@@ -234,6 +234,14 @@ RailStatus XrcRail::PostRead(Route route, const ReadExtent& extent, RailRequest&
   return Post(route, work);
 }
 
+// The responder checks no key for a write of no bytes.
+RailStatus XrcRail::PostProbe(Route route, RailRequest& request) {
+  ibv_send_wr work = {.wr_id = reinterpret_cast<uintptr_t>(&request),
+                      .opcode = IBV_WR_RDMA_WRITE,
+                      .send_flags = IBV_SEND_SIGNALED};
+  return Post(route, work);
+}
+
 RailStatus XrcRail::Post(Route route, ibv_send_wr& work) {
   if (holding_posts_) [[unlikely]]
     return RailStatus::kBusy;

@@ -82,6 +82,7 @@ class Schedule {
     if (choice < 48) return ranks_[rank].messenger().TakeEvents();
     if (choice < 52) {
       now_ += std::chrono::milliseconds(Between(1, 80));
+      ranks_[rank].messenger().Tick();
     } else if (choice < 100) {
       MoveRequests(rank);
     } else {

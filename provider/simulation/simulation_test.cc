@@ -73,6 +73,12 @@ class TwoRanks : public testing::Test {
   std::string CarryRequest(Rank& from, Rank& to) {
     from.messenger().Progress();
     FakeFabric::Wire& wire = fabric.WireBetween(from.host().ports[0], to.host().address.id);
+    if (wire.in_flight.at(0).packet.size() == sizeof(Introduction) &&
+        FieldAt<Header>(wire.in_flight[0].packet, 0).kind == kIntroductionKind) {
+      fabric.ExecuteNext(wire);
+      fabric.AcknowledgeNext(wire);
+      from.messenger().Progress();
+    }
     std::string packet = wire.in_flight.at(0).packet;
     fabric.ExecuteNext(wire);
     fabric.AcknowledgeNext(wire);
@@ -100,7 +106,7 @@ class TwoRanks : public testing::Test {
 
 TEST_F(TwoRanks, AnAckPassesTheMessagesThatWait) {
   for (int i = 0; i < 100; ++i) right.PostSend(ledger.AddSend({.from = 1, .to = 0}));
-  right.messenger().Progress();
+  CarryRequest(right, left);
   SendRecord& acked = ledger.AddSend({.from = 0, .to = 1, .flags = FI_DELIVERY_COMPLETE});
   left.PostSend(acked);
   CarryRequest(left, right);
@@ -122,6 +128,8 @@ TEST_F(TwoRanks, APeersDeathIsNoticedAfterAMoveToAnotherRailWithNothingToSend) {
   left.messenger().Cancel(&refused);
   now += std::chrono::seconds(1);
   while (left.ProgressIfNeeded()) continue;
+  FakeFabric::Wire& second = fabric.WireBetween(left.host().ports[1], right.host().address.id);
+  ASSERT_TRUE(fabric.ExecuteNext(second) && fabric.AcknowledgeNext(second));  // The introduction.
 
   ledger.SetState(1, Ledger::RankState::kKilled);
   fabric.KillHost(right.host());
@@ -130,6 +138,8 @@ TEST_F(TwoRanks, APeersDeathIsNoticedAfterAMoveToAnotherRailWithNothingToSend) {
 }
 
 TEST_F(TwoRanks, AnAckCountsAlthoughTheNewsOfItsSendersEndComesFirst) {
+  right.PostSend(ledger.AddSend({.from = 1, .to = 0}));
+  CarryRequest(right, left);
   SendRecord& acked = ledger.AddSend({.to = 1, .flags = FI_DELIVERY_COMPLETE});
   left.PostSend(acked);
   CarryRequest(left, right);
