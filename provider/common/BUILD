@@ -5,5 +5,8 @@ provider_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = ["//provider:__subpackages__"],
-    deps = ["@fabric"],
+    deps = [
+        "//base",
+        "@fabric",
+    ],
 )

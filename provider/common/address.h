@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <string_view>
 
 namespace xrcm::ofi {
 
@@ -17,7 +18,8 @@ struct Address {
   // can exist once the domain has ended on that node.
   uint64_t id = 0;
   uint32_t rank = 0;
-  char node[52] = {};  // Padded with zeros, if there is room.
+  char node[51] = {};   // Use node_name and SetNodeName: a long name is packed.
+  uint8_t version = 0;  // Of the wire protocol. Read it with protocol_version.
 
   // Applications keep addresses in byte arrays, with any alignment.
   static Address At(const void* bytes) {
@@ -27,14 +29,13 @@ struct Address {
   }
 
   bool valid() const { return id != 0 && node[0] != '\0'; }
-  std::string node_name() const { return {node, strnlen(node, sizeof(node))}; }
+  uint32_t protocol_version() const;
+  std::string node_name() const;
+  // Every name that the daemon accepts fits. False for one that does not.
+  [[nodiscard]] bool SetNodeName(std::string_view name);
 
-  // xrcm://NODE:RANK. The bytes may be anything, and the text goes to logs.
-  std::string ToString() const {
-    std::string name = node_name();
-    std::ranges::replace_if(name, [](char c) { return c <= ' ' || c > '~'; }, '?');
-    return "xrcm://" + name + ":" + std::to_string(rank);
-  }
+  // xrcm://NODE:RANK, in printable ASCII whatever the address holds.
+  std::string ToString() const;
 
   // As libfabric returns names: truncated to `*size`, which becomes the full size.
   void CopyTo(void* buffer, size_t* size) const {
@@ -43,7 +44,7 @@ struct Address {
   }
 };
 
-// Open MPI and MPICH have room for no more.
+// Open MPI and MPICH give fi_getname a buffer of this size.
 static_assert(sizeof(Address) == FI_NAME_MAX);
 
 }  // namespace xrcm::ofi

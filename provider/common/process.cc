@@ -1,8 +1,14 @@
 #include "provider/common/process.h"
 
 #include <csignal>
+#include <cstdlib>
 
 namespace xrcm::ofi {
+
+std::string_view ReadVariable(const char* name) {
+  const char* const value = secure_getenv(name);
+  return value != nullptr ? value : "";
+}
 
 int StartThread(const char* name, void* (*body)(void*), void* argument, pthread_t& thread) {
   // A thread inherits its creator's mask, so there is no moment at which it could take a signal.

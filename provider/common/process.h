@@ -9,8 +9,12 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 namespace xrcm::ofi {
+
+// An environment variable's value. Empty if it is not set.
+std::string_view ReadVariable(const char* name);
 
 // Starts a thread with every signal blocked, so that it takes none of the application's. Returns 0
 // or an errno.

@@ -29,6 +29,7 @@ provider_library(
     visibility = ["//provider:__pkg__"],
     deps = [
         ":rail",
+        "//base",
         "//client:xrcm",
         "//provider/memory:packet_buffers",
     ],

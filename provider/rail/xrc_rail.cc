@@ -7,13 +7,12 @@
 #include <span>
 #include <utility>
 
+#include "base/escape.h"
+#include "provider/common/domain_name.h"
 #include "provider/common/log.h"
 
 namespace xrcm::ofi {
 namespace {
-
-// For programs that no launcher has named. Jobs can share it, since the daemon picks their ranks.
-constexpr char kSharedDomain[] = "libfabric";
 
 constexpr uint32_t kRequestsPerNode = 64;
 constexpr uint32_t kRequestsInAll = 1024;
@@ -36,6 +35,20 @@ struct VerbsRegion : RegionKeys {
 };
 
 Failure FromLibrary(int code) { return code == 0 ? Failure{} : Failure{code, xrcm_last_error()}; }
+
+Failure VersionMismatch(const Address& peer) {
+  return {EPROTO, "it speaks version " + std::to_string(peer.protocol_version()) +
+                      " of xrcm's wire protocol, and this process version " +
+                      std::to_string(kProtocolVersion) +
+                      "; give all ranks the same release of libxrcm-fi.so"};
+}
+
+// Says why a peer that was never reached is not where its address says.
+Failure PeerNotFound(xrcm_domain* domain) {
+  return {FI_EHOSTUNREACH, std::string(kPeerEnded) + ". If it still runs, it is not in domain " +
+                               Quote(xrcm_domain_name(domain)) +
+                               ": give both launches the same XRCM_DOMAIN"};
+}
 
 xrcm_destination* DestinationOf(Route route) {
   return static_cast<xrcm_destination*>(route.handle);
@@ -70,24 +83,18 @@ Failure XrcRail::Open(const RailOptions& options, std::unique_ptr<Rail>& out) {
 }
 
 Failure XrcRail::OpenDomain() {
-  char name[XRCM_NAME_MAX + 1];
-  const int naming = xrcm_default_domain(name, sizeof(name));
-  if (naming != 0 && naming != ENOENT) return FromLibrary(naming);
   const std::chrono::milliseconds timeout = std::min(options_.timeout, kLongestWaitForDaemon);
   const xrcm_options options = {.size = sizeof(options),
                                 .timeout_ms = static_cast<uint32_t>(timeout.count())};
   xrcm_domain* domain = nullptr;
-  const int code = xrcm_open_domain(naming == 0 ? name : kSharedDomain, O_CREAT, &options, &domain);
+  const int code = xrcm_open_domain(ChooseDomainName().c_str(), O_CREAT, &options, &domain);
   if (code != 0) return FromLibrary(code);
   domain_.reset(domain);
 
-  const std::string node = xrcm_node(domain);
-  if (node.size() > sizeof(address_.node)) {
-    return {ENAMETOOLONG, "the node name " + node + " does not fit in an address; give it one of " +
-                              std::to_string(sizeof(address_.node)) + " bytes or fewer"};
-  }
-  node.copy(address_.node, node.size());
-  return {};
+  address_.version = kProtocolVersion;
+  if (address_.SetNodeName(xrcm_node(domain))) return {};
+  return {ENAMETOOLONG, std::string("the node name ") + xrcm_node(domain) +
+                            " does not fit in an address; use the provider of xrcmd's release"};
 }
 
 Failure XrcRail::CreateQueues() {
@@ -150,6 +157,10 @@ Region XrcRail::RegisterMemory(PageRange range, Access access) {
 // Routes. A route's handle is a libxrcm destination, whose user data is the peer's id.
 
 RailStatus XrcRail::Connect(const Address& peer, Route& route) {
+  if (peer.protocol_version() != kProtocolVersion) {
+    last_failure_ = VersionMismatch(peer);
+    return RailStatus::kPeerGone;
+  }
   xrcm_destination* destination = DestinationOf(route);
   if (destination == nullptr) {
     const std::string node = peer.node_name();
@@ -169,8 +180,7 @@ RailStatus XrcRail::Connect(const Address& peer, Route& route) {
   }
   const Greeting expected = {.id = peer.id};
   if (size != sizeof(expected) || std::memcmp(published, &expected, size) != 0) {
-    last_failure_ = {FI_EHOSTUNREACH,
-                     "its rank now belongs to another endpoint, or protocol version"};
+    last_failure_ = PeerNotFound(domain_.get());
     return RailStatus::kPeerGone;
   }
   static_assert(sizeof(void*) == sizeof(peer.id));
@@ -189,7 +199,8 @@ bool XrcRail::IsPeerGone(Route route) const {
 RailStatus XrcRail::StatusFor(int code) {
   if (code == EAGAIN) return RailStatus::kBusy;
   if (code == EPIPE || code == ENOENT) {
-    last_failure_ = {FI_EHOSTUNREACH, kPeerEnded};
+    last_failure_ =
+        code == EPIPE ? Failure{FI_EHOSTUNREACH, kPeerEnded} : PeerNotFound(domain_.get());
     return RailStatus::kPeerGone;
   }
   last_failure_ = FromLibrary(code);

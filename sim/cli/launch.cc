@@ -23,9 +23,7 @@ std::vector<std::string> EnterJob(const ClusterDir& dir, const Job& job) {
   for (int index = 0; index < (job.nodes > 0 ? job.nodes : available); ++index) {
     nodes.push_back(NodeName(index));
   }
-  const std::string fresh =
-      "sim." + std::to_string(getpid()) + "." + std::to_string(std::random_device()());
-  SetVariable("XRCM_DOMAIN", job.domain.empty() ? fresh : job.domain);
+  if (!job.domain.empty()) SetVariable("XRCM_DOMAIN", job.domain);
   SetVariable("XRCM_SIZE", std::to_string(nodes.size() * job.ranks_per_node));
   SetVariable("XRCM_NODES", Join(nodes, ","));
   return nodes;
@@ -33,12 +31,17 @@ std::vector<std::string> EnterJob(const ClusterDir& dir, const Job& job) {
 
 void ExecRank(const ClusterDir& dir, int rank, const std::vector<std::string>& command) {
   const long nodes = std::ranges::count(Variable("XRCM_NODES"), ',') + 1;
-  dir.EnterNode(NodeName(static_cast<int>(rank * nodes / std::stoi(Variable("XRCM_SIZE")))));
+  const int size = std::stoi(Variable("XRCM_SIZE"));
+  // A spawned job may have more ranks than the first one.
+  dir.EnterNode(NodeName(static_cast<int>(rank % size * nodes / size)));
   SetVariable("XRCM_RANK", std::to_string(rank));
   Exec(command);
 }
 
 int RunJob(const ClusterDir& dir, const Job& job) {
+  // No launcher names this job, so it gets a fresh name, which EnterJob replaces if one was given.
+  SetVariable("XRCM_DOMAIN",
+              "sim." + std::to_string(getpid()) + "." + std::to_string(std::random_device()()));
   const int size = static_cast<int>(EnterJob(dir, job).size()) * job.ranks_per_node;
   signal(SIGCHLD, SIG_DFL);
   const sigset_t signals =

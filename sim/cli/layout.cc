@@ -68,11 +68,15 @@ ClusterDir ClusterDir::RequireEnclosing() {
   throw std::runtime_error("there is no enclosing cluster; run this inside `xrcm-sim up`");
 }
 
-void ClusterDir::Enter() const {
+void ClusterDir::LeaveNode() {
   for (const char* name :
        {softhca::kSocketVariable, softhca::kNodeVariable, "XRCM_SOCKET", "XRCM_NODE"}) {
     unsetenv(name);
   }
+}
+
+void ClusterDir::Enter() const {
+  LeaveNode();
   SetVariable(kClusterVariable, path_);
   const std::string path = Variable("PATH");
   SetVariable("PATH", Installed("bin") + ":" + (path.empty() ? "/usr/bin:/bin" : path));

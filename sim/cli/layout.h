@@ -40,6 +40,7 @@ class ClusterDir {
   // Set this process's environment: for the cluster but no node, and for one of its nodes.
   void Enter() const;
   void EnterNode(const std::string& name) const;
+  static void LeaveNode();
 
  private:
   explicit ClusterDir(std::string path) : path_(std::move(path)) {}

@@ -238,7 +238,7 @@ CLI::App* AddJobCommand(CLI::App& app, const char* name, const char* help, Clust
   CLI::App* command = app.add_subcommand(name, help);
   command->add_option("--ranks-per-node", job.ranks_per_node, "Copies on each node (1)")
       ->check(CLI::Range(1, kMaxRanksPerNode));
-  command->add_option("--domain", job.domain, "XRCM_DOMAIN (a fresh name)");
+  command->add_option("--domain", job.domain, "XRCM_DOMAIN (run: a fresh name; mpirun: not set)");
   AddClusterFlags(*command, flags);
   return command;
 }

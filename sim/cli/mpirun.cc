@@ -46,6 +46,8 @@ std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& h
                {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
                {"OMPI_MCA_if_base_do_not_resolve", "1"},
                {"OMPI_MCA_oob_tcp_if_include", "lo"},
+               // The first ranks take every slot, and may spawn more.
+               {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
                // The nodes' launchers would share one mapping of the topology, and crash.
                {"OMPI_MCA_rtc", "^hwloc"}});
   return {"mpirun", "--host", hosts, "--map-by", "slot", "--bind-to", "none"};
@@ -53,13 +55,16 @@ std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& h
 
 // Its launchers need a host name each and refuse the loopback interface, and changing either takes
 // privileges. So it sees one host, while the ranks still use their own nodes' devices and daemons.
-std::vector<std::string> OpenMpi5() {
+std::vector<std::string> OpenMpi5(const std::string& wrapper) {
   SelectProviderInOpenMpi();
   SetDefaults({{"OMPI_MCA_coll", "^sm,xhc"},
                // Only its one-sided calls use these: it cannot build them from messages.
                {"OMPI_MCA_btl", "self,tcp"},
                {"OMPI_MCA_btl_tcp_if_include", "lo"},
-               {"OMPI_MCA_osc", "sm,rdma"}});
+               {"OMPI_MCA_osc", "sm,rdma"},
+               // These two let the processes that MPI spawns start, and put them on nodes.
+               {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+               {"PRTE_MCA_odls_base_exec_agent", wrapper}});
   return {"mpirun", "--map-by", "slot:oversubscribe", "--bind-to", "none"};
 }
 
@@ -74,7 +79,9 @@ std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::
   const std::string version = LauncherVersion();
   const std::string agent = job_dir + "/" + kMpiAgentName;
   if (version.find("(Open MPI) 4.") != std::string::npos) return OpenMpi4(agent, hosts);
-  if (version.find("Open MPI") != std::string::npos) return OpenMpi5();
+  if (version.find("Open MPI") != std::string::npos) {
+    return OpenMpi5(job_dir + "/" + kMpiRankName);
+  }
   if (version.find("HYDRA") != std::string::npos) return Mpich(agent, hosts);
   throw std::runtime_error("PATH needs the mpirun of Open MPI or MPICH; `mpirun --version` says: " +
                            version.substr(0, version.find('\n')));
@@ -107,6 +114,8 @@ class JobDir {
 int RunMpiJob(const ClusterDir& dir, const Job& job) {
   std::vector<std::string> hosts = EnterJob(dir, job);
   for (std::string& host : hosts) host.append(":").append(std::to_string(job.ranks_per_node));
+  // MPICH would pass the node that this command runs on to the processes that it spawns.
+  ClusterDir::LeaveNode();
   const JobDir job_dir(dir);
   for (const char* name : {kMpiAgentName, kMpiRankName}) {
     std::filesystem::create_symlink(Installed("bin/xrcm-sim"), job_dir.path() + "/" + name);
@@ -132,6 +141,8 @@ void ExecMpiAgent(const std::vector<std::string>& arguments) {
   const std::string temporary = Variable(kJobVariable) + "/" + *host;
   std::filesystem::create_directory(temporary);
   SetVariable("TMPDIR", temporary);
+  // A process that MPI spawns has no wrapper, and inherits its node from the launcher there.
+  ClusterDir::RequireEnclosing().EnterNode(*host);
   // Like ssh, which hands the words to a shell.
   Exec({"/bin/sh", "-c", Join({host + 1, arguments.end()}, " ")});
 }

@@ -75,14 +75,11 @@ def test_a_ring_uses_one_qp_a_rank(start_cluster, checks):
     assert finish(cluster, job, 8) == "token is back\ntoken ok\n"
 
 
-def test_the_launcher_names_the_domain_and_a_killed_rank_leaves_nothing(cluster, checks):
-    script = 'echo "$PMIX_NAMESPACE $$" >rank$XRCM_RANK; unset XRCM_DOMAIN; exec "$0" token'
+def test_a_killed_rank_leaves_nothing(cluster, checks):
+    script = 'echo $$ >rank$XRCM_RANK; exec "$0" token'
     job = spawn_mpi(cluster, "sh", "-c", script, checks, ranks_per_node=1)
     assert job.readline() == "token is back"
-    namespace, pid = (cluster.scratch / "rank1").read_text().split()
-    for node in cluster.nodes:
-        assert namespace in cluster.run(node, "xrcctl", "domain", "show").stdout
-    os.kill(int(pid), signal.SIGKILL)
+    os.kill(int((cluster.scratch / "rank1").read_text()), signal.SIGKILL)
     assert job.wait() == 128 + signal.SIGKILL
     cluster.wait_until_empty()
 

@@ -1,0 +1,78 @@
+"""What works with no settings: any node name, and launches that talk to each other."""
+
+import json
+
+import pytest
+from test_provider import RENDEZVOUS, Peer, tally, transfer
+
+LONGEST_NAME = "z9-Az_." * 9 + "z"
+
+
+@pytest.mark.parametrize("length", [51, 52, 64])
+def test_any_node_name_works(start_cluster, length):
+    name = LONGEST_NAME[:length]
+    cluster = start_cluster(1, plaintext=True, no_memlock_limit=True,
+                            config=f'[node]\nname = "{name}"\n[peers]\nnodes = ["{name}", "n0"]')
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n0")
+    transfer(sender, [receiver], RENDEZVOUS)
+    receiver.process.kill()
+    cluster.wait_for_objects(srqs=1)
+    sender.post("send", [receiver])
+    assert sender.wait(receiver) == tally(failed=1)
+    assert f"xrcm://{name}:" in sender.ask("error")
+
+
+def test_a_peer_with_another_protocol_version_fails_at_once(cluster):
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1")
+    *start, version, _ = receiver.address.split(",")
+    receiver.address = ",".join([*start, "40"])
+    cluster.fault("partition", "n1")  # So the answer cannot come from the peer's daemon.
+    sender.post("send", [receiver])
+    assert sender.wait(receiver) == tally(failed=1)
+    error = sender.ask("error")
+    assert "speaks version 40 " in error and f"this process version {version};" in error
+
+
+def test_a_job_spawns_workers(roomy_cluster, each_mpi):
+    job = each_mpi.launch(roomy_cluster, "spawn")
+    job.wait(check=True)
+    assert sorted(job.stdout.splitlines()) == ["worker on n0", "worker on n1"]
+    assert all(node["delivered_bytes"] > 100_000 for node in roomy_cluster.status().values())
+    roomy_cluster.wait_until_empty()
+
+
+def test_mpirun_sets_no_domain_unless_asked(cluster):
+    show = ["sh", "-c", "echo ${XRCM_DOMAIN-none}"]
+    assert cluster.run_job(*show, mpi=True, nodes=1).stdout == "none\n"
+    assert cluster.run_job(*show, mpi=True, nodes=1, domain="x").stdout == "x\n"
+
+
+def test_a_slurm_job_has_one_domain_and_other_launches_share_one(start_cluster):
+    cluster = start_cluster(1, no_memlock_limit=True)
+    step0, step1, mpirun, spawned, named = (Peer(cluster, "n0", **env) for env in [
+        {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0},
+        {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 1, "PMIX_NAMESPACE": "slurm.pmix.7.1"},
+        {"SLURM_JOB_ID": 7, "PMIX_NAMESPACE": "918355969"},
+        {"PMIX_NAMESPACE": "918355970"},
+        {"SLURM_JOB_ID": 7, "XRCM_DOMAIN": "mine"}])
+    shown = cluster.run("n0", "xrcctl", "--json", "domain", "show").stdout
+    domains = json.loads(shown)["domains"]
+    assert sorted(each["domain"]["name"] for each in domains) == ["7.mpi", "libfabric", "mine"]
+    transfer(step0, [step1])
+    transfer(mpirun, [spawned])
+    named.post("send", [step0])
+    assert named.wait(step0) == tally(failed=1)
+    assert "the same XRCM_DOMAIN" in named.ask("error")
+
+
+@pytest.mark.root
+def test_users_cannot_reach_each_other(roomy_cluster, monkeypatch):
+    cluster, spawn = roomy_cluster, roomy_cluster.spawn
+    ours, neighbour = Peer(cluster, "n0"), Peer(cluster, "n1")
+    monkeypatch.setattr(cluster, "spawn", lambda *words, **how: spawn(*words, uid=65534, **how))
+    theirs = Peer(cluster, "n1")
+    # Each is the first of its domain on n1, so the two have the same rank.
+    assert theirs.address.split(",")[8:] == neighbour.address.split(",")[8:]
+    ours.post("send", [theirs])
+    assert ours.wait(theirs) == tally(failed=1)
+    assert theirs.ask("extra") == neighbour.ask("extra") == "no"
