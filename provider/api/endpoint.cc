@@ -9,6 +9,10 @@
 namespace xrcm::ofi {
 namespace {
 
+// MPICH injects for MPI_Isend, and retries until it may. So this many can wait for a stopped rank
+// before their sender stops too.
+constexpr size_t kWaitingInjects = 65536;
+
 // The default flags that FI_TRANSMIT or FI_RECV in `flags` selects. Null unless it has just one.
 uint64_t* DefaultFlags(Handle& handle, uint64_t flags) {
   const uint64_t direction = flags & (FI_TRANSMIT | FI_RECV);
@@ -47,7 +51,7 @@ Endpoint::Endpoint(Domain* domain, const fi_info& info, void* context)
     : Handle(),
       domain_(domain),
       caps_(GrantedCaps(info.caps)),
-      backlog_limit_(std::max(info.tx_attr != nullptr ? info.tx_attr->size : 0, kDefaultBacklog)) {
+      backlog_limit_(std::max(info.tx_attr != nullptr ? info.tx_attr->size : 0, kWaitingInjects)) {
   static fi_ops object_operations = {.size = sizeof(fi_ops),
                                      .close = Close,
                                      .bind = Bind,

@@ -25,7 +25,8 @@ Engine::Engine(const Setup& setup, std::unique_ptr<Rail> rail)
                                .clock = std::chrono::steady_clock::now,
                                .timeout = std::chrono::milliseconds(settings().timeout_ms)},
                   .mr_cache = {settings().cached_registrations, settings().cached_bytes},
-                  .backlog_limit = setup.backlog_limit},
+                  .backlog_limit = setup.backlog_limit,
+                  .unexpected_bytes = settings().unexpected_bytes},
                  setup.sent, setup.received) {}
 
 Engine::~Engine() {

@@ -23,6 +23,8 @@ void ReadSettings() {
             "Registrations of large buffers that an endpoint keeps; 0 turns the cache off");
   read_size("mr_cache_bytes", &current_settings.cached_bytes,
             "Bytes that the registrations which an endpoint keeps may pin");
+  read_size("unexpected_bytes", &current_settings.unexpected_bytes,
+            "Bytes of payload that an endpoint keeps for messages that it has not asked for yet");
   read_size("timeout_ms", &current_settings.timeout_ms,
             "How long to try to reach a peer, 1 to 600000");
 

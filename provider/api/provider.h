@@ -16,6 +16,7 @@ struct Settings {
   size_t receive_buffers = 256;
   size_t cached_registrations = 256;
   size_t cached_bytes = size_t{1} << 30;
+  size_t unexpected_bytes = 64 << 20;
   size_t timeout_ms = 300'000;
   bool yield = false;
 };

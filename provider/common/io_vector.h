@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <span>
 
@@ -47,16 +48,18 @@ class IoVector {
   size_t size() const { return size_; }
   char* start() const { return count_ != 0 ? static_cast<char*>(segments_[0].iov_base) : nullptr; }
 
-  // At most that many bytes.
-  IoVector First(size_t size) const {
-    iovec cut[kMaxSegments];
-    for (size_t i = 0; i < count_; ++i) {
-      cut[i] = {segments_[i].iov_base, std::min(size, segments_[i].iov_len)};
-      size -= cut[i].iov_len;
+  // The bytes from `offset` on, and at most `size` of them.
+  IoVector Slice(size_t offset, size_t size = SIZE_MAX) const {
+    IoVector slice;
+    for (const iovec& segment : segments()) {
+      const size_t skipped = std::min(offset, segment.iov_len);
+      const size_t taken = std::min(size - slice.size_, segment.iov_len - skipped);
+      offset -= skipped;
+      if (taken == 0) continue;
+      slice.segments_[slice.count_++] = {static_cast<char*>(segment.iov_base) + skipped, taken};
+      slice.size_ += taken;
     }
-    IoVector first;
-    first.Assign({cut, count_});
-    return first;
+    return slice;
   }
 
   void CopyTo(char* out) const { Gather(segments(), out); }

@@ -3,6 +3,7 @@
 #ifndef PROVIDER_COMMON_LIST_H_
 #define PROVIDER_COMMON_LIST_H_
 
+#include <cstddef>
 #include <deque>
 #include <utility>
 
@@ -68,14 +69,35 @@ class Pool {
  public:
   T* Take() {
     if (idle_ == nullptr) [[unlikely]]
-      return &items_.emplace_back();
+      return Grow();
+    ++lent_;
     return std::exchange(idle_, idle_->next_idle);
   }
-  void Give(T* item) { item->next_idle = std::exchange(idle_, item); }
+  void Give(T* item) {
+    item->next_idle = std::exchange(idle_, item);
+    --lent_;
+  }
+  // Frees the items that a burst has left, unless one is lent out.
+  void ReleaseIfIdle() {
+    constexpr size_t kWorthKeeping = 2048;
+    if (owned_ <= kWorthKeeping || lent_ != 0) return;
+    items_.clear();
+    idle_ = nullptr;
+    owned_ = 0;
+  }
 
  private:
+  T* Grow() {
+    T* const item = &items_.emplace_back();
+    ++owned_;
+    ++lent_;
+    return item;
+  }
+
   std::deque<T> items_;
   T* idle_ = nullptr;
+  size_t owned_ = 0;
+  size_t lent_ = 0;
 };
 
 }  // namespace xrcm::ofi

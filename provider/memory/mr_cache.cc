@@ -4,23 +4,12 @@
 
 namespace xrcm::ofi {
 
-Failure MrCache::Register(const IoVector& buffers, Access access, Regions& out) {
+Region MrCache::TryRegister(PageRange range, Access access, Hold) {
   if (watch_ == nullptr && limits_.regions != 0 && limits_.bytes != 0) watch_ = MemoryWatch::Get();
   const bool trust_cache = watch_ != nullptr && watch_->IsUpToDate();
   EvictStale();
-  Region* region = out.data();
-  for (const iovec& segment : buffers.segments()) {
-    const PageRange range = PageRange::Around(segment.iov_base, segment.iov_len);
-    *region = trust_cache ? FindRegion(range, access) : nullptr;
-    if (!*region) *region = CreateRegion(range, access);
-    if (!*region++) {
-      const int code = errno;
-      out = {};
-      return FromErrno(code,
-                       "cannot register a buffer of " + std::to_string(segment.iov_len) + " bytes");
-    }
-  }
-  return {};
+  const Region cached = trust_cache ? FindRegion(range, access) : nullptr;
+  return cached ? cached : CreateRegion(range, access);
 }
 
 Region MrCache::FindRegion(PageRange range, Access access) {
@@ -55,11 +44,10 @@ void MrCache::Insert(const Entry& entry) {
   cached_bytes_ += entry.range.size();
 }
 
-void MrCache::Revoke(const Regions& regions) {
-  for (const Region& region : regions) {
-    const auto entry = std::ranges::find(entries_, region, &Entry::region);
-    if (entry != entries_.end()) Evict(entry);
-  }
+void MrCache::Revoke(const Region& region) {
+  region->Revoke();
+  const auto entry = std::ranges::find(entries_, region, &Entry::region);
+  if (entry != entries_.end()) Evict(entry);
 }
 
 void MrCache::EvictChangedRanges() {

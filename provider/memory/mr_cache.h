@@ -6,8 +6,6 @@
 
 #include <list>
 
-#include "provider/common/failure.h"
-#include "provider/common/io_vector.h"
 #include "provider/memory/memory_watch.h"
 #include "provider/memory/region.h"
 
@@ -19,6 +17,7 @@ class MrCache {
   struct Limits {
     size_t regions = 0;
     size_t bytes = 0;
+    size_t piece = SIZE_MAX;
   };
 
   MrCache(MemoryDevice& device, Limits limits) : device_(device), limits_(limits) {}
@@ -26,9 +25,15 @@ class MrCache {
   MrCache& operator=(const MrCache&) = delete;
   ~MrCache() { EvictAll(); }
 
-  Failure Register(const IoVector& buffers, Access access, Regions& out);
-  // Takes these regions out of the cache, so that their keys stop working once nobody holds them.
-  void Revoke(const Regions& regions);
+  // How long the caller may keep a region. A send's match may never come.
+  enum class Hold { kUntilMatched, kForTransfer };
+
+  // Null if the range cannot be pinned just now. That is no error: the caller copies instead.
+  Region TryRegister(PageRange range, Access access, Hold hold);
+  // The most that one registration should cover.
+  size_t largest_piece() const { return limits_.piece; }
+  // Deregisters it now, whoever else holds it.
+  void Revoke(const Region& region);
 
   // Evicts the regions whose pages the application has freed or replaced.
   void EvictStale() {

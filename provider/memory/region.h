@@ -6,7 +6,6 @@
 
 #include <unistd.h>
 
-#include <array>
 #include <cstdint>
 #include <memory>
 
@@ -35,14 +34,21 @@ struct PageRange {
 enum class Access { kLocalRead, kLocalWrite, kRemoteRead };
 
 struct RegionKeys {
+  // Deregisters it now. No later registration lets a peer reach memory with this key and its
+  // addresses, although devices reuse keys.
+  virtual void Revoke() = 0;
+
   uint32_t lkey = 0;
   uint32_t rkey = 0;
+  // What a peer must add to an address, to read it through `rkey`.
+  uint64_t remote_offset = 0;
+
+ protected:
+  ~RegionKeys() = default;
 };
 
 // A memory region (MR). It is deregistered when its last holder lets go.
-using Region = std::shared_ptr<const RegionKeys>;
-// One for each segment of an IoVector.
-using Regions = std::array<Region, kMaxSegments>;
+using Region = std::shared_ptr<RegionKeys>;
 
 // Registers memory. It must outlive its regions. One thread at a time.
 class MemoryDevice {

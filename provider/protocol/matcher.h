@@ -49,7 +49,7 @@ struct Message {
   Header header = {};
   uint64_t cookie = 0;
   size_t size = 0;
-  Bytes body;  // The payload, or the RemoteSegments.
+  Bytes body;  // The payload, or the Envelope.
 };
 
 // A message that arrived before any receive that it fits.

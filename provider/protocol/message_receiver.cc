@@ -17,23 +17,21 @@ bool ParseBody(Bytes body, Message& message) {
   const PacketKind kind = message.header.kind;
   if (kind != PacketKind::kEager) {
     AckRequest request;
-    if (kind > PacketKind::kRendezvous || body.size() < sizeof(request)) return false;
-    std::memcpy(&request, body.data(), sizeof(request));
-    if (!request.reply_to.valid() || request.reply_to.id != message.header.source) return false;
-    message.peer->SetAddress(request.reply_to);
+    if (!TakePart(body, request)) return false;
     message.cookie = request.cookie;
-    body = body.subspan(sizeof(request));
   }
   message.body = body;
   message.size = body.size();
   if (kind != PacketKind::kRendezvous) return true;
+  Envelope envelope;
+  if (!TakePart(body, envelope)) return false;
+  message.size = envelope.size;
+  return true;
+}
 
-  RemoteSegment segments[kMaxSegments] = {};
-  if (body.size() > sizeof(segments)) return false;
-  std::memcpy(segments, body.data(), body.size());
-  message.size = 0;
-  for (const RemoteSegment& segment : segments) message.size += segment.size;
-  return message.size != 0;
+// What an unexpected message counts against the budget.
+size_t PayloadHeldFor(const Message& message) {
+  return message.header.kind == PacketKind::kRendezvous ? 0 : message.size;
 }
 
 fi_cq_tagged_entry EntryFor(const Message& message, void* context) {
@@ -145,6 +143,22 @@ void MessageReceiver::FailPostedReceives(const Failure& failure) {
   }
 }
 
+void MessageReceiver::RefuseUnexpected() {
+  for (Matcher* matcher : {&tagged_, &untagged_}) {
+    while (Unexpected* const unexpected = matcher->FindMessage({.ignore = ~uint64_t{0}})) {
+      matcher->Remove(unexpected);
+      DiscardUnexpected(unexpected, FI_ESHUTDOWN);
+    }
+  }
+}
+
+void MessageReceiver::ReleaseIdleMemory() {
+  receives_.ReleaseIfIdle();
+  unexpected_.ReleaseIfIdle();
+  reader_.ReleaseIdleMemory();
+  budget_.ReleaseIdleMemory();
+}
+
 // What arrives.
 
 void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
@@ -161,7 +175,7 @@ void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
   } while (receive != nullptr && !MatchMessage(receive, message));
   if (receive == nullptr) KeepUnexpected(message, source, matcher);
   if (header.kind == PacketKind::kEagerAcked && !IsAckedOnMatch(header)) {
-    acks_.SendAck(peer, message.cookie, 0);
+    control_.SendAck(peer, message.cookie, 0);
   }
 }
 
@@ -174,16 +188,20 @@ void MessageReceiver::KeepUnexpected(const Message& message, SourceQueues& sourc
   unexpected->message = message;
   unexpected->message.body = unexpected->storage;
   matcher.Add(unexpected);
+  ++message.peer->references;
+  if (const size_t payload = PayloadHeldFor(message)) budget_.Add(*message.peer, payload);
 }
 
-void MessageReceiver::DiscardUnexpected(Unexpected* unexpected) {
+void MessageReceiver::DiscardUnexpected(Unexpected* unexpected, int code) {
   const Message& message = unexpected->message;
-  if (IsAckedOnMatch(message.header)) acks_.SendAck(*message.peer, message.cookie, 0);
+  if (IsAckedOnMatch(message.header)) control_.SendAck(*message.peer, message.cookie, code);
   FreeUnexpected(unexpected);
 }
 
 void MessageReceiver::FreeUnexpected(Unexpected* unexpected) {
   constexpr size_t kWorthKeeping = 256;
+  budget_.Remove(PayloadHeldFor(unexpected->message));
+  --unexpected->message.peer->references;
   if (unexpected->storage.capacity() > kWorthKeeping) unexpected->storage = std::vector<char>();
   unexpected_.Give(unexpected);
 }
@@ -229,7 +247,7 @@ void MessageReceiver::StartDelivery(Receive* receive, const IoVector& into,
     return;
   }
   into.Fill(message.body);
-  if (IsAckedOnMatch(message.header)) acks_.SendAck(*peer, message.cookie, 0);
+  if (IsAckedOnMatch(message.header)) control_.SendAck(*peer, message.cookie, 0);
   FinishDelivery(receive, entry, *peer, TruncationBy(overflow));
 }
 

@@ -6,18 +6,22 @@
 
 #include <unordered_map>
 
-#include "provider/protocol/ack_sender.h"
 #include "provider/protocol/completion_sink.h"
 #include "provider/protocol/matcher.h"
 #include "provider/protocol/operation.h"
 #include "provider/protocol/rendezvous_reader.h"
+#include "provider/protocol/unexpected_budget.h"
 
 namespace xrcm::ofi {
 
 class MessageReceiver {
  public:
-  MessageReceiver(MrCache& mr_cache, CompletionSink& sink)
-      : reader_(mr_cache, acks_), sink_(sink) {}
+  MessageReceiver(MrCache& mr_cache, ControlSender& control, CompletionSink& sink,
+                  size_t unexpected_bytes)
+      : control_(control),
+        reader_(mr_cache, control),
+        budget_(unexpected_bytes, control),
+        sink_(sink) {}
 
   // A null `source` is any. `min_room` is FI_OPT_MIN_MULTI_RECV. Returns 0 or a negative errno.
   int StartReceive(Peer* source, const Operation& operation, size_t min_room);
@@ -26,6 +30,11 @@ class MessageReceiver {
 
   void OnMessage(Peer& peer, const Header& header, Bytes body);
   void FailPostedReceives(const Failure& failure);
+  // Drops every unexpected message, and fails the sends that wait for their match.
+  void RefuseUnexpected();
+
+  RendezvousReader& reader() { return reader_; }
+  void ReleaseIdleMemory();
 
  private:
   Matcher& MatcherFor(bool tagged) { return tagged ? tagged_ : untagged_; }
@@ -34,22 +43,23 @@ class MessageReceiver {
   int ReceiveClaimed(const Operation& operation);
   Receive* NewReceive(const Filter& filter, const Operation& operation);
   void KeepUnexpected(const Message& message, SourceQueues& source, Matcher& matcher);
-  void DiscardUnexpected(Unexpected* unexpected);
+  void DiscardUnexpected(Unexpected* unexpected, int code = 0);
   void FreeUnexpected(Unexpected* unexpected);
 
   // Gives the message to a receive that is in its matcher. False if that is a multi-receive with no
   // room for it: the receive is then withdrawn, and the message needs another.
   bool MatchMessage(Receive* receive, const Message& message);
   bool MatchToMultiReceive(Receive* receive, const Message& message);
-  // Moves the payload into the buffer. For a rendezvous, that takes until its reads have ended.
+  // Moves the payload into the buffer. For a rendezvous, that takes until it has been fetched.
   void StartDelivery(Receive* receive, const IoVector& into, const Message& message);
   void FinishDelivery(Receive* receive, fi_cq_tagged_entry& entry, const Peer& peer,
                       const Failure& failure);
   void WithdrawReceive(Receive* receive, const Failure& failure);
   void ReleaseMultiReceive(Receive* receive);
 
-  AckSender acks_;
+  ControlSender& control_;
   RendezvousReader reader_;
+  UnexpectedBudget budget_;
   CompletionSink& sink_;
   Matcher untagged_, tagged_;
   Pool<Receive> receives_;

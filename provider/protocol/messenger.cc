@@ -1,19 +1,24 @@
 #include "provider/protocol/messenger.h"
 
+#include <algorithm>
+
 namespace xrcm::ofi {
 
 Messenger::Messenger(const Options& options, CompletionSink& sent, CompletionSink& received)
     : backlog_limit_(options.backlog_limit),
       mr_cache_(*options.channels.rails.front(), options.mr_cache),
       channels_(options.channels, *this),
-      sender_(channels_.own_address(), mr_cache_, sent),
-      receiver_(mr_cache_, received) {}
+      sender_(mr_cache_, control_, sent),
+      receiver_(mr_cache_, control_, received, options.unexpected_bytes) {}
 
 int Messenger::Send(const Address& destination, const Operation& operation) {
   if (broken()) [[unlikely]]
     return -broken().code;
   Peer& peer = PeerAt(destination);
-  if (peer.waiting_messages() >= backlog_limit_) [[unlikely]] {
+  // The application has bounded its other sends, by keeping a buffer and a context for each. An
+  // empty inject may be Open MPI's ack of a synchronous send, which it retries by recursion.
+  if (peer.waiting_messages() >= backlog_limit_ && operation.has(FI_INJECT) &&
+      std::ranges::any_of(operation.segments, &iovec::iov_len)) [[unlikely]] {
     Progress();
     return -FI_EAGAIN;
   }
@@ -23,6 +28,7 @@ int Messenger::Send(const Address& destination, const Operation& operation) {
 int Messenger::Receive(const Address* source, const Operation& operation, size_t min_room) {
   if (broken()) [[unlikely]]
     return -broken().code;
+  was_busy_ = true;
   return receiver_.StartReceive(source != nullptr ? &PeerAt(*source) : nullptr, operation,
                                 min_room);
 }
@@ -33,8 +39,26 @@ void Messenger::Cancel(const void* context) {
 
 bool Messenger::Progress() {
   const bool busy = channels_.Progress();
-  if (!busy) mr_cache_.EvictStale();
+  if (busy) {
+    was_busy_ = true;
+  } else {
+    mr_cache_.EvictStale();
+    if (std::exchange(was_busy_, false)) ReleaseIdleMemory();
+  }
   return busy;
+}
+
+void Messenger::ReleaseIdleMemory() {
+  control_.ReleaseIdleMemory();
+  sender_.sends().ReleaseIdleMemory();
+  sender_.server().ReleaseIdleMemory();
+  receiver_.ReleaseIdleMemory();
+}
+
+// Two endpoints that close may each keep injects for the other, and would wait for each other.
+void Messenger::BeginClose() {
+  closing_ = true;
+  if (sender_.sends().keeps_injects()) receiver_.RefuseUnexpected();
 }
 
 std::unique_ptr<Channel> Messenger::CreateChannel(ChannelContext& context, uint64_t peer_id) {
@@ -43,15 +67,27 @@ std::unique_ptr<Channel> Messenger::CreateChannel(ChannelContext& context, uint6
 
 void Messenger::OnPacket(Channel& channel, const Header& header, Bytes body) {
   auto& peer = static_cast<Peer&>(channel);
-  if (header.kind == PacketKind::kAck) {
-    sender_.OnAck(peer, header);
-  } else if (!closing_) {
-    receiver_.OnMessage(peer, header, body);
+  if (header.kind <= PacketKind::kRendezvous) [[likely]] {
+    if (!closing_) [[likely]]
+      return receiver_.OnMessage(peer, header, body);
+    AckRequest request;
+    if (header.kind == PacketKind::kRendezvous && TakePart(body, request)) {
+      control_.SendAck(peer, request.cookie, FI_ESHUTDOWN);
+    }
+  } else if (header.kind == PacketKind::kAck) {
+    sender_.sends().OnAck(peer, header);
+  } else if (header.kind == PacketKind::kPull) {
+    sender_.server().OnPull(peer, header, body);
+  } else if (header.kind == PacketKind::kThrottle) {
+    sender_.OnThrottle(peer, header.data != 0);
+  } else if (header.kind <= PacketKind::kAbort) {
+    receiver_.reader().OnAnswer(peer, header, body);
   }
 }
 
 void Messenger::OnPeerFailed(Channel& channel, const Failure& failure) {
-  sender_.OnPeerFailed(static_cast<Peer&>(channel), failure);
+  sender_.sends().OnPeerFailed(static_cast<Peer&>(channel), failure);
+  receiver_.reader().OnPeerFailed(static_cast<Peer&>(channel), failure);
 }
 
 void Messenger::OnBroken(const Failure& failure) { receiver_.FailPostedReceives(failure); }

@@ -19,7 +19,8 @@ class Messenger final : private ChannelTable::Listener {
   struct Options {
     ChannelOptions channels;
     MrCache::Limits mr_cache;
-    size_t backlog_limit = 0;  // Sends that may wait for one peer.
+    size_t backlog_limit = 0;  // With this many messages waiting for a peer, injects are refused.
+    size_t unexpected_bytes = 64 << 20;
   };
 
   // The rails and the sinks must outlive it. Stop the rails' traffic before destroying it.
@@ -46,8 +47,11 @@ class Messenger final : private ChannelTable::Listener {
 
   // Drops the messages that arrive from now on. Call Progress until `can_close`: an inject or an
   // ack has no completion that the application could have waited for.
-  void BeginClose() { closing_ = true; }
-  bool can_close() const { return !channels_.has_requests_delaying_close() || broken(); }
+  void BeginClose();
+  bool can_close() const {
+    return (!channels_.has_requests_delaying_close() && !sender_.sends().keeps_injects()) ||
+           broken();
+  }
 
  private:
   std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) override;
@@ -55,14 +59,17 @@ class Messenger final : private ChannelTable::Listener {
   void OnPeerFailed(Channel& channel, const Failure& failure) override;
   void OnBroken(const Failure& failure) override;
 
+  [[gnu::noinline]] void ReleaseIdleMemory();
   Peer& PeerAt(const Address& address) { return static_cast<Peer&>(channels_.ChannelTo(address)); }
 
   const size_t backlog_limit_;
   MrCache mr_cache_;
   ChannelTable channels_;
+  ControlSender control_;
   MessageSender sender_;
   MessageReceiver receiver_;
   bool closing_ = false;
+  bool was_busy_ = false;  // Since the last empty poll.
 };
 
 }  // namespace xrcm::ofi

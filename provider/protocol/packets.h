@@ -1,47 +1,84 @@
 // The packets that endpoints exchange, in host byte order. docs/wire-protocol.md describes them.
 //
+// The first three are messages. In the others, Header::tag is the cookie of the send that they are
+// about, and the last column is Header::data.
+//
 //   kEager       Header, payload
-//   kEagerAcked  Header, AckRequest, payload           the sender waits for a kAck
-//   kRendezvous  Header, AckRequest, RemoteSegment...  the receiver reads them, then sends a kAck
-//   kAck         Header                                `tag` is the cookie; `data` is 0 or an errno
+//   kEagerAcked  Header, AckRequest, payload
+//   kRendezvous  Header, AckRequest, Envelope
+//   kAck         Header                         0 or an errno
+//   kPull        Header, PullRequest            the offset from which the receiver needs the
+//   payload kOffer       Header, RemoteSegment          that offset kData        Header, payload
+//   the offset of these bytes kAbort       Header kThrottle    Header, with no cookie         1 to
+//   keep payloads back, 0 to send them again
 
 #ifndef PROVIDER_PROTOCOL_PACKETS_H_
 #define PROVIDER_PROTOCOL_PACKETS_H_
 
 #include <cstdint>
+#include <cstring>
 
 #include "provider/channel/request.h"
 #include "provider/common/address.h"
 
 namespace xrcm::ofi {
 
-enum class PacketKind : uint16_t { kEager, kEagerAcked, kRendezvous, kAck };
+enum class PacketKind : uint16_t {
+  kEager,
+  kEagerAcked,
+  kRendezvous,
+  kAck,
+  kPull,
+  kOffer,
+  kData,
+  kAbort,
+  kThrottle,
+};
 
 // Header::flags.
 inline constexpr uint16_t kIsTagged = 1;
 inline constexpr uint16_t kHasData = 2;
 inline constexpr uint16_t kAckOnMatch = 4;  // Without it, a kEagerAcked is acked on arrival.
+inline constexpr uint16_t kWantsCopy = 8;   // A kPull that must be answered with kData.
+inline constexpr uint16_t kEndsBatch = 16;  // The last kData that answers a kPull.
 
 struct AckRequest {
-  Address reply_to;  // The receiver's address vector need not have the sender.
-  uint64_t cookie;   // Names the send, and is never 0.
+  uint64_t cookie;  // Names the send, and is never 0.
 };
 
+// A registered piece of the sender's buffer.
 struct RemoteSegment {
   uint64_t address;
   uint64_t size;
   uint64_t key;
 };
 
-// The largest payload that travels in a packet. A longer message is a rendezvous.
+// Describes a payload that stays with its sender until a receive matches it.
+struct Envelope {
+  uint64_t size;
+  RemoteSegment first_piece;  // Empty if the sender has registered none.
+};
+
+struct PullRequest {
+  uint64_t size;  // All that the receiver still needs.
+};
+
+// The largest payload that travels in one packet. A longer message is a rendezvous.
 inline constexpr size_t kEagerLimit = 16384;
 // The largest payload of FI_INJECT.
 inline constexpr size_t kInjectSize = 1024;
 
-static_assert(sizeof(Header) == 32 && sizeof(AckRequest) == 72 && sizeof(RemoteSegment) == 24);
+static_assert(sizeof(Header) == 32 && sizeof(Envelope) == 32);
 static_assert(sizeof(Header) + sizeof(AckRequest) + kEagerLimit <= kMaxPacketSize);
-static_assert(sizeof(Header) + sizeof(AckRequest) + kMaxSegments * sizeof(RemoteSegment) <=
-              PacketRequest::kMaxHeadSize);
+
+// Takes a `T` off the front of a packet's body. False if the body is too short.
+template <typename T>
+bool TakePart(Bytes& body, T& part) {
+  if (body.size() < sizeof(part)) return false;
+  std::memcpy(&part, body.data(), sizeof(part));
+  body = body.subspan(sizeof(part));
+  return true;
+}
 
 }  // namespace xrcm::ofi
 

@@ -12,47 +12,132 @@ constexpr uint64_t kLargestRead = 8 << 20;
 }  // namespace
 
 void RendezvousReader::ReadMessage(const Message& message, const IoVector& into, Callback done) {
+  Envelope envelope;
+  std::memcpy(&envelope, message.body.data(), sizeof(envelope));
   Transfer& transfer = *transfers_.Take();
   transfer.owner = this;
   transfer.peer = message.peer;
   transfer.cookie = message.cookie;
   transfer.done = std::move(done);
-  transfer.local = transfer.remote = {};
-  std::memcpy(transfer.remote.data(), message.body.data(), message.body.size());
-
-  const IoVector used = into.First(message.size);
-  const Failure failure = mr_cache_.Register(used, Access::kLocalWrite, transfer.regions);
-  for (size_t i = 0; !failure && i < used.segments().size(); ++i) {
-    const auto& [start, size] = used.segments()[i];
-    transfer.local[i] = {reinterpret_cast<uintptr_t>(start), size, transfer.regions[i]->lkey};
-  }
-  transfer.OnEnded(failure);  // Submits the first read, or ends the transfer.
+  transfer.rest = into.Slice(0, message.size);
+  transfer.received = 0;
+  transfer.may_read = message.size > kEagerLimit;
+  transfer.offer = envelope.first_piece;
+  ++transfer.peer->references;
+  Continue(transfer);
 }
 
-bool RendezvousReader::Transfer::PrepareNextRead() {
-  const auto unfinished = [](const RemoteSegment& segment) { return segment.size != 0; };
-  const auto to = std::ranges::find_if(local, unfinished);
-  const auto from = std::ranges::find_if(remote, unfinished);
-  if (to == local.end() || from == remote.end()) return false;
-  const uint64_t size = std::min({to->size, from->size, kLargestRead});
-  extent = {.local_address = to->address,
-            .remote_address = from->address,
-            .size = static_cast<uint32_t>(size),
-            .lkey = static_cast<uint32_t>(to->key),
-            .rkey = static_cast<uint32_t>(from->key)};
-  for (RemoteSegment* segment : {to, from}) {
-    segment->address += size;
-    segment->size -= size;
-  }
-  return true;
+void RendezvousReader::Continue(Transfer& transfer) {
+  if (transfer.rest.size() == 0) return End(transfer, {});
+  const bool registered = transfer.may_read && RegisterNextPiece(transfer);
+  if (registered && transfer.offer.size != 0) return StartRead(transfer);
+  StartPull(transfer, /*wants_copy=*/!registered);
 }
 
-void RendezvousReader::Transfer::OnEnded(const Failure& failure) {
-  if (!failure && PrepareNextRead()) return peer->Submit(*this);
-  owner->acks_.SendAck(*peer, cookie, failure.code);
-  regions = {};
-  done(failure);
-  owner->transfers_.Give(this);
+bool RendezvousReader::RegisterNextPiece(Transfer& transfer) {
+  const auto [start, size] = transfer.rest.segments().front();
+  if (transfer.region && transfer.registered.Covers(PageRange::Around(start, 1))) return true;
+  // First, so that the two pieces need not both fit the budget.
+  transfer.region = nullptr;
+  transfer.registered = PageRange::Around(start, std::min(size, mr_cache_.largest_piece()));
+  transfer.region =
+      mr_cache_.TryRegister(transfer.registered, Access::kLocalWrite, MrCache::Hold::kForTransfer);
+  return transfer.region != nullptr;
+}
+
+void RendezvousReader::StartRead(Transfer& transfer) {
+  const iovec& into = transfer.rest.segments().front();
+  const auto address = reinterpret_cast<uintptr_t>(into.iov_base);
+  const uint64_t size = std::min(
+      {into.iov_len, transfer.registered.end - address, transfer.offer.size, kLargestRead});
+  transfer.extent = {.local_address = address,
+                     .remote_address = transfer.offer.address,
+                     .size = static_cast<uint32_t>(size),
+                     .lkey = transfer.region->lkey,
+                     .rkey = static_cast<uint32_t>(transfer.offer.key)};
+  transfer.peer->Submit(transfer);
+}
+
+void RendezvousReader::OnReadEnded(Transfer& transfer, const Failure& failure) {
+  if (failure) [[unlikely]] {
+    if (failure.code != FI_EIO || transfer.peer->gone()) return End(transfer, failure);
+    // The read was refused, so its key has been revoked. Only the sender knows whether that was
+    // because this send failed, or another one that shared the key.
+    return StartPull(transfer, /*wants_copy=*/true);
+  }
+  const size_t size = transfer.extent.size;
+  transfer.offer.address += size;
+  transfer.offer.size -= size;
+  transfer.received += size;
+  transfer.rest = transfer.rest.Slice(size);
+  Continue(transfer);
+}
+
+void RendezvousReader::StartPull(Transfer& transfer, bool wants_copy) {
+  Peer& peer = *transfer.peer;
+  // The sender takes a pull to mean that its last piece is no longer needed.
+  transfer.offer = {};
+  pulling_.emplace(std::pair(peer.address().id, transfer.cookie), &transfer);
+  peer.BeginWaitForPeer();
+  Pull& pull = *pulls_.Take();
+  pull.owner = this;
+  pull.delays_close = false;
+  pull.wakes_peer = true;
+  pull.SetHeader({.tag = transfer.cookie,
+                  .data = transfer.received,
+                  .kind = PacketKind::kPull,
+                  .flags = wants_copy ? kWantsCopy : uint16_t{0}});
+  pull.AppendToHead(PullRequest{transfer.rest.size()});
+  peer.Submit(pull);
+}
+
+void RendezvousReader::Pull::OnEnded(const Failure& failure) {
+  if (failure) {
+    const auto found = owner->pulling_.find({channel->address().id, header().tag});
+    if (found != owner->pulling_.end()) owner->End(owner->EndPull(found), failure);
+  }
+  owner->pulls_.Give(this);
+}
+
+RendezvousReader::Transfer& RendezvousReader::EndPull(Pulling::iterator pull) {
+  Transfer& transfer = *pull->second;
+  pulling_.erase(pull);
+  transfer.peer->EndWaitForPeer();
+  return transfer;
+}
+
+void RendezvousReader::OnAnswer(Peer& peer, const Header& header, Bytes body) {
+  const auto found = pulling_.find({peer.address().id, header.tag});
+  if (found == pulling_.end()) return;
+  Transfer& transfer = *found->second;
+  if (header.kind == PacketKind::kAbort) {
+    return End(EndPull(found),
+               {FI_EIO, "the send of a message from " + peer.address().ToString() + " has failed"});
+  }
+  // A gap means that an earlier packet has failed, and a kAbort follows.
+  if (header.data != transfer.received) return;
+  if (header.kind == PacketKind::kOffer) {
+    if (TakePart(body, transfer.offer)) Continue(EndPull(found));
+    return;
+  }
+  transfer.rest.Fill(body);
+  transfer.received += body.size();
+  transfer.rest = transfer.rest.Slice(body.size());
+  if ((header.flags & kEndsBatch) != 0) Continue(EndPull(found));
+}
+
+void RendezvousReader::OnPeerFailed(const Peer& peer, const Failure& failure) {
+  const uint64_t id = peer.address().id;
+  auto next = pulling_.lower_bound({id, 0});
+  while (next != pulling_.end() && next->first.first == id) End(EndPull(next++), failure);
+}
+
+void RendezvousReader::End(Transfer& transfer, const Failure& failure) {
+  control_.SendAck(*transfer.peer, transfer.cookie, failure.code);
+  transfer.region = nullptr;
+  transfer.done(failure);
+  --transfer.peer->references;
+  transfers_.Give(&transfer);
 }
 
 }  // namespace xrcm::ofi

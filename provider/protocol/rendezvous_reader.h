@@ -1,14 +1,16 @@
-// The receiver's part of a rendezvous: it reads a large message from its sender's memory, and acks
-// it. The MessageReceiver owns it, and uses it under the domain's lock.
+// The receiver's part of a rendezvous: it fetches a matched message's payload from its sender, and
+// acks it. It reads each piece that both sides can register, and asks for a copy of any other. The
+// MessageReceiver owns it, and uses it under the domain's lock.
 
 #ifndef PROVIDER_PROTOCOL_RENDEZVOUS_READER_H_
 #define PROVIDER_PROTOCOL_RENDEZVOUS_READER_H_
 
-#include <array>
 #include <functional>
+#include <map>
+#include <utility>
 
 #include "provider/memory/mr_cache.h"
-#include "provider/protocol/ack_sender.h"
+#include "provider/protocol/control_sender.h"
 
 namespace xrcm::ofi {
 
@@ -16,29 +18,61 @@ class RendezvousReader {
  public:
   using Callback = std::function<void(const Failure&)>;
 
-  RendezvousReader(MrCache& mr_cache, AckSender& acks) : mr_cache_(mr_cache), acks_(acks) {}
+  RendezvousReader(MrCache& mr_cache, ControlSender& control)
+      : mr_cache_(mr_cache), control_(control) {}
 
-  // Reads as much of the message as fits, acks it, and calls `done`, perhaps before it returns.
+  // Fetches as much of the message as fits, acks it, and calls `done`, perhaps before it returns.
+  // From then on nothing writes to `into`.
   void ReadMessage(const Message& message, const IoVector& into, Callback done);
 
+  // For a kOffer, a kData or a kAbort.
+  void OnAnswer(Peer& peer, const Header& header, Bytes body);
+  void OnPeerFailed(const Peer& peer, const Failure& failure);
+
+  void ReleaseIdleMemory() {
+    transfers_.ReleaseIfIdle();
+    pulls_.ReleaseIfIdle();
+  }
+
  private:
-  // One read is in flight at a time. Each goes up to the end of a segment on either side.
+  // It has either one read in the channel, or one pull that awaits its answer.
   struct Transfer final : ReadRequest, Pooled<Transfer> {
-    void OnEnded(const Failure& failure) override;
-    // False if nothing is left to read.
-    bool PrepareNextRead();
+    void OnEnded(const Failure& failure) override { owner->OnReadEnded(*this, failure); }
 
     RendezvousReader* owner = nullptr;
     Peer* peer = nullptr;
     uint64_t cookie = 0;
     Callback done;
-    Regions regions;
-    std::array<RemoteSegment, kMaxSegments> local, remote;  // What is left of each.
+    IoVector rest;  // Of the buffer: what is still to be filled.
+    size_t received = 0;
+    bool may_read = false;
+    RemoteSegment offer{};  // What is left of the sender's latest piece.
+    Region region;          // Of this side's latest piece.
+    PageRange registered;
   };
+  struct Pull final : PacketRequest, Pooled<Pull> {
+    Pull() : PacketRequest(Lane::kControl) {}
+    void OnEnded(const Failure& failure) override;
+
+    RendezvousReader* owner = nullptr;
+  };
+  // By peer id and cookie.
+  using Pulling = std::map<std::pair<uint64_t, uint64_t>, Transfer*>;
+
+  void Continue(Transfer& transfer);
+  // Whether the next byte of its buffer is registered, or can be.
+  bool RegisterNextPiece(Transfer& transfer);
+  void StartRead(Transfer& transfer);
+  void OnReadEnded(Transfer& transfer, const Failure& failure);
+  void StartPull(Transfer& transfer, bool wants_copy);
+  Transfer& EndPull(Pulling::iterator pull);
+  void End(Transfer& transfer, const Failure& failure);
 
   MrCache& mr_cache_;
-  AckSender& acks_;
+  ControlSender& control_;
   Pool<Transfer> transfers_;
+  Pool<Pull> pulls_;
+  Pulling pulling_;
 };
 
 }  // namespace xrcm::ofi

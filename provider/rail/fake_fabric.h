@@ -86,6 +86,7 @@ class FakeFabric {
     bool alive = true;
     std::deque<Port> ports;
     std::map<uint32_t, Registration> regions;  // By key.
+    bool refuses_to_pin = false;
   };
 
   explicit FakeFabric(const Options& options) : options_(options) {}

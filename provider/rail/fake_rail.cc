@@ -9,9 +9,10 @@ namespace {
 
 FakeFabric::Wire& WireOf(Route route) { return *static_cast<FakeFabric::Wire*>(route.handle); }
 
-struct FakeRegion : RegionKeys {
+struct FakeRegion final : RegionKeys {
   FakeRegion(FakeFabric& in_fabric, FakeFabric::Host& of_host) : fabric(in_fabric), host(of_host) {}
-  ~FakeRegion() {
+  ~FakeRegion() { Revoke(); }
+  void Revoke() override {
     const std::lock_guard lock(fabric.mutex());
     host.regions.erase(lkey);
   }
@@ -49,6 +50,10 @@ void FakeRail::StopTraffic() {
 }
 
 Region FakeRail::RegisterMemory(PageRange range, Access access) {
+  if (port_.host->refuses_to_pin) {
+    errno = EFAULT;
+    return nullptr;
+  }
   auto region = std::make_shared<FakeRegion>(fabric_, *port_.host);
   const std::lock_guard lock(fabric_.mutex());
   region->lkey = region->rkey = fabric_.NewKey();

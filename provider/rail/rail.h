@@ -25,7 +25,7 @@
 namespace xrcm::ofi {
 
 inline constexpr uint32_t kProtocol = FI_PROV_SPECIFIC | 0x787263;  // "xrc"
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 inline constexpr size_t kMaxPacketSize = 16384 + 128;
 // A packet of up to this size, given in one piece, needs no bounce buffer.
@@ -39,6 +39,8 @@ struct Route {
 // What the caller passes with a post, and gets back with the verdict.
 struct RailRequest {
   PacketBuffer bounce;  // For the rail's use while the request is in flight.
+  // The packet needs an answer even if its receiver is not polling.
+  bool wakes_peer = false;
 };
 
 // One RDMA read.

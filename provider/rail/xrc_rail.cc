@@ -26,11 +26,18 @@ struct Greeting {
   uint64_t id = 0;
 };
 
-struct VerbsRegion : RegionKeys {
+struct VerbsRegion final : RegionKeys {
+  explicit VerbsRegion(uint16_t& rail_revocations) : revocations(rail_revocations) {}
   ~VerbsRegion() {
     if (mr != nullptr) ibv_dereg_mr(mr);
   }
+  void Revoke() override {
+    if (mr == nullptr) return;
+    ibv_dereg_mr(std::exchange(mr, nullptr));
+    ++revocations;
+  }
 
+  uint16_t& revocations;
   ibv_mr* mr = nullptr;
 };
 
@@ -145,9 +152,16 @@ Failure XrcRail::PublishQueue() {
 Region XrcRail::RegisterMemory(PageRange range, Access access) {
   const int flags = (access == Access::kLocalWrite ? IBV_ACCESS_LOCAL_WRITE : 0) |
                     (access == Access::kRemoteRead ? IBV_ACCESS_REMOTE_READ : 0);
-  auto region = std::make_shared<VerbsRegion>();
+  auto region = std::make_shared<VerbsRegion>(revocations_);
+  // A device may give a revoked key to the next registration, even one of the same buffer. So each
+  // revocation moves the addresses by which peers know later regions, and a late read misses them.
+  if (access == Access::kRemoteRead) region->remote_offset = uint64_t{revocations_} << 48;
+  ibv_pd* const pd = xrcm_pd(domain_.get());
+  void* const start = reinterpret_cast<void*>(range.begin);
   region->mr =
-      ibv_reg_mr(xrcm_pd(domain_.get()), reinterpret_cast<void*>(range.begin), range.size(), flags);
+      region->remote_offset == 0
+          ? ibv_reg_mr(pd, start, range.size(), flags)
+          : ibv_reg_mr_iova(pd, start, range.size(), range.begin + region->remote_offset, flags);
   if (region->mr == nullptr) return nullptr;
   region->lkey = region->mr->lkey;
   region->rkey = region->mr->rkey;

@@ -67,6 +67,7 @@ class XrcRail final : public Rail {
   Address address_;
   int event_fd_ = -1;
   Failure last_failure_;
+  uint16_t revocations_ = 0;
   bool holding_posts_ = false;  // While Poll passes on a batch with a failed request in it.
   // What events have left for the next empty poll.
   bool must_rearm_ = false;

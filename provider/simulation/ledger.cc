@@ -131,7 +131,8 @@ void Ledger::EndReceive(ReceiveRecord& receive, const fi_cq_tagged_entry& entry,
     send.receive = &receive;
     receive.message = &send;
     if (failure && failure.code != FI_ETRUNC) {
-      Require(send.size > kEagerLimit && MayFail(send), "a receive failed with no cause", receive);
+      Require((send.size > kEagerLimit || throttling_allowed_) && MayFail(send),
+              "a receive failed with no cause", receive);
     } else if (!receive.discards) {
       CheckPayload(receive, entry, failure);
     }

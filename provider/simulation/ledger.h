@@ -78,6 +78,8 @@ class Ledger {
   RankState state(int rank) const { return states_[rank]; }
   // From now on, an operation between two live ranks may fail.
   void AllowFailures() { failures_allowed_ = true; }
+  // A small payload may stay with its sender, and so be lost with it.
+  void AllowThrottling() { throttling_allowed_ = true; }
 
   std::deque<SendRecord>& sends() { return sends_; }
   std::deque<ReceiveRecord>& receives() { return receives_; }
@@ -98,6 +100,7 @@ class Ledger {
   std::vector<RankState> states_;
   const bool verbose_;
   bool failures_allowed_ = false;
+  bool throttling_allowed_ = false;
   uint64_t now_ = 0;
 };
 

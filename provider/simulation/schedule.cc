@@ -33,7 +33,10 @@ class Schedule {
     if (harsh_) ledger_.AllowFailures();
     const Messenger::Options options = {
         .channels = {.clock = [this] { return now_; }, .timeout = harsh_ ? 100ms : 1h},
-        .backlog_limit = OneIn(4) ? 4U : 1024U};
+        .mr_cache = {.piece = OneIn(2) ? SIZE_MAX : Between(3000, 20'000)},
+        .backlog_limit = OneIn(4) ? 4U : 1024U,
+        .unexpected_bytes = OneIn(2) ? 64U << 20 : Between(0, 8000)};
+    if (options.unexpected_bytes < 1 << 20) ledger_.AllowThrottling();
     for (int rank = 0; rank < rank_count_; ++rank) {
       Rank& added = ranks_.emplace_back(fabric_, ledger_, options);
       for (FakeFabric::Port& port : added.host().ports) port.drops_events = OneIn(8);
@@ -78,6 +81,10 @@ class Schedule {
     if (choice < 10) return PostSend(rank);
     if (choice < 18) return PostReceive(rank);
     if (choice < 20) return CancelOperation(rank);
+    if (choice < 21) {
+      ranks_[rank].host().refuses_to_pin = OneIn(3);
+      return;
+    }
     if (choice < 45) return PollRails(rank);
     if (choice < 48) return ranks_[rank].messenger().TakeEvents();
     if (choice < 52) {

@@ -171,21 +171,21 @@ TEST_F(TwoRanks, PacketsHaveTheirDocumentedLayout) {
   SendRecord& large = ledger.AddSend({.to = 1, .size = 16385});
   left.PostSend(large);
   const std::string rendezvous = CarryRequest(left, right);
-  EXPECT_EQ(rendezvous.size(), 32 + 72 + 24);
+  EXPECT_EQ(rendezvous.size(), 32 + 8 + 8 + 24);
   EXPECT_EQ(FieldAt<uint64_t>(rendezvous, 16), large.number);
   EXPECT_EQ(FieldAt<uint32_t>(rendezvous, 24), 2);
   EXPECT_EQ(FieldAt<uint16_t>(rendezvous, 28), 2);
-  EXPECT_EQ(FieldAt<uint64_t>(rendezvous, 32), left.host().address.id);
-  EXPECT_EQ(FieldAt<const char*>(rendezvous, 104), large.buffer.data());
-  EXPECT_EQ(FieldAt<uint64_t>(rendezvous, 112), 16385);
+  EXPECT_EQ(FieldAt<uint64_t>(rendezvous, 40), 16385);
+  EXPECT_EQ(FieldAt<const char*>(rendezvous, 48), large.buffer.data());
+  EXPECT_EQ(FieldAt<uint64_t>(rendezvous, 56), 16385);
 
   left.PostSend(ledger.AddSend({.to = 1, .size = 5, .flags = FI_DELIVERY_COMPLETE}));
   const std::string acked = CarryRequest(left, right);
-  EXPECT_EQ(acked.size(), 32 + 72 + 5);
+  EXPECT_EQ(acked.size(), 32 + 8 + 5);
   EXPECT_EQ(FieldAt<uint16_t>(acked, 28), 1);
   const std::string ack = CarryRequest(right, left);
   EXPECT_EQ(ack.size(), 32);
-  EXPECT_EQ(FieldAt<uint64_t>(ack, 8), FieldAt<uint64_t>(acked, 96));
+  EXPECT_EQ(FieldAt<uint64_t>(ack, 8), FieldAt<uint64_t>(acked, 32));
   EXPECT_EQ(FieldAt<uint16_t>(ack, 28), 3);
 }
 

@@ -4,6 +4,8 @@
 //   add ADDRESS                  the new peer's index
 //   send PEERS SIZE COUNT        posts numbered messages, to each of PEERS (0,1,2) in turn
 //   inject PEERS SIZE COUNT      the same with fi_tinject
+//   share PEERS SIZE             sends each peer its own part of one buffer, which is the same in
+//                                every such command. A part is overwritten when its send has ended
 //   recv PEERS SIZE COUNT        posts receives that expect the next numbers
 //   wait PEERS                   once all that was posted for them has ended: the counts, as JSON
 //   extra                        "yes" if a message has arrived that no receive has taken
@@ -33,6 +35,7 @@ struct Transfer {
   fi_addr_t peer;
   uint64_t number;
   std::string bytes;
+  char* shared_part = nullptr;
 };
 
 class Script {
@@ -60,6 +63,7 @@ class Script {
     if (command == "wait") return Wait(numbers);
     if (command == "extra") return Peek() ? "yes" : "no";
     if (command == "error") return last_error_;
+    if (command == "share") Share(numbers, size);
     for (size_t i = 0; i < count; ++i) {
       for (const fi_addr_t peer : numbers) Post(command, peer, size);
     }
@@ -96,6 +100,21 @@ class Script {
     }
   }
 
+  void Share(const std::vector<fi_addr_t>& peers, size_t size) {
+    shared_.resize(size * peers.size());
+    char* part = shared_.data();
+    for (const fi_addr_t peer : peers) {
+      const uint64_t number = peers_.at(peer).next_send++;
+      auto transfer =
+          std::make_unique<Transfer>(Transfer{peer, number, Pattern(size, number), part});
+      transfer->bytes.copy(part, size);
+      Check(fi_tsend(party_.ep, part, size, nullptr, peer, number, transfer.get()), "fi_tsend");
+      ++peers_[peer].pending;
+      transfers_[transfer.get()].swap(transfer);
+      part += size;
+    }
+  }
+
   void Record(const Outcome& outcome) {
     if (outcome.err != 0) last_error_ = outcome.message;
     if (outcome.op_context == &party_) return;  // An inject has only the endpoint's context.
@@ -103,6 +122,7 @@ class Script {
     const Transfer& transfer = *ended.mapped();
     Tally& tally = peers_[transfer.peer];
     --tally.pending;
+    if (char* part = transfer.shared_part) std::fill_n(part, transfer.bytes.size(), 'X');
     if (outcome.err != 0) {
       ++tally.failed;
       return;
@@ -142,6 +162,7 @@ class Script {
   }
 
   std::map<void*, std::unique_ptr<Transfer>> transfers_;  // They outlive the endpoint.
+  std::string shared_;
   Party party_;
   std::vector<Tally> peers_;
   std::string last_error_;

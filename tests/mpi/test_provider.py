@@ -94,7 +94,6 @@ def test_a_process_can_have_two_endpoints_under_the_default_memlock_limit(start_
     start_cluster(1).run("n0", "provider_test", "--gtest_filter=Messages.GoByEveryFormOfSend")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a message is registered whole")
 def test_a_message_can_be_larger_than_the_memlock_limit(cluster):
     sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1")
     receiver.post("recv", [sender], 16 << 20)

@@ -18,10 +18,6 @@ MPIRUN = """mpirun --oversubscribe --bind-to none --mca oob_tcp_if_include lo --
             --mca mpi_yield_when_idle 1""".split()
 
 
-class Aborted(Exception):
-    """The job started, and then failed on its one large message."""
-
-
 @pytest.fixture(scope="module")
 def programs(guest):
     for source in (HERE.parent / "mpi/checks.c", HERE / "send_buffer.c"):
@@ -55,22 +51,8 @@ def test_an_mpi_program_of_an_ordinary_user_gets_the_right_data(nodes, programs)
     assert all(now - then > 1 << 20 for now, then in zip(nodes.delivered_bytes(), before))
 
 
-def not_yet(reason):
-    return pytest.mark.xfail(strict=True, raises=Aborted, reason=reason)
-
-
-@pytest.mark.parametrize("kind, size", [
-    ("heap", 1 << 20),
-    pytest.param("file", 1 << 20, marks=not_yet(
-        "Linux refuses to pin a read-only shared mapping, and the provider does not copy it")),
-    pytest.param("heap", 16 << 20, marks=[pytest.mark.full, not_yet(
-        "the provider pins a whole message, even past the limit on locked memory")]),
-])
+@pytest.mark.parametrize("kind, size", [("file", 1 << 20), ("heap", 16 << 20)])
 def test_any_buffer_can_be_sent(nodes, programs, kind, size):
     job = spawn_mpi(nodes, "/share/send_buffer", kind, size)
-    status = job.wait(DEADLINE)
-    assert "sending" in job.stdout and "send_buffer:" not in job.stderr, job.describe()
-    if status != 0:
-        assert "cannot register" in job.stderr, job.describe()
-        raise Aborted(job.describe())
+    job.wait(DEADLINE, check=True)
     assert "received" in job.stdout

@@ -1,0 +1,40 @@
+// Sends the packets that a peer may wait for without a deadline. Each is sent again until it is
+// delivered or the peer is gone, so each must be harmless when it comes twice. The Messenger owns
+// this, and uses it under the domain's lock.
+
+#ifndef PROVIDER_PROTOCOL_CONTROL_SENDER_H_
+#define PROVIDER_PROTOCOL_CONTROL_SENDER_H_
+
+#include "provider/common/list.h"
+#include "provider/protocol/packets.h"
+#include "provider/protocol/peer.h"
+
+namespace xrcm::ofi {
+
+class ControlSender {
+ public:
+  // `code` is 0, or the errno for which the message could not be taken.
+  void SendAck(Peer& peer, uint64_t cookie, int code);
+  // The send has failed, so its payload will not come.
+  void SendAbort(Peer& peer, uint64_t cookie);
+  // Tells the peer its Peer::we_throttle_it.
+  void SendThrottle(Peer& peer);
+
+  void ReleaseIdleMemory() { packets_.ReleaseIfIdle(); }
+
+ private:
+  struct Packet final : PacketRequest, Pooled<Packet> {
+    Packet() : PacketRequest(Lane::kControl) {}
+    void OnEnded(const Failure& failure) override;
+
+    ControlSender* owner = nullptr;
+  };
+
+  void Send(Peer& peer, const Header& header, bool delays_close);
+
+  Pool<Packet> packets_;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_PROTOCOL_CONTROL_SENDER_H_

@@ -1,0 +1,54 @@
+// Bounds the memory that unexpected payloads take. When they near the budget, it throttles each
+// peer that adds one, and once most have been received it lets those peers go on. The
+// MessageReceiver owns it, and uses it under the domain's lock.
+
+#ifndef PROVIDER_PROTOCOL_UNEXPECTED_BUDGET_H_
+#define PROVIDER_PROTOCOL_UNEXPECTED_BUDGET_H_
+
+#include <vector>
+
+#include "provider/protocol/control_sender.h"
+
+namespace xrcm::ofi {
+
+class UnexpectedBudget {
+ public:
+  UnexpectedBudget(size_t budget, ControlSender& control) : budget_(budget), control_(control) {}
+
+  void Add(Peer& source, size_t bytes) {
+    used_ += bytes;
+    flooded_ |= used_ >= kFloodBytes;
+    // The other half is for what is already on its way when a sender hears of this.
+    if (used_ > budget_ / 2) [[unlikely]]
+      Throttle(source);
+  }
+  void Remove(size_t bytes) {
+    used_ -= bytes;
+    if (!throttled_.empty() && used_ <= budget_ / 4) [[unlikely]]
+      ReleasePeers();
+  }
+
+  // Gives the memory of a flood back to the system, once all of that has been received.
+  void ReleaseIdleMemory() {
+    if (flooded_ && used_ <= kFloodBytes / 8) [[unlikely]]
+      TrimHeap();
+  }
+
+ private:
+  // A trim walks the application's whole heap, which less than this is not worth.
+  static constexpr size_t kFloodBytes = 8 << 20;
+
+  void Throttle(Peer& source);
+  void ReleasePeers();
+  void TrimHeap();
+
+  const size_t budget_;
+  ControlSender& control_;
+  size_t used_ = 0;
+  bool flooded_ = false;
+  std::vector<Peer*> throttled_;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_PROTOCOL_UNEXPECTED_BUDGET_H_
