@@ -121,7 +121,8 @@ class Daemon final : private Executor::Listener {
     if (Status listening = peers_->Configure(config_.peers, certificate_); !listening.ok()) {
       Fatal(listening.error());
     }
-    local_ = LocalServer::Start(loop_, node_, monitor_.metrics(), certificate_, std::move(grpc));
+    local_ = LocalServer::Start(loop_, node_, monitor_.metrics(), certificate_, *peers_,
+                                std::move(grpc));
     handover_.emplace(loop_, node_, std::move(handover),
                       [this](DomainId id) { return executor_.FileOf(id); });
     monitor_.WatchRails([this] {

@@ -19,6 +19,8 @@ cc_unity_library(
         "health.cc",
         "health.h",
         "local_server.cc",
+        "peer_listener.cc",
+        "peer_listener.h",
         "peer_stream.h",
         "peer_streams.cc",
         "peer_tls.cc",

@@ -2,11 +2,8 @@
 
 #include <fcntl.h>
 #include <grpcpp/server_posix.h>
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-
-#include <thread>
 
 #include "absl/strings/numbers.h"
 #include "daemon/core/describe.h"
@@ -40,18 +37,12 @@ void HangUp(int fd, ino_t inode) {
 }  // namespace
 
 void Callers::StartAccepting(Fd listener, grpc::Server& server) {
-  std::thread([this, listener = std::move(listener), &server] {
-    while (true) {
-      pollfd waiting{.fd = listener.get(), .events = POLLIN};
-      poll(&waiting, 1, -1);
-      Fd socket = AcceptCaller(listener.get());
-      if (!socket) continue;
-      const Result<Caller> caller = CallerOf(socket.get());
-      if (!caller.ok()) continue;
-      RegisterSocket(socket.get(), *caller);
-      grpc::AddInsecureChannelFromFd(&server, socket.Release());
-    }
-  }).detach();
+  AcceptOnNewThread(listener.Release(), "a local caller", [this, &server](Fd socket) {
+    const Result<Caller> caller = CallerOf(socket.get());
+    if (!caller.ok()) return;
+    RegisterSocket(socket.get(), *caller);
+    grpc::AddInsecureChannelFromFd(&server, socket.Release());
+  });
 }
 
 void Callers::RegisterSocket(int fd, const Caller& caller) {

@@ -33,14 +33,22 @@ void SendFile(int socket, int error, int file) {
 }  // namespace
 
 Handover::Handover(Loop& loop, Node& node, Fd listener, std::function<int(DomainId)> file_of)
-    : loop_(loop),
-      node_(node),
-      listener_(std::move(listener)),
-      listening_(loop, listener_.get(), [this] { AcceptRequester(); }),
-      file_of_(std::move(file_of)) {}
+    : loop_(loop), node_(node), listener_(std::move(listener)), file_of_(std::move(file_of)) {
+  WatchListener();
+}
+
+void Handover::WatchListener() {
+  listening_.emplace(loop_, listener_.get(), [this] { AcceptRequester(); });
+}
 
 void Handover::AcceptRequester() {
-  Fd socket = AcceptCaller(listener_.get());
+  Result<Fd> accepted = AcceptConnection(listener_.get(), "a request for a domain's file");
+  if (!accepted.ok()) {
+    listening_.reset();
+    loop_.RunAfter(kPauseAfterFailedAccept, [this] { WatchListener(); });
+    return;
+  }
+  Fd socket = *std::move(accepted);
   if (!socket) return;
   const int fd = socket.get();
   const Result<Caller> caller = CallerOf(fd);

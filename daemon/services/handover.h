@@ -24,13 +24,14 @@ class Handover {
     std::optional<Loop::Watch> watch;
   };
 
+  void WatchListener();
   void AcceptRequester();
   void AnswerRequest(int socket);
 
   Loop& loop_;
   Node& node_;
   Fd listener_;
-  Loop::Watch listening_;
+  std::optional<Loop::Watch> listening_;
   std::function<int(DomainId)> file_of_;
   std::map<int, Requester> requesters_;
   std::map<uint32_t, size_t> requesters_by_user_;

@@ -69,4 +69,9 @@ v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesRep
   return reply;
 }
 
+v1::CheckNodeReply WithListenerCheck(v1::CheckNodeReply reply, const Result<std::string>& trial) {
+  AddCheck(reply, "listener", trial.ok(), trial.ok() ? *trial : trial.error().message);
+  return reply;
+}
+
 }  // namespace xrcm::daemon

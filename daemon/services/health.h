@@ -14,6 +14,8 @@ namespace xrcm::daemon {
 v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesReply& devices,
                                const std::optional<Certificate>& certificate);
 
+v1::CheckNodeReply WithListenerCheck(v1::CheckNodeReply reply, const Result<std::string>& trial);
+
 }  // namespace xrcm::daemon
 
 #endif  // DAEMON_SERVICES_HEALTH_H_

@@ -314,8 +314,8 @@ class ClientService final : public v1::Client::CallbackService {
 
 class AdminService final : public v1::Admin::CallbackService {
  public:
-  AdminService(Dispatcher& calls, const std::optional<Certificate>& certificate)
-      : calls_(calls), certificate_(certificate) {}
+  AdminService(Dispatcher& calls, const std::optional<Certificate>& certificate, PeerStreams& peers)
+      : calls_(calls), certificate_(certificate), peers_(peers) {}
 
   grpc::ServerUnaryReactor* CheckNode(grpc::CallbackServerContext* context,
                                       const v1::CheckNodeRequest* request,
@@ -343,18 +343,21 @@ class AdminService final : public v1::Admin::CallbackService {
 
  private:
   void CheckHealthOf(Node& node, const Call& call) {
-    node.commands().CheckNode(call, [this, &node](const RailStatus::Devices& devices) {
+    node.commands().CheckNode(call, [this, &node](const RailStatus::Devices& devices, auto answer) {
       // Verifying the certificate takes milliseconds, so the callers who share an inspection of the
       // rails share the whole result.
       if (std::exchange(checked_, devices) != devices) {
         health_ = CheckHealth(node.settings().node, *devices, certificate_);
       }
-      return health_;
+      peers_.TryListener([health = health_, answer](const Result<std::string>& trial) {
+        answer(WithListenerCheck(health, trial));
+      });
     });
   }
 
   Dispatcher& calls_;
   const std::optional<Certificate>& certificate_;
+  PeerStreams& peers_;
   RailStatus::Devices checked_;
   v1::CheckNodeReply health_;
 };
@@ -364,8 +367,11 @@ class AdminService final : public v1::Admin::CallbackService {
 class GrpcLocalServer final : public LocalServer {
  public:
   GrpcLocalServer(Loop& loop, Node& node, Metrics& metrics,
-                  const std::optional<Certificate>& certificate, Fd listener)
-      : node_(node), calls_(loop, node, metrics), client_(calls_), admin_(calls_, certificate) {
+                  const std::optional<Certificate>& certificate, PeerStreams& peers, Fd listener)
+      : node_(node),
+        calls_(loop, node, metrics),
+        client_(calls_),
+        admin_(calls_, certificate, peers) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.RegisterService(&client_).RegisterService(&admin_);
@@ -411,8 +417,9 @@ class GrpcLocalServer final : public LocalServer {
 
 std::unique_ptr<LocalServer> LocalServer::Start(Loop& loop, Node& node, Metrics& metrics,
                                                 const std::optional<Certificate>& certificate,
-                                                Fd listener) {
-  return std::make_unique<GrpcLocalServer>(loop, node, metrics, certificate, std::move(listener));
+                                                PeerStreams& peers, Fd listener) {
+  return std::make_unique<GrpcLocalServer>(loop, node, metrics, certificate, peers,
+                                           std::move(listener));
 }
 
 }  // namespace xrcm::daemon

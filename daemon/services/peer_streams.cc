@@ -9,7 +9,9 @@
 
 #include "absl/strings/str_split.h"
 #include "base/escape.h"
+#include "base/try.h"
 #include "daemon/core/describe.h"
+#include "daemon/services/peer_listener.h"
 #include "daemon/services/peer_stream.h"
 #include "daemon/services/peer_tls.h"
 #include "daemon/services/servers.h"
@@ -173,6 +175,11 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
     return {};
   }
 
+  void TryListener(PeerListener::TrialCallback done) override {
+    if (!listener_) return done(std::string("none is needed: there are no peers"));
+    listener_->TryConnecting(std::move(done));
+  }
+
   // Each attempt gets a new channel. So the core decides when to retry, not gRPC, and the peer's
   // address is resolved afresh.
   void Apply(effect::Dial dial) override {
@@ -227,10 +234,13 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
   }
 
   Status Listen(const Address& address, const std::optional<Certificate>& certificate) {
+    XRCM_ASSIGN_OR_RETURN(std::unique_ptr<PeerListener> listener,
+                          PeerListener::Open(board_.loop, address, kKeepaliveTimeoutMs));
     credentials_ = certificate ? std::make_shared<ReloadableCredentials>(*certificate) : nullptr;
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(address.ToString(),
-                             credentials_ ? credentials_ : grpc::InsecureServerCredentials());
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        credentials_ ? credentials_ : grpc::InsecureServerCredentials());
     builder.RegisterService(this);
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -246,14 +256,19 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
     // Reflection takes a thread for each of its streams.
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(16));
     server_ = builder.BuildAndStart();
-    if (server_ && !certificate) {
+    if (!server_) return Error{EIO, "cannot start the gRPC server for peers"};
+    listener_ = std::move(listener);
+    listener_->StartAccepting([this](int listening_socket, Fd socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
+          .listener_fd = listening_socket, .fd = socket.Release()};
+      acceptor_->HandleNewConnection(&connection);
+    });
+    if (!certificate) {
       Log(Severity::kWarning, nullptr,
           StrCat("peers.plaintext is set: whoever can reach ", address.ToString(),
                  " can act as any node and any user"));
     }
-    if (server_) return {};
-    return Error{EADDRNOTAVAIL, StrCat("cannot listen for peers on ", address.ToString(),
-                                       "; check peers.listen, and that the port is free")};
+    return {};
   }
 
   PeerSwitchboard board_;
@@ -261,6 +276,8 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
   std::shared_ptr<ReloadableCredentials> credentials_;  // Null for plain TCP.
   std::shared_ptr<grpc::ChannelCredentials> dial_with_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  std::unique_ptr<PeerListener> listener_;
   std::atomic<uint64_t> last_accepted_ = 0;
   std::set<StreamId> unflushed_;
 };

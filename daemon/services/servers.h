@@ -4,8 +4,10 @@
 #ifndef DAEMON_SERVICES_SERVERS_H_
 #define DAEMON_SERVICES_SERVERS_H_
 
+#include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "base/fd.h"
 #include "daemon/config/config.h"
@@ -19,12 +21,14 @@ namespace xrcm::daemon {
 // Call it before there is a second thread.
 void SetUpGrpc();
 
+class PeerStreams;
+
 // The Client and Admin services, on the Unix socket.
 class LocalServer {
  public:
   static std::unique_ptr<LocalServer> Start(Loop& loop, Node& node, Metrics& metrics,
                                             const std::optional<Certificate>& certificate,
-                                            Fd listener);
+                                            PeerStreams& peers, Fd listener);
   virtual ~LocalServer() = default;
 
   virtual void Apply(effect::Reply reply) = 0;
@@ -46,6 +50,8 @@ class PeerStreams {
   // and certificate. Without a certificate they are plain TCP. A failure changes nothing.
   virtual Status Configure(const PeersConfig& peers,
                            const std::optional<Certificate>& certificate) = 0;
+  // Connects to this node's own peer port. `done` gets a sentence on success, or the failure.
+  virtual void TryListener(std::function<void(const Result<std::string>&)> done) = 0;
 
   virtual void Apply(effect::Dial dial) = 0;
   virtual void Apply(effect::SendRequest send) = 0;

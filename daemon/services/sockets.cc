@@ -1,6 +1,7 @@
 #include "daemon/services/sockets.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -33,13 +34,28 @@ Result<Fd> ListenLocally(Inherited& inherited, const std::string& name, const st
   return listener;
 }
 
-Fd AcceptCaller(int listener) {
+Result<Fd> AcceptConnection(int listener, const char* whom) {
   Fd socket(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-  if (const int code = errno; !socket && code != EAGAIN && code != ECONNABORTED && code != EINTR) {
-    Log(Severity::kError, "socket", SystemError(code, "accept a local caller").message);
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return socket;
+  const int code = errno;
+  if (socket || code == EAGAIN || code == ECONNABORTED || code == EINTR) return socket;
+  Error error = SystemError(code, std::string("accept ") + whom);
+  Log(Severity::kError, whom, error.message);
+  return error;
+}
+
+void AcceptOnNewThread(int listener, const char* whom, std::function<void(Fd)> take) {
+  std::thread([listener, whom, take = std::move(take)] {
+    while (true) {
+      pollfd waiting{.fd = listener, .events = POLLIN};
+      poll(&waiting, 1, -1);
+      Result<Fd> socket = AcceptConnection(listener, whom);
+      if (!socket.ok()) {
+        std::this_thread::sleep_for(kPauseAfterFailedAccept);
+      } else if (socket->valid()) {
+        take(*std::move(socket));
+      }
+    }
+  }).detach();
 }
 
 }  // namespace xrcm::daemon

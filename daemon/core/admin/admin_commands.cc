@@ -42,8 +42,10 @@ void AdminCommands::GetStatus(const Call& call, const v1::GetStatusRequest&) {
 
 void AdminCommands::CheckNode(const Call& call, HealthCheck check) {
   if (!env_.StartWaitOrFail(call)) return;
-  rails_.Refresh(
-      [this, id = call.id, check = std::move(check)] { env_.Reply(id, check(rails_.devices())); });
+  rails_.Refresh([this, id = call.id, check = std::move(check)] {
+    check(rails_.devices(),
+          [this, id](v1::CheckNodeReply reply) { env_.Reply(id, std::move(reply)); });
+  });
 }
 
 bool AdminCommands::RequirePrivilegeOrFail(const Call& call, const char* action) {

@@ -12,7 +12,8 @@ namespace xrcm::daemon {
 
 class AdminCommands {
  public:
-  using HealthCheck = std::function<v1::CheckNodeReply(const RailStatus::Devices&)>;
+  using HealthAnswer = std::function<void(v1::CheckNodeReply)>;
+  using HealthCheck = std::function<void(const RailStatus::Devices&, HealthAnswer)>;
 
   AdminCommands(Environment& env, NodeRecord& record, DomainTable& domains, const PeerLinks& links,
                 RailStatus& rails, Acceptor& acceptor, Connector& connector, Teardown& teardown)
@@ -29,8 +30,8 @@ class AdminCommands {
   // The counts cover the domains that the caller may see.
   v1::NodeStatus StatusFor(const Caller& caller) const;
   void GetStatus(const Call& call, const v1::GetStatusRequest& request);
-  // Inspects the rails, and answers with what `check` makes of them. The check itself reads files
-  // and the clock, so it is not part of the core.
+  // Inspects the rails, and answers with what `check` makes of them. The check itself uses files,
+  // sockets and the clock, so it is not part of the core.
   void CheckNode(const Call& call, HealthCheck check);
 
   void DestroyDomain(const Call& call, const v1::DestroyDomainRequest& request);
