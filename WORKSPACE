@@ -19,6 +19,7 @@ load("//tools/bazel:pkg_config.bzl", "pkg_config")
     "sqlite": ["sqlite3"],
     "systemd": ["libsystemd"],
     "toml": ["tomlplusplus"],
+    "zlib": ["zlib"],
 }.items()]
 
 # Bazel's built-in rules load these, and would otherwise download them.

@@ -160,7 +160,12 @@ class Daemon final : private Executor::Listener {
     if (rows.empty()) return;
     PassCommitFaultPoints(rows, ".before");
     // No effect of this batch has been carried out, so exiting here is as safe as being killed.
-    if (Status committed = state_.database.Commit(rows); !committed.ok()) Fatal(committed.error());
+    if (Status committed = state_.database.Commit(rows); !committed.ok()) {
+      // Otherwise damage that the checks at start-up miss would end every later daemon too.
+      if (committed.code() == EBADMSG)
+        (void)SetDatabaseAside(state_.database.path(), committed.error());
+      Fatal(committed.error());
+    }
     PassCommitFaultPoints(rows, ".after");
   }
 

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/escape.h"
 #include "base/try.h"
 #include "daemon/system/log.h"
 #include "daemon/system/process.h"
@@ -64,6 +65,13 @@ Result<std::optional<Certificate>> CertificateFor(const Config& config) {
   return std::optional(std::move(certificate));
 }
 
+Status SetDatabaseAside(const std::string& path, const Error& damage) {
+  Log(Severity::kError, nullptr,
+      "the database is damaged (" + Printable(damage.message) +
+          "), so every domain on this node is lost. It is kept as " + path + ".damaged");
+  return Database::SetAside(path);
+}
+
 Result<StoredState> OpenState(const Config& config) {
   const std::string directory = config.node.runtime_dir + "/state";
   XRCM_RETURN_IF_ERROR(MakeDirectory(config.node.runtime_dir, 0755));
@@ -72,10 +80,7 @@ Result<StoredState> OpenState(const Config& config) {
   const std::string path = directory + "/xrcmd.db";
   Result<StoredState> state = ReadState(config, path);
   if (state.code() == EBADMSG) {
-    Log(Severity::kError, nullptr,
-        "the database is damaged (" + state.error().message +
-            "), so every domain on this node is lost. It is kept as " + path + ".damaged");
-    XRCM_RETURN_IF_ERROR(Database::SetAside(path));
+    XRCM_RETURN_IF_ERROR(SetDatabaseAside(path, state.error()));
     state = ReadState(config, path);
   }
   if (state.ok()) state->lock = std::move(lock);

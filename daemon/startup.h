@@ -27,6 +27,9 @@ struct StoredState {
 // A damaged database is set aside, and the node starts empty.
 Result<StoredState> OpenState(const Config& config);
 
+// Logs the damage, and moves the file to PATH.damaged.
+Status SetDatabaseAside(const std::string& path, const Error& damage);
+
 }  // namespace xrcm::daemon
 
 #endif  // DAEMON_STARTUP_H_

@@ -2,12 +2,17 @@ package(default_visibility = ["//daemon:__subpackages__"])
 
 cc_library(
     name = "store",
-    srcs = ["database.cc"],
+    srcs = [
+        "checksum.cc",
+        "checksum.h",
+        "database.cc",
+    ],
     hdrs = ["database.h"],
     deps = [
         "//daemon/core:types",
         "//verbs_core:types",
         "@sqlite",
+        "@zlib",
     ],
 )
 

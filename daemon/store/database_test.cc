@@ -5,7 +5,10 @@
 
 #include <filesystem>
 #include <fstream>
+#include <random>
+#include <sstream>
 
+#include "base/try.h"
 #include "daemon/core/node.h"
 
 namespace xrcm::daemon {
@@ -108,6 +111,93 @@ TEST_F(DatabaseTest, RowsThatContradictEachOtherAreDamage) {
   WriteSchema1();
   Execute("DELETE FROM records WHERE kind = 2");
   EXPECT_EQ(node_.recovery().LoadRows(Reopened()).code(), EBADMSG);
+}
+
+class DamageTest : public DatabaseTest {
+ protected:
+  // The file gets interior, leaf, overflow and pointer-map pages, and free space within pages.
+  void SetUp() override {
+    std::vector<RowChange> changes;
+    for (uint64_t id = 0; id < 150; ++id) {
+      changes.push_back({Key(id), std::string(id == 70 ? 6000 : 20 + id % 40, 'a' + id % 26)});
+    }
+    for (uint64_t id = 0; id < 150; id += 9) changes.push_back({Key(id), std::nullopt});
+    ASSERT_TRUE(Database::Open(path_)->Commit(changes).ok());
+    rows_ = Reopened();
+    image_ = FileContents();
+  }
+
+  static RowKey Key(uint64_t id) { return {DomainId{77}, RowKind::kQp, id}; }
+
+  std::string FileContents() const {
+    return (std::ostringstream() << std::ifstream(path_).rdbuf()).str();
+  }
+
+  // Does what a daemon would: reads every row, then adds some, and in the end deletes them all.
+  Status UseDatabase() {
+    XRCM_ASSIGN_OR_RETURN(Database database, Database::Open(path_));
+    XRCM_ASSIGN_OR_RETURN(const std::vector<Row> rows, database.ReadAll());
+    EXPECT_TRUE(std::ranges::equal(rows, rows_, [](const Row& left, const Row& right) {
+      return left.key == right.key && left.body == right.body;
+    })) << "damaged rows were read as good";
+    std::vector<RowChange> changes;
+    for (uint64_t id = 0; id < 300; id += 3) changes.push_back({Key(id), std::string(90, 'z')});
+    XRCM_RETURN_IF_ERROR(database.Commit(changes));
+    return database.Commit({{{DomainId{77}, RowKind::kDomain}, std::nullopt}});
+  }
+
+  // Returns whether it was reported. If not, it must have been harmless, as in unused space.
+  bool FlipAndUse(size_t offset, int mask) {
+    SCOPED_TRACE("byte " + std::to_string(offset) + " ^ " + std::to_string(mask));
+    std::string damaged = image_;
+    damaged[offset] = static_cast<char>(damaged[offset] ^ mask);
+    std::filesystem::remove(path_);
+    std::filesystem::remove(path_ + "-wal");
+    std::ofstream(path_) << damaged;
+    const Status used = UseDatabase();
+    EXPECT_TRUE(used.ok() || used.code() == EBADMSG) << used.error().message;
+    return !used.ok();
+  }
+
+  static constexpr int kMasks[] = {1, 2, 4, 8, 16, 32, 64, 128, 255};
+  std::vector<Row> rows_;
+  std::string image_;
+};
+
+TEST_F(DamageTest, EveryFlipInTheHeaderIsReportedOrHarmless) {
+  for (size_t offset = 0; offset < 110; ++offset) {
+    for (const int mask : kMasks) FlipAndUse(offset, mask);
+  }
+}
+
+TEST_F(DamageTest, AFlipInTheSchemaIsReported) {
+  const size_t start = image_.find("CREATE TABLE");
+  for (size_t offset = start; offset < image_.find("ROWID") + 5; ++offset) {
+    EXPECT_TRUE(FlipAndUse(offset, kMasks[offset % std::size(kMasks)])) << offset;
+  }
+}
+
+// --gtest_shuffle varies the seed, and --gtest_repeat then makes a longer sweep.
+TEST_F(DamageTest, SeededFlipsInPagesAndRecordsAreReportedOrHarmless) {
+  std::mt19937 random(GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed()
+                                              : 1);
+  int reported = 0;
+  for (int round = 0; round < 600; ++round) {
+    size_t offset = random() % image_.size();
+    if (round % 3 == 0) offset = offset / 4096 * 4096 + offset % 16;  // A page's own header.
+    reported += FlipAndUse(offset, kMasks[random() % std::size(kMasks)]);
+  }
+  EXPECT_GT(reported, 200);
+}
+
+TEST_F(DamageTest, ALaterSchemaIsRefusedAndLeftAlone) {
+  for (const char* change : {"PRAGMA user_version = 2", "PRAGMA user_version = 4",
+                             "ALTER TABLE records ADD more; PRAGMA user_version = 3"}) {
+    Execute(change);
+    const std::string before = FileContents();
+    EXPECT_EQ(Database::Open(path_).code(), ENOTSUP) << change;
+    EXPECT_EQ(FileContents(), before);
+  }
 }
 
 }  // namespace
