@@ -114,7 +114,7 @@ class Node final : private PeerLinks::Listener {
   QpEvents qp_events_{env_, domains_, acceptor_};
   QueuePublisher publisher_{domains_, links_};
   QueueSubscriber subscriber_{links_};
-  QueueCalls queue_calls_{env_, publisher_, acceptor_};
+  QueueCalls queue_calls_{env_, domains_, publisher_, acceptor_};
   Resolver resolver_{env_, domains_, links_, subscriber_};
   Connector connector_{env_, domains_, links_, subscriber_};
   Teardown teardown_{env_,        domains_,     qp_lifecycle_, acceptor_, publisher_,

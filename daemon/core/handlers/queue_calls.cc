@@ -9,31 +9,80 @@
 #include "verbs_core/numbers.h"
 
 namespace xrcm::daemon {
+namespace {
+
+// A full quarantine is rare, and clears in a few round trips. So a waiting call just looks again.
+constexpr Time kQuarantineRecheck = std::chrono::milliseconds(20);
+
+// Only while the quarantine is not empty.
+const ReceiveQp& OldestQp(const Domain& domain) { return domain.qps.all().begin()->second; }
+
+}  // namespace
 
 void QueueCalls::Handle(const ClientCall& call, const v1::ReserveQueueRequest& request) {
+  if (request.srqn() > verbs::kMaxNumber) {
+    return env_.Fail(call.id,
+                     {EINVAL, StrCat("an SRQ number has 24 bits, unlike ", request.srqn())});
+  }
+  ReplaceOldConnections(call.domain);
+  if (TryToReserve(call, request) || !env_.StartWaitOrFail(call)) return;
+  WaitForQuarantine(call, request,
+                    std::min<Time>(call.deadline, env_.now() + env_.settings().timers.max_wait));
+}
+
+bool QueueCalls::TryToReserve(const ClientCall& call, const v1::ReserveQueueRequest& request) {
   Domain& domain = call.domain;
   v1::ReserveQueueReply reply;
   if (auto incarnation = domain.clients.FindAnswer(call.client, request.request_id())) {
     reply.set_incarnation(*incarnation);
-    return env_.Reply(call.id, std::move(reply));
+    env_.Reply(call.id, std::move(reply));
+    return true;
+  }
+  const Limits& limits = env_.limits();
+  if (domain.queues.size() >= limits.queues_per_domain) {
+    env_.Fail(call.id, OverLimit(Describe(domain.key()), "queues", "queues_per_domain",
+                                 limits.queues_per_domain, env_.node_name()));
+    return true;
+  }
+  if (domain.quarantine.size() >= limits.quarantine_per_domain) {
+    // The daemon can end a sender's QP, but not one that a local client holds.
+    if (OldestQp(domain).clients.empty()) return false;
+    env_.Fail(call.id, QuarantineIsFull(domain));
+    return true;
   }
   const uint32_t srqn = request.srqn();
-  if (srqn > verbs::kMaxNumber) {
-    return env_.Fail(call.id, {EINVAL, StrCat("an SRQ number has 24 bits, unlike ", srqn)});
-  }
-  ReplaceOldConnections(domain);
-  if (Status room = CheckRoomForQueue(domain); !room.ok()) return env_.Fail(call.id, room.error());
   // The number may be in quarantine, or still belong to a queue whose process has died without the
   // daemon noticing yet. In both cases the reply has no incarnation, which tells the client to try
   // again with another SRQ.
   if (domain.queues.by_srqn().contains(srqn) || domain.quarantine.Contains(srqn)) {
     for (const auto& [withdrawal, number] : domain.quarantine.all()) reply.add_quarantined(number);
-    return env_.Reply(call.id, std::move(reply));
+    env_.Reply(call.id, std::move(reply));
+    return true;
   }
   const QueueId id = domain.queues.Reserve(call.client, srqn);
   domain.clients.RememberAnswer(call.client, request.request_id(), Raw(id));
   reply.set_incarnation(Raw(id));
   env_.Reply(call.id, std::move(reply));
+  return true;
+}
+
+void QueueCalls::WaitForQuarantine(const ClientCall& call, const v1::ReserveQueueRequest& request,
+                                   Time give_up) {
+  if (env_.now() >= give_up) {
+    return env_.Fail(call.id, {ETIMEDOUT, QuarantineIsFull(call.domain).message});
+  }
+  // It may have been created, or have outlived more queues, since the last look.
+  const ReceiveQp& oldest = OldestQp(call.domain);
+  if (oldest.live() && oldest.sender && oldest.sender->lost_because == 0)
+    ReplaceOldConnections(call.domain);
+  env_.RunAt(
+      std::min(give_up, env_.now() + kQuarantineRecheck),
+      [this, waiting = static_cast<const Call&>(call), client = call.client, request, give_up] {
+        Domain* domain = domains_.FindByClient(client);
+        if (!domain) return env_.Fail(waiting.id, ClientEnded());
+        const ClientCall again{waiting, *domain, client};
+        if (!TryToReserve(again, request)) WaitForQuarantine(again, request, give_up);
+      });
 }
 
 // The quarantine shrinks only when old receive QPs end. So their senders are asked to reconnect,
@@ -56,20 +105,15 @@ void QueueCalls::ReplaceOldConnections(Domain& domain) {
   }
 }
 
-Status QueueCalls::CheckRoomForQueue(const Domain& domain) const {
-  const Limits& limits = env_.limits();
-  if (domain.queues.size() >= limits.queues_per_domain) {
-    return OverLimit(Describe(domain.key()), "queues", "queues_per_domain",
-                     limits.queues_per_domain, env_.node_name());
-  }
-  if (domain.quarantine.size() < limits.quarantine_per_domain) return {};
-  Error error = OverLimit(Describe(domain.key()), "SRQ numbers in quarantine",
-                          "quarantine_per_domain", limits.quarantine_per_domain, env_.node_name());
-  const ReceiveQp& oldest = domain.qps.all().begin()->second;
+Error QueueCalls::QuarantineIsFull(const Domain& domain) const {
+  Error error =
+      OverLimit(Describe(domain.key()), "SRQ numbers in quarantine", "quarantine_per_domain",
+                env_.limits().quarantine_per_domain, env_.node_name());
+  const ReceiveQp& oldest = OldestQp(domain);
   absl::StrAppend(&error.message, "; they wait for the end of receive QP ", oldest.qpn,
-                  oldest.sender ? StrCat(", which serves ", oldest.sender->node)
-                  : oldest.phase == ReceiveQp::kReleased ? ", which the device has yet to stop"
-                                                         : ", which a local client holds");
+                  !oldest.clients.empty() ? ", which a local client holds"
+                  : oldest.sender         ? StrCat(", which serves ", oldest.sender->node)
+                                          : ", which the device has yet to stop");
   return error;
 }
 

@@ -10,8 +10,8 @@ namespace xrcm::daemon {
 
 class QueueCalls {
  public:
-  QueueCalls(Environment& env, QueuePublisher& publisher, Acceptor& acceptor)
-      : env_(env), publisher_(publisher), acceptor_(acceptor) {}
+  QueueCalls(Environment& env, DomainTable& domains, QueuePublisher& publisher, Acceptor& acceptor)
+      : env_(env), domains_(domains), publisher_(publisher), acceptor_(acceptor) {}
 
   void Handle(const ClientCall& call, const v1::ReserveQueueRequest& request);
   void Handle(const ClientCall& call, const v1::PublishQueueRequest& request);
@@ -19,12 +19,17 @@ class QueueCalls {
   void WithdrawQueuesOf(Domain& domain, ClientId client);
 
  private:
+  // Returns false, and leaves the call unanswered, while the quarantine is full but can clear.
+  bool TryToReserve(const ClientCall& call, const v1::ReserveQueueRequest& request);
+  void WaitForQuarantine(const ClientCall& call, const v1::ReserveQueueRequest& request,
+                         Time give_up);
   void ReplaceOldConnections(Domain& domain);
-  Status CheckRoomForQueue(const Domain& domain) const;
+  Error QuarantineIsFull(const Domain& domain) const;
   Result<QueueKey> PublishQueue(const ClientCall& call, const v1::PublishQueueRequest& request);
   void WithdrawQueue(Domain& domain, QueueId id);
 
   Environment& env_;
+  DomainTable& domains_;
   QueuePublisher& publisher_;
   Acceptor& acceptor_;
 };
