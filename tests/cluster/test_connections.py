@@ -2,11 +2,12 @@
 
 import errno
 import os
+import random
 import time
 
 import by_hand as v
 import pytest
-from harness import Rank, stopped, wait_until
+from harness import Rank, Refused, stopped, wait_until
 from harness.rank import CONNECT, LAZY, MUST_EXIST, NOWAIT
 from scenario import verdicts
 
@@ -202,14 +203,23 @@ def test_a_saturated_qp_gives_eagain_and_starves_none_of_128_destinations(cluste
     destinations = sender.resolve(addresses=[["n1", 1, index] for index in range(128)])
     assert sender.describe(destination=destinations[-1])["qpn"] == qpn
 
-    for destination in destinations[:16]:
-        sender.post(destination=destination, requests=[{}], wait_ms=0)
-    assert sender.refusal("post", requests=[{}], wait_ms=0).errno == errno.EAGAIN
-    for destination in destinations:
-        sender.post(destination=destination, requests=[{"flags": 0}, {"flags": 0}, {}])
-    assert verdicts(sender.poll(count=16 + 128)) == ["delivered"] * (16 + 128)
-    arrived = [message["queue"] for message in target.receive()]
-    assert [arrived.count(queue) for queue in range(128)] == [4] * 16 + [3] * 112
+    def offer(destination):
+        try:
+            sender.post(destination=destination, requests=[{}], wait_ms=0)
+        except Refused as refused:
+            assert refused.errno == errno.EAGAIN
+            return False
+        return True
+
+    # The library queues nothing, so the room in the QP must go to whoever asks first, however often
+    # the others were served or refused. In each round all 128 ask, and then the first one again.
+    line = random.Random(0).sample(range(128), 128)
+    for _ in range(2 * 128 // 16):
+        served = [index for index in [*line, line[0]] if offer(destinations[index])]
+        assert served == line[:16]
+        assert verdicts(sender.poll(count=16)) == ["delivered"] * 16
+        assert [message["queue"] for message in target.receive(count=16)] == served
+        line = line[16:] + served
     assert sender.events() == [] and cluster.totals()["recv_qps"] == 1
 
 

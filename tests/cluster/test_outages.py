@@ -82,30 +82,50 @@ def test_a_rebooted_senders_connections_are_released(cluster):
 @pytest.mark.asan
 def test_a_rank_then_a_daemon_then_a_node_restarts(cluster):
     sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
-    Rank(cluster, "n1")  # Keeps the domain there.
-    destination, first_srqn = sender.reach(target), target.srqn
+    neighbour = Rank(cluster, "n1", 2)
+    destination, to_neighbour = sender.reach(target), sender.reach(neighbour)
+    first_srqn = target.srqn
 
-    def succeed():
-        successor = Rank(cluster, "n1", 1)
-        assert sender.event("destination gone")["destination"] == destination
+    def meet(successor):
+        """A destination is one queue, so a successor, and nothing else, needs a new resolve."""
         assert sender.refusal("post", destination=destination, requests=[{}]).errno == errno.EPIPE
         fresh = sender.reach(successor)
         sender.send(fresh, "welcome")
         assert successor.texts() == ["welcome"]
-        return successor, fresh
+        return fresh
 
     target.kill()
-    target, destination = succeed()
+    assert sender.event("destination gone")["destination"] == destination
+    sender.send(to_neighbour, "undisturbed")
+    target = Rank(cluster, "n1", 1)
+    destination = meet(target)
 
+    # The restarted daemons repair the connection, and the destinations that were resolved before
+    # stay good.
     cluster.fault("restart-daemon", "n0")
     cluster.fault("kill-daemon", "n1")
+    cluster.fault("lose-ack", "n1")
+    assert sender.request(destination, text="unacknowledged")["verdict"] == "unknown"
+    sender.event("connection repaired", polling=True)
     sender.send(destination, "as before")
-    assert target.texts() == ["as before"]
+    sender.send(to_neighbour, "likewise")
+    assert target.texts() == ["unacknowledged", "as before"]
+    assert neighbour.texts() == ["undisturbed", "likewise"]
 
+    # The sender misses the reboot, after which its QP and SRQ numbers belong to others.
+    old_qpn = sender.query_qp(destination=destination)["dest_qp_num"]
+    cluster.fault("partition", "n0")
     cluster.fault("reboot", "n1")
-    target, destination = succeed()
-    assert target.srqn == first_srqn
-    cluster.wait_for_objects(send_qps=1, recv_qps=1)
+    successors = [Rank(cluster, "n1", rank) for rank in (1, 2, 3)]
+    assert first_srqn == successors[0].srqn and target.srqn in [each.srqn for each in successors]
+    new_qpns = [each.query_qp(destination=each.reach(each))["dest_qp_num"] for each in successors]
+    assert old_qpn in new_qpns
+    assert sender.request(destination, text="stale")["verdict"] == "unknown"
+    assert [each.texts() for each in successors] == [[]] * 3
+    cluster.fault("heal", "n0")
+    assert sender.describe(destination=destination, until="failed")["error"] == errno.EPIPE
+    meet(successors[0])
+    cluster.wait_for_objects(send_qps=4, recv_qps=4)
 
 
 def test_a_sender_that_missed_a_reboot_reaches_nobody(cluster):

@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from harness import Rank, stopped
+from harness import Rank, Refused, stopped
 from harness.caller import Caller, connection
 from harness.rank import CONNECT
 from scenario import finish_traffic, start_traffic
@@ -125,24 +125,30 @@ def test_attempts_that_were_given_up_do_not_keep_a_slow_adapter_busy(start_clust
 
 
 def connections(cluster, node):
-    return json.loads(cluster.run(node, "xrcctl", "connection", "show", "--json").stdout)
+    shown = cluster.run(node, "xrcctl", "connection", "show", "--json").stdout
+    return json.loads(shown)["connections"]
 
 
 def test_a_late_reply_is_dropped_while_both_sides_connect(cluster):
     left, right = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
     to_right, to_left = left.reach(right, flags=0), right.reach(left, flags=0)
-    near, far = cluster.daemon_pid("n0"), cluster.daemon_pid("n1")
-    with stopped(far):
+
+    def generations():
+        return [int(each["generation"]) for each in connections(cluster, "n0")]
+
+    with stopped(cluster.daemon_pid("n1")):
         left.begin("connect", destination=to_right, timeout_ms=3000)
-        cluster.wait_until(lambda: "n1" in str(connections(cluster, "n0")), "the request to leave")
-        with stopped(near):
-            os.kill(far, signal.SIGCONT)
-            cluster.wait_for_objects("n1", recv_qps=1)
-            with pytest.raises(Exception, match="timed out"):
-                left.finish()
-            left.begin("resolve", addresses=[right.address], flags=CONNECT)
-            right.begin("connect", destination=to_left)
-            cluster.wait_for_objects("n1", send_qps=1)
+        [first] = cluster.wait_until(generations, "the request to leave")
+        cluster.fault("partition", "n0")
+    # The partition holds n1's reply back until n0 has given up and has begun its next attempt.
+    cluster.wait_until(lambda: "RTR" in cluster.run("n1", "xrcctl", "qp", "show").stdout, "a reply")
+    with pytest.raises(Refused, match="timed out"):
+        left.finish()
+    left.begin("resolve", addresses=[right.address], flags=CONNECT)
+    cluster.wait_until(lambda: max(generations(), default=0) > first, "the retry")
+    right.begin("connect", destination=to_left)
+    cluster.wait_until(lambda: connections(cluster, "n1"), "the other side's request")
+    cluster.fault("heal", "n0")
     left.finish()
     right.finish()
 
