@@ -179,6 +179,15 @@ int xrcm_destroy_queue(xrcm_queue* queue) {
   return Enter(__func__, body, queue);
 }
 
+int xrcm_abandon_queue(xrcm_queue* queue) {
+  const auto body = [&]() -> Status {
+    XRCM_RETURN_IF_ERROR(Of(queue).Abandon());
+    delete &Of(queue);
+    return {};
+  };
+  return Enter(__func__, body, queue);
+}
+
 int xrcm_publish(xrcm_queue* queue, uint32_t rank, uint32_t index, const void* data,
                  size_t length) {
   const auto* bytes = static_cast<const char*>(OrEmpty(data, length));
@@ -340,9 +349,22 @@ int xrcm_query_qp(xrcm_destination* destination, ibv_qp_attr* attr, int mask,
   return Enter(__func__, body, destination, attr, init_attr);
 }
 
+int xrcm_query_in_flight(xrcm_destination* destination, xrcm_in_flight* in_flight) {
+  const auto body = [&] { return WriteStruct(Of(destination).QueryInFlight(), in_flight); };
+  return Enter(__func__, body, destination, in_flight);
+}
+
+int xrcm_cut_connection(xrcm_destination* destination) {
+  const auto body = [&] {
+    Connection& connection = *Of(destination).connection;
+    return connection.endpoint().CutConnection(connection);
+  };
+  return Enter(__func__, body, destination);
+}
+
 const char* xrcm_verdict_str(xrcm_verdict verdict) {
-  constexpr const char* kWords[] = {"none",     "delivered",     "gone",
-                                    "rejected", "not delivered", "unknown"};
+  constexpr const char* kWords[] = {"none",          "delivered", "gone", "rejected",
+                                    "not delivered", "unknown",   "cut"};
   return static_cast<size_t>(verdict) < std::size(kWords) ? kWords[verdict] : "invalid";
 }
 

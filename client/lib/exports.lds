@@ -52,3 +52,10 @@ XRCM_0 {
   local:
     *;
 };
+
+XRCM_0.2 {
+  global:
+    xrcm_abandon_queue;
+    xrcm_cut_connection;
+    xrcm_query_in_flight;
+} XRCM_0;

@@ -89,6 +89,17 @@ Status Queue::Destroy() {
     const Status withdrawn = domain_.daemon().WithdrawQueue(incarnation_, domain_.DeadlineIn());
     if (!withdrawn && withdrawn.code() != ESTALE) return withdrawn;
   }
+  return DestroySrq();
+}
+
+// To the daemon this is like a death that it has yet to notice. It accepts the SRQ's number for no
+// other queue until it has heard, and then puts the number in quarantine.
+Status Queue::Abandon() {
+  if (domain_.Alive()) domain_.daemon().WithdrawQueueEventually(incarnation_);
+  return DestroySrq();
+}
+
+Status Queue::DestroySrq() {
   key_.reset();
   domain_.RemoveQueue(this);
   Endpoint* const sharer = domain_.EndpointOn(cq_.get());

@@ -16,6 +16,8 @@ class Queue final : public xrcm_queue {
   static Result<std::unique_ptr<Queue>> Create(Domain& domain, const xrcm_queue_options& options);
   // After a success, all that is left is to delete it.
   Status Destroy();
+  // The same, without waiting for the daemon.
+  Status Abandon();
 
   Status Publish(QueueKey key, std::string data);
   Result<xrcm_address> address();
@@ -26,6 +28,7 @@ class Queue final : public xrcm_queue {
  private:
   explicit Queue(Domain& domain) : hold_(domain, Domain::Hold::kQueue), domain_(domain) {}
   Status CreateCleanSrq(const verbs::Pd& pd, const verbs::SrqOptions& sizes);
+  Status DestroySrq();
 
   // First, so that the domain cannot be closed until the SRQ and the CQ have been destroyed.
   const Domain::Hold hold_;

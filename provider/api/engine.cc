@@ -12,7 +12,7 @@ Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
   if (Failure failure = OpenRail(rail)) return failure;
   std::unique_ptr<Engine> engine(new Engine(setup, std::move(rail)));
   ProgressThread& thread = ProgressThread::Get();
-  if (Failure failure = thread.Add(*engine, engine->rail_->event_fd())) return failure;
+  if (Failure failure = thread.Add(*engine, engine->rail_->event_fds())) return failure;
   engine->thread_ = &thread;
   out = std::move(engine);
   return {};
@@ -92,6 +92,7 @@ int Engine::Cancel(const void* context) {
 }
 
 int Engine::Progress() {
+  polled_since_step_ = true;
   return CallMessenger([&] {
     messenger_.Progress();
     return -messenger_.broken().code;
@@ -106,24 +107,42 @@ ProgressThread::NextStep Engine::Step() {
   must_wake_thread_ = false;
   planned_tick_period_ = {};
   bool busy = false;
-  ProgressThread::NextStep next_tick;
+  ProgressThread::NextStep next_timer;
   const int result = CallMessenger([&] {
     messenger_.TakeEvents();
+    next_timer = ArmWakeUpIfDue();
     busy = messenger_.Progress();
-    next_tick = TickIfDue();
+    next_timer = std::min(next_timer, TickIfDue());
     return 0;
   });
   if (result != 0) return ProgressThread::kNever;
+  if (messenger_.broken() && !closing_) thread_->IgnoreEvents(*this);
   if (busy || !messenger_.needs_progress()) poll_pause_ = ProgressThread::kSoon;
   if (busy) return ProgressThread::kAtOnce;
   if (messenger_.needs_progress()) {
     // A backlog may be stuck for minutes, so each empty poll lengthens the pause.
     const auto longer = std::min(poll_pause_ * 2, kLongestPollPause);
-    return std::min(std::exchange(poll_pause_, longer), next_tick);
+    return std::min(std::exchange(poll_pause_, longer), next_timer);
   }
   must_wake_thread_ = true;
   planned_tick_period_ = messenger_.tick_period();
-  return next_tick;
+  return next_timer;
+}
+
+// An application that polls does the work itself, so then the wake-ups are spaced out. Otherwise
+// each large message would cost an interrupt, and a fight for the domain's lock.
+ProgressThread::NextStep Engine::ArmWakeUpIfDue() {
+  constexpr std::chrono::milliseconds kPauseWhilePolled(10);
+  const bool polled = std::exchange(polled_since_step_, false);
+  if (rail_->is_wake_up_armed()) return ProgressThread::kOnEvent;
+  const TimePoint now = std::chrono::steady_clock::now();
+  if (!arm_wake_up_at_) arm_wake_up_at_ = polled ? now + kPauseWhilePolled : now;
+  if (now < *arm_wake_up_at_) {
+    return std::chrono::ceil<ProgressThread::NextStep>(*arm_wake_up_at_ - now);
+  }
+  arm_wake_up_at_.reset();
+  rail_->ArmWakeUp();
+  return ProgressThread::kOnEvent;
 }
 
 ProgressThread::NextStep Engine::TickIfDue() {

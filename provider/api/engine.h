@@ -6,6 +6,7 @@
 #define PROVIDER_API_ENGINE_H_
 
 #include <memory>
+#include <optional>
 
 #include "provider/api/domain.h"
 #include "provider/api/progress_thread.h"
@@ -39,7 +40,8 @@ class Engine final : private ProgressThread::Task {
   Engine(const Setup& setup, std::unique_ptr<Rail> rail);
 
   ProgressThread::NextStep Step() override;
-  // Gives the time until the next tick.
+  // Each gives the time until it next has something to do.
+  ProgressThread::NextStep ArmWakeUpIfDue();
   ProgressThread::NextStep TickIfDue();
   // Every call of the messenger goes through this.
   template <typename Call>
@@ -55,6 +57,8 @@ class Engine final : private ProgressThread::Task {
   // The thread must also be woken if the messenger wants its ticks more often than this.
   std::chrono::milliseconds planned_tick_period_ = kNoTicks;
   TimePoint last_tick_;
+  bool polled_since_step_ = false;  // By the application.
+  std::optional<TimePoint> arm_wake_up_at_;
   ProgressThread::NextStep poll_pause_ = ProgressThread::kSoon;
   bool closing_ = false;
   bool out_of_memory_ = false;

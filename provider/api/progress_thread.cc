@@ -21,20 +21,21 @@ bool WatchDescriptor(const Fd& epoll, int fd) {
 
 ProgressThread& ProgressThread::Get() { return InstanceForProcess<ProgressThread>(); }
 
-Failure ProgressThread::Add(Task& task, int event_fd) {
+Failure ProgressThread::Add(Task& task, std::vector<int> event_fds) {
   const std::lock_guard lifecycle(lifecycle_mutex_);
   const bool first = tasks_.empty();
   if (first) {
     if (Failure failure = Start()) return failure;
   }
   std::unique_lock lock(mutex_);
-  if (!WatchDescriptor(epoll_, event_fd)) {
+  task.event_fds_ = std::move(event_fds);
+  if (!std::ranges::all_of(task.event_fds_, [&](int fd) { return WatchDescriptor(epoll_, fd); })) {
     const int code = errno;
+    IgnoreEvents(task);
     lock.unlock();
     if (first) Stop();
     return FromErrno(code, "cannot watch an endpoint's events");
   }
-  task.event_fd_ = event_fd;
   tasks_.PushBack(&task);
   return {};
 }
@@ -45,7 +46,7 @@ void ProgressThread::Remove(Task& task) {
     std::unique_lock lock(mutex_);
     task.leaving_ = true;
     step_ended_.wait(lock, [&] { return stepping_ != &task; });
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, task.event_fd_, nullptr);
+    IgnoreEvents(task);
     tasks_.Remove(&task);
   }
   if (tasks_.empty()) Stop();
@@ -54,6 +55,10 @@ void ProgressThread::Remove(Task& task) {
 void ProgressThread::Wake(Task& task) {
   task.woken_ = true;
   eventfd_write(wake_.get(), 1);
+}
+
+void ProgressThread::IgnoreEvents(const Task& task) {
+  for (const int fd : task.event_fds_) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
 }
 
 Failure ProgressThread::Start() {
@@ -98,9 +103,12 @@ void ProgressThread::Run() {
     for (const epoll_event& event : std::span(events, std::max(count, 0))) {
       // An event names a descriptor rather than a task, which may have been removed meanwhile.
       const int fd = event.data.fd;
+      const auto owns_fd = [fd](const Task& task) {
+        return std::ranges::find(task.event_fds_, fd) != task.event_fds_.end();
+      };
       if (eventfd_t wakes = 0; fd == wake_.get()) {
         eventfd_read(fd, &wakes);
-      } else if (Task* task = tasks_.Find([=](const Task& each) { return each.event_fd_ == fd; })) {
+      } else if (Task* task = tasks_.Find(owns_fd)) {
         task->due_ = Clock::time_point::min();
       }
     }
@@ -125,9 +133,7 @@ ProgressThread::Clock::time_point ProgressThread::RunDueSteps(std::unique_lock<s
       step_ended_.notify_all();
 
       task->due_ = next == kOnEvent || next == kNever ? Clock::time_point::max() : now + next;
-      if (next == kNever) {
-        epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, task->event_fd_, nullptr);
-      }
+      if (next == kNever) IgnoreEvents(*task);
     }
     earliest = std::min(earliest, task->due_);
   }

@@ -14,6 +14,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <vector>
 
 #include "base/fd.h"
 #include "provider/common/failure.h"
@@ -43,7 +44,7 @@ class ProgressThread {
 
     std::atomic<bool> woken_ = false;
     // The rest is under the thread's mutex.
-    int event_fd_ = -1;
+    std::vector<int> event_fds_;
     bool leaving_ = false;
     std::chrono::steady_clock::time_point due_ = std::chrono::steady_clock::time_point::max();
     Link<Task> link_;
@@ -53,13 +54,15 @@ class ProgressThread {
 
   // Call these two without any lock that a step takes.
 
-  // The task gets a step whenever `event_fd` is readable.
-  Failure Add(Task& task, int event_fd);
+  // The task gets a step whenever one of `event_fds` is readable.
+  Failure Add(Task& task, std::vector<int> event_fds);
   // When it returns, no step of the task is running or will run.
   void Remove(Task& task);
 
   // Asks for a step soon. It takes no lock. The task must have been added, and not yet removed.
   void Wake(Task& task);
+  // The task's descriptors bring no more steps. Its own step may call this.
+  void IgnoreEvents(const Task& task);
 
  private:
   using Clock = std::chrono::steady_clock;

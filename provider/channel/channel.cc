@@ -11,6 +11,7 @@ namespace {
 constexpr std::chrono::milliseconds kReconnectPause(100);
 // Before a new attempt that only the protocol's own requests ask for.
 constexpr std::chrono::seconds kPauseAfterFailure(1);
+constexpr std::chrono::seconds kTickWhileWatchStarts(1);
 
 // How long a peer that owes an answer may be silent before it is probed.
 std::chrono::milliseconds ProbeInterval(const ChannelOptions& options) {
@@ -60,6 +61,7 @@ RailStatus Channel::Post(ReadRequest& read) {
 
 RailStatus Channel::PostIfDue(OwnRequest& request) {
   if (!request.due) return RailStatus::kOk;
+  if (!may_post()) return RailStatus::kBusy;
   const Bytes introduction(reinterpret_cast<const char*>(&context_.introduction),
                            sizeof(Introduction));
   const RailStatus status = &request == &probe_
@@ -102,6 +104,7 @@ RailStatus Channel::ConnectAndPost() {
     if (const RailStatus status = PostIfDue(*request); status != RailStatus::kOk) return status;
   }
   while (Request* const request = backlog_.front()) {
+    if (!may_post()) return RailStatus::kBusy;
     const RailStatus status = request->type == Request::Type::kPacket
                                   ? Post(static_cast<PacketRequest&>(*request))
                                   : Post(static_cast<ReadRequest&>(*request));
@@ -126,6 +129,10 @@ void Channel::StartWaiting() {
 void Channel::StopWaitingIfIdle() {
   if (!backlog_.empty() || failure_unreported_ || reconnecting_ || rail_failed_) return;
   if (introduction_.due || probe_.due) return;
+  // Off the list, it would post without limit.
+  if (stall_guard_.holds_back() && in_flight_ != 0) return;
+  StopHoldingBack();
+  refused_since_.reset();
   context_.waiting.Remove(this);
   waiting_ = false;
 }
@@ -139,14 +146,19 @@ void Channel::RequestTicks(std::chrono::milliseconds period) {
 
 void Channel::RequestProbeTicks() { RequestTicks(ProbeInterval(context_.options)); }
 
+void Channel::StopTicks() {
+  if (std::exchange(ticking_, false)) context_.ticking.Remove(this);
+}
+
 void Channel::Tick(TimePoint now) {
+  if (watch_.is_starting()) AdvanceWatch();
+  if (in_flight_ != 0) CutIfStalled(now);
   if (std::exchange(posted_since_tick_, false) || in_flight_ != 0) {
     quiet_since_ = now;
     return RequestTicks(kTickWhileSending);
   }
   if (awaited_answers_ == 0) {
-    context_.ticking.Remove(this);
-    ticking_ = false;
+    if (!watch_.is_starting()) StopTicks();
     return;
   }
   RequestProbeTicks();
@@ -156,16 +168,68 @@ void Channel::Tick(TimePoint now) {
   }
 }
 
+// The watch starts at a tick, because most channels have connected by then and need none.
+void Channel::WatchPeer() {
+  if (gone_ || connected_) return;
+  watch_.Start();
+  if (watch_.is_starting()) RequestTicks(kTickWhileWatchStarts);
+}
+
+void Channel::AdvanceWatch() {
+  Rail& rail = *context_.options.rails.front();
+  if (gone_ || connected_) return watch_.Stop(rail);
+  if (watch_.Advance(rail, address_)) MarkGone();
+  if (watch_.is_starting()) RequestTicks(kTickWhileWatchStarts);
+}
+
+// Stalls.
+
+// A cut costs a new connection, so a stall that delays nobody else is left to end by itself.
+void Channel::CutIfStalled(TimePoint now) {
+  const Blocking blocking = rail_->FindBlocking(route_);
+  if (blocking == Blocking::kNothing) return stall_guard_.NoteMovement();
+  if (!stall_guard_.CountTickAtHead()) return;
+  if (blocking != Blocking::kOtherRoutes && !DelaysOtherBacklog()) return;
+  if (!rail_->Cut(route_)) return;
+  FI_INFO(&provider, FI_LOG_EP_DATA, "%s takes no packets, and is held back\n",
+          address_.ToString().c_str());
+  paused_until_ = now + stall_guard_.HoldBack();
+  // A fabric that has failed looks like a stall at first. The probe tells them apart.
+  trouble_.reset();
+  probe_.due = true;
+  StartWaiting();
+}
+
+// Until it is held back, a channel can also take up the bounce buffers and the CQ entries that
+// channels to other nodes wait for.
+bool Channel::DelaysOtherBacklog() const {
+  return context_.waiting.Find([this](const Channel& other) {
+    return &other != this && other.connected_ && !other.paused_until_ && !other.backlog_.empty() &&
+           other.in_flight_ == 0 &&
+           (!stall_guard_.holds_back() || other.address_.node_name() == address_.node_name());
+  }) != nullptr;
+}
+
+void Channel::StopHoldingBack() {
+  if (!stall_guard_.holds_back()) return;
+  stall_guard_.StopHoldingBack();
+  paused_until_.reset();
+}
+
 // Verdicts.
 
 void Channel::OnDelivered(Request& request) {
   --in_flight_;
-  troubled_since_.reset();
+  trouble_.reset();
+  stall_guard_.NoteMovement();
+  if (stall_guard_.holds_back() && request.needs_receive_buffer()) [[unlikely]]
+    StopHoldingBack();
   EndRequest(request, {});
 }
 
 void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detail) {
   --in_flight_;
+  stall_guard_.NoteMovement();
   StartWaiting();
   const bool is_own = &request == &introduction_ || &request == &probe_;
   if (verdict == Verdict::kRejected && !is_own) {
@@ -174,13 +238,11 @@ void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detai
   if (verdict == Verdict::kPeerGone) MarkGone();
   if (verdict == Verdict::kUnknown || verdict == Verdict::kRejected) {
     rail_failed_ = true;
-    if (NoteTrouble()) {
-      MarkFailed(FI_ETIMEDOUT, "the fabric does not deliver; try `xrcctl peer ping`");
-    }
-    if (!request.IsSafeToReplay()) {
-      return EndRequest(request, {FI_EIO, "a request to " + address_.ToString() +
-                                              " may or may not have taken effect: " + detail});
-    }
+    NoteTrouble({FI_ETIMEDOUT, "the fabric does not deliver; try `xrcctl peer ping`"});
+  }
+  if ((verdict == Verdict::kUnknown || verdict == Verdict::kCut) && !request.IsSafeToReplay()) {
+    return EndRequest(request, {FI_EIO, "a request to " + address_.ToString() +
+                                            " may or may not have taken effect: " + detail});
   }
   if (is_own) {
     static_cast<OwnRequest&>(request).due = true;
@@ -214,11 +276,21 @@ void Channel::MoveToNextRail() {
 // Failures.
 
 void Channel::HandleRefusal(RailStatus status) {
-  if (status == RailStatus::kOk || status == RailStatus::kBusy) return;
+  if (status == RailStatus::kOk || in_flight_ != 0) {
+    refused_since_.reset();
+  } else if (!refused_since_) {
+    refused_since_ = context_.options.clock();
+  }
+  if (status == RailStatus::kOk) return;
   const Failure& cause = rail_->last_failure();
-  if (status == RailStatus::kPeerGone) {
+  if (status == RailStatus::kBusy) {
+    // The rail's own attempt may have a later deadline.
+    if (trouble_ && in_flight_ == 0) FailIfTimedOut();
+  } else if (status == RailStatus::kPeerGone) {
     MarkGone(cause.code, cause.message);
-  } else if (status == RailStatus::kLinkDown && !NoteTrouble()) {
+  } else if (status == RailStatus::kLinkDown) {
+    NoteTrouble(cause);
+    if (failure_unreported_) return;
     rail_failed_ = true;
     paused_until_ = context_.options.clock() + kReconnectPause;
   } else {
@@ -226,10 +298,17 @@ void Channel::HandleRefusal(RailStatus status) {
   }
 }
 
-bool Channel::NoteTrouble() {
-  const TimePoint now = context_.options.clock();
-  if (!troubled_since_) troubled_since_ = now;
-  return now - *troubled_since_ > context_.options.timeout;
+void Channel::NoteTrouble(const Failure& cause) {
+  if (!trouble_) {
+    trouble_ = std::make_unique<Trouble>(refused_since_.value_or(context_.options.clock()));
+  }
+  trouble_->cause = cause;
+  FailIfTimedOut();
+}
+
+void Channel::FailIfTimedOut() {
+  if (context_.options.clock() - trouble_->since <= context_.options.timeout) return;
+  MarkFailed(trouble_->cause.code, trouble_->cause.message);
 }
 
 void Channel::MarkFailed(int code, const std::string& reason) {
@@ -245,7 +324,9 @@ void Channel::MarkGone(int code, const std::string& reason) {
 }
 
 void Channel::CheckWhetherGone() {
-  if (connected_ && rail_->IsPeerGone(route_)) MarkGone();
+  if (connected_ ? rail_->IsPeerGone(route_) : watch_.IsPeerGone(*context_.options.rails.front())) {
+    MarkGone();
+  }
 }
 
 Failure Channel::FailBacklog() {
@@ -253,7 +334,11 @@ Failure Channel::FailBacklog() {
   if (!backlog_.empty()) FI_WARN(&provider, FI_LOG_EP_DATA, "%s\n", failure.message.c_str());
   Disconnect();
   failure_unreported_ = reconnecting_ = rail_failed_ = probe_.due = false;
-  troubled_since_.reset();
+  trouble_.reset();
+  refused_since_.reset();
+  StopHoldingBack();
+  if (gone_) watch_.Stop(*context_.options.rails.front());
+  WatchPeer();
   // A request's owner may submit it again at once. That is for the next attempt.
   for (Backlog failed = std::exchange(backlog_, {}); !failed.empty();) {
     EndRequest(failed.PopFront(), failure);

@@ -10,13 +10,16 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "provider/channel/backlog.h"
+#include "provider/channel/peer_watch.h"
 #include "provider/channel/reorder_buffer.h"
 #include "provider/channel/request.h"
+#include "provider/channel/stall_guard.h"
 
 namespace xrcm::ofi {
 
@@ -31,6 +34,8 @@ struct ChannelOptions {
   std::vector<Rail*> rails;
   std::function<TimePoint()> clock;
   std::chrono::milliseconds timeout{0};  // How long a peer may stay out of reach.
+  // The latest peers to have gone keep their channels, so that a send to one fails at once.
+  size_t remembered_gone_peers = 16;
 };
 
 struct ChannelContext;
@@ -77,6 +82,17 @@ class Channel {
 
   ReorderBuffer& arrivals() { return arrivals_; }
 
+  // A peer that sends is running, so a channel that is held back tries again at once.
+  void NotePacketFromPeer() {
+    if (stall_guard_.holds_back()) [[unlikely]]
+      paused_until_.reset();
+  }
+  // Makes sure that the channel hears of its peer's end, even if it is not connected.
+  void WatchPeer();
+  // Whether the table may destroy it, once the protocol no longer points to it.
+  bool is_finished() const { return gone_ && !waiting_ && in_flight_ == 0; }
+  void StopTicks();
+
   void OnDelivered(Request& request);
   void OnUndelivered(Request& request, Verdict verdict, const char* detail);
   void MarkGone(int code = FI_EHOSTUNREACH, const std::string& reason = kPeerEnded);
@@ -93,11 +109,13 @@ class Channel {
   void PostBacklog();
   // Takes the channel off the waiting list if it has nothing more to do.
   void StopWaitingIfIdle();
-  // Probes the peer if that is due. Then it asks for the next tick, or leaves the ticking list.
+  // Looks for a stall, probes the peer and advances the watch, as each is due. Then it asks for the
+  // next tick, or leaves the ticking list.
   void Tick(TimePoint now);
 
   Link<Channel> waiting_link;
   Link<Channel> ticking_link;
+  bool listed_as_gone = false;
 
  private:
   template <typename T>
@@ -112,11 +130,18 @@ class Channel {
   void StartWaiting();
   void RequestTicks(std::chrono::milliseconds period);
   void RequestProbeTicks();
+  void AdvanceWatch();
+  void CutIfStalled(TimePoint now);
+  bool DelaysOtherBacklog() const;
+  void StopHoldingBack();
+  // A channel that is held back has one request in flight at most.
+  bool may_post() const { return !stall_guard_.holds_back() || in_flight_ == 0; }
   void Disconnect();
   void MoveToNextRail();
   void HandleRefusal(RailStatus status);
-  // Starts the timeout, unless it is running. True once it has run out.
-  bool NoteTrouble();
+  // Starts the timeout, unless it is running, and fails the channel if it has run out.
+  void NoteTrouble(const Failure& cause);
+  void FailIfTimedOut();
   void MarkFailed(int code, const std::string& reason);
 
   ChannelContext& context_;
@@ -131,6 +156,8 @@ class Channel {
   Backlog backlog_;
   OwnRequest introduction_{Request::Type::kIntroduction, *this};
   OwnRequest probe_{Request::Type::kProbe, *this};
+  StallGuard stall_guard_;
+  PeerWatch watch_;  // On the first rail.
 
   bool ticking_ = false;  // It is on the ticking list.
   bool posted_since_tick_ = false;
@@ -145,7 +172,14 @@ class Channel {
   bool failure_unreported_ = false;
   bool gone_ = false;
   Failure failure_;
-  std::optional<TimePoint> troubled_since_;  // Cleared by each delivery.
+  // The timeout runs while there is trouble. Each delivery ends that.
+  struct Trouble {
+    TimePoint since;
+    Failure cause;
+  };
+  std::unique_ptr<Trouble> trouble_;
+  // Since when the rail has taken nothing, with nothing in flight: the start of a connect, say.
+  std::optional<TimePoint> refused_since_;
   std::optional<TimePoint> paused_until_;
 };
 

@@ -86,9 +86,7 @@ void ChannelTable::ServeWaitingChannels(bool rails_are_empty) {
   Channel* channel = first;
   for (int served = 0; channel != nullptr && served < kChannelsPerProgress; ++served) {
     // A peer may have sent an ack just before it closed, so a failure waits for empty rails.
-    if (rails_are_empty && channel->has_failure_to_report()) {
-      listener_.OnPeerFailed(*channel, channel->FailBacklog());
-    }
+    if (rails_are_empty && channel->has_failure_to_report()) ReportFailure(*channel);
     channel->PostBacklog();
     std::exchange(channel, channel->waiting_link.next)->StopWaitingIfIdle();
   }
@@ -96,6 +94,31 @@ void ChannelTable::ServeWaitingChannels(bool rails_are_empty) {
   // peers on one node share a QP, and the first in line would take all the room in it.
   if (channel == nullptr && first == waiting.front()) channel = first->waiting_link.next;
   while (channel != nullptr && waiting.front() != channel) waiting.PushBack(waiting.PopFront());
+  if (rails_are_empty && gone_.size() >= forget_at_) ForgetGonePeers();
+}
+
+void ChannelTable::ReportFailure(Channel& channel) {
+  // A broken endpoint gives up peers that are alive, and must still know their repeats.
+  if (channel.gone() && !broken_ && !std::exchange(channel.listed_as_gone, true)) {
+    gone_.push_back(&channel);
+  }
+  listener_.OnPeerFailed(channel, channel.FailBacklog());
+}
+
+// The rails are empty, so no packet of these peers is left to come, and none is held.
+void ChannelTable::ForgetGonePeers() {
+  const auto remembered = std::min(gone_.size(), context_.options.remembered_gone_peers);
+  const auto old_end = gone_.end() - static_cast<ptrdiff_t>(remembered);
+  const auto forget = [this](Channel* channel) {
+    if (!channel->is_finished() || channel->IsReferenced()) return false;
+    channel->StopTicks();
+    channels_.erase(uint64_t{channel->address().id});
+    return true;
+  };
+  gone_.erase(std::remove_if(gone_.begin(), old_end, forget), old_end);
+  latest_ = nullptr;
+  // The more channels had to stay, the longer until they are looked at again.
+  forget_at_ = gone_.size() + 1 + (gone_.size() - remembered) / 2;
 }
 
 // What the rails report.
@@ -114,6 +137,7 @@ void ChannelTable::OnPacket(Bytes packet) {
     return;
   }
   Channel& channel = *sender;
+  channel.NotePacketFromPeer();
   ReorderBuffer& arrivals = channel.arrivals();
   const int32_t distance = arrivals.DistanceTo(header.sequence);
   if (distance != 1) [[unlikely]] {
@@ -138,7 +162,7 @@ void ChannelTable::OnIntroduction(Bytes packet) {
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a malformed introduction\n");
     return;
   }
-  ChannelTo(sender);
+  ChannelTo(sender).WatchPeer();
 }
 
 // The rails are empty. What is missing before a held packet would have been on one of them by now,

@@ -5,6 +5,7 @@
 #ifndef PROVIDER_CHANNEL_CHANNEL_TABLE_H_
 #define PROVIDER_CHANNEL_CHANNEL_TABLE_H_
 
+#include <deque>
 #include <forward_list>
 #include <memory>
 #include <unordered_map>
@@ -42,13 +43,14 @@ class ChannelTable final : private Rail::Listener {
 
   // False if the rails had nothing.
   bool Progress();
-  // For when a rail's event_fd is readable. Call Progress afterwards, until it gives false.
+  // For when one of a rail's event_fds is readable. Call Progress afterwards, until it gives false.
   void TakeEvents();
   // Call Tick after a Progress, whenever this much time has passed since the last tick. It is
   // kNoTicks while the endpoint is idle, and any other call may shorten it.
   std::chrono::milliseconds tick_period() const { return context_.tick_period; }
   void Tick();
 
+  size_t channel_count() const { return channels_.size(); }
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return broken_; }
   // There is work that only another call of Progress will do, and that no event will announce.
@@ -67,6 +69,8 @@ class ChannelTable final : private Rail::Listener {
   Channel* FindChannel(uint64_t id);
   Channel& CreateChannel(const Address& address);
   void OnIntroduction(Bytes packet);
+  void ReportFailure(Channel& channel);
+  void ForgetGonePeers();
   void ReleaseHeldPackets(Channel& channel, bool skip_gaps);
   // These two stay out of line, so that an empty poll is short enough to be inlined.
   [[gnu::noinline]] void SkipGaps();
@@ -78,6 +82,9 @@ class ChannelTable final : private Rail::Listener {
   Channel* latest_ = nullptr;  // Saves the look-up in a run of packets to or from one peer.
   // The channels that have held a packet since the rails were last empty.
   std::forward_list<Channel*> holding_;
+  // The channels whose peers have gone, oldest first, and how many make it worth a look.
+  std::deque<Channel*> gone_;
+  size_t forget_at_ = 1;
   Failure broken_;
 };
 

@@ -61,6 +61,8 @@ class Request : public RailRequest {
     return false;
   }
 
+  bool needs_receive_buffer() const { return type == Type::kPacket || type == Type::kIntroduction; }
+
   const Type type;
   const Lane lane;
   bool delays_close = true;  // Whether closing the endpoint waits for it.

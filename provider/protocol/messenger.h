@@ -35,13 +35,14 @@ class Messenger final : private ChannelTable::Listener {
 
   // False if the rails had nothing.
   bool Progress();
-  // For when a rail's event_fd is readable. Call Progress afterwards, until it gives false.
+  // For when one of a rail's event_fds is readable. Call Progress afterwards, until it gives false.
   void TakeEvents() { channels_.TakeEvents(); }
   // The timer, as in ChannelTable.
   std::chrono::milliseconds tick_period() const { return channels_.tick_period(); }
   void Tick() { channels_.Tick(); }
   // There is work that only another call of Progress will do, and that no event will announce.
   bool needs_progress() const { return channels_.needs_progress(); }
+  size_t peer_count() const { return channels_.channel_count(); }
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return channels_.broken(); }
 

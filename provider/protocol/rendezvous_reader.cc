@@ -36,12 +36,14 @@ void RendezvousReader::Continue(Transfer& transfer) {
 
 bool RendezvousReader::RegisterNextPiece(Transfer& transfer) {
   const auto [start, size] = transfer.rest.segments().front();
-  if (transfer.region && transfer.registered.Covers(PageRange::Around(start, 1))) return true;
+  const auto begin = reinterpret_cast<uintptr_t>(start);
+  if (transfer.region && transfer.registered.Covers({begin, begin + 1})) return true;
   // First, so that the two pieces need not both fit the budget.
   transfer.region = nullptr;
-  transfer.registered = PageRange::Around(start, std::min(size, mr_cache_.largest_piece()));
-  transfer.region =
-      mr_cache_.TryRegister(transfer.registered, Access::kLocalWrite, MrCache::Hold::kForTransfer);
+  // Not rounded to pages, so that the reads do not depend on where the buffer lies.
+  transfer.registered = {begin, begin + std::min(size, mr_cache_.largest_piece())};
+  transfer.region = mr_cache_.TryRegister(PageRange::Around(start, transfer.registered.size()),
+                                          Access::kLocalWrite, MrCache::Hold::kForTransfer);
   return transfer.region != nullptr;
 }
 

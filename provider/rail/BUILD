@@ -19,10 +19,12 @@ provider_library(
 provider_library(
     name = "xrc",
     srcs = [
+        "closing.cc",
         "receive_buffers.cc",
         "xrc_rail.cc",
     ],
     hdrs = [
+        "closing.h",
         "receive_buffers.h",
         "xrc_rail.h",
     ],

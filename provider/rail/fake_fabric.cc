@@ -43,7 +43,9 @@ bool FakeFabric::ExecuteNext(Wire& wire) {
   if (!wire.from->link_up || !wire.to->link_up) return CutWire(wire, 0);
   const Work& work = wire.in_flight[wire.executed];
   if (!work.packet.empty()) {
+    if (wire.to->out_of_buffers) return false;
     DeliverPacket(wire, work.packet);
+    if (work.request->wakes_peer) WakeUpIfArmed(*wire.to);
     wire.last_packet = work.packet;
   } else if (!work.is_probe && !ExecuteRead(wire, work.read)) {
     return RefuseNext(wire, Verdict::kRejected);
@@ -83,12 +85,12 @@ bool FakeFabric::RepeatLastPacket(Wire& wire) {
   return true;
 }
 
-bool FakeFabric::CutWire(Wire& wire, size_t late) {
+bool FakeFabric::CutWire(Wire& wire, size_t late, Verdict verdict) {
   if (wire.in_flight.empty()) return false;
   for (size_t i = wire.executed; i < wire.in_flight.size() && i < wire.executed + late; ++i) {
     if (!wire.in_flight[i].packet.empty()) wire.late_packets.push_back(wire.in_flight[i].packet);
   }
-  while (!wire.in_flight.empty()) GiveVerdict(wire, Verdict::kUnknown);
+  while (!wire.in_flight.empty()) GiveVerdict(wire, verdict);
   return true;
 }
 
@@ -109,7 +111,8 @@ void FakeFabric::KillHost(Host& host) {
   for (Host& other : hosts_) {
     for (Port& port : other.ports) {
       const auto found = port.wires.find(host.address.id);
-      if (found == port.wires.end() || !found->second.connected) continue;
+      if (found == port.wires.end() || !(found->second.connected || found->second.watched))
+        continue;
       found->second.must_report_death = true;
       RaiseEvent(port);
     }
@@ -117,7 +120,7 @@ void FakeFabric::KillHost(Host& host) {
 }
 
 void FakeFabric::DeliverPacket(Wire& wire, const std::string& packet) {
-  if (!wire.to->host->alive) return;
+  if (!wire.to->host->alive || !wire.from->host->alive) return;
   wire.to->inbox.push_back({.packet = packet});
   if (options_.automatic && wire.to->inbox.size() >= kInboxLimit) RaiseEvent(*wire.to);
 }
@@ -128,7 +131,13 @@ void FakeFabric::GiveVerdict(Wire& wire, Verdict verdict) {
   wire.in_flight.pop_front();
   if (wire.executed != 0) --wire.executed;
   ++wire.unpolled_verdicts;
-  if (verdict != Verdict::kDelivered) ++wire.unpolled_failures;
+  if (verdict == Verdict::kDelivered) return;
+  ++wire.unpolled_failures;
+  WakeUpIfArmed(*wire.from);
+}
+
+void FakeFabric::WakeUpIfArmed(Port& port) {
+  if (options_.automatic && std::exchange(port.wake_up_armed, false)) RaiseEvent(port);
 }
 
 void FakeFabric::RaiseEvent(Port& port) {

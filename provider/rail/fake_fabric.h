@@ -50,7 +50,9 @@ class FakeFabric {
     std::string last_packet;
     size_t room_taken = 0;  // Of its depth, as by other peers that share a QP.
     int connect_attempts = 0;
+    int cuts_by_sender = 0;
     bool connected = false;
+    bool watched = false;
     bool fail_next_connect = false;
     bool must_report_death = false;
   };
@@ -70,6 +72,8 @@ class FakeFabric {
     std::deque<Arrival> inbox;
     std::map<uint64_t, Wire> wires;  // By the peer's id.
     bool link_up = true;
+    bool out_of_buffers = false;  // Packets to it wait, and block their wires.
+    bool wake_up_armed = true;
     bool has_events = false;
     bool drops_events = false;  // It reports deaths by OnEventsMissed only.
     Fd event_fd;
@@ -108,9 +112,9 @@ class FakeFabric {
   bool AcknowledgeNext(Wire& wire);
   bool DeliverLatePacket(Wire& wire);
   bool RepeatLastPacket(Wire& wire);
-  // All that is in flight gets kUnknown. Of those without effect so far, the first `late` packets
+  // All that is in flight gets `verdict`. Of those without effect so far, the first `late` packets
   // may still arrive.
-  bool CutWire(Wire& wire, size_t late);
+  bool CutWire(Wire& wire, size_t late, Verdict verdict = Verdict::kUnknown);
   // The next request gets this verdict, and those behind it kNotDelivered.
   bool RefuseNext(Wire& wire, Verdict verdict);
 
@@ -122,6 +126,7 @@ class FakeFabric {
   void DeliverPacket(Wire& wire, const std::string& packet);
   void GiveVerdict(Wire& wire, Verdict verdict);
   void RaiseEvent(Port& port);
+  void WakeUpIfArmed(Port& port);
 
   const Options options_;
   std::mutex mutex_;

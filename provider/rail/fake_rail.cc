@@ -88,13 +88,51 @@ void FakeRail::Release(Route& route) {
   if (!wire.in_flight.empty() || wire.unpolled_verdicts != 0) {
     throw std::logic_error("a route was released with requests in flight");
   }
-  wire.connected = wire.must_report_death = false;
+  wire.connected = false;
+  wire.must_report_death &= wire.watched;
   wire.connect_attempts = 0;
 }
 
 bool FakeRail::IsPeerGone(Route route) const {
   const std::lock_guard lock(fabric_.mutex());
   return !WireOf(route).to->host->alive;
+}
+
+RailStatus FakeRail::Watch(const Address& peer, Route& route) {
+  const std::lock_guard lock(fabric_.mutex());
+  FakeFabric::Wire& wire = fabric_.WireBetween(port_, peer.id);
+  if (std::exchange(route.handle, &wire) == nullptr) return RailStatus::kBusy;
+  if (!wire.to->host->alive) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
+  wire.watched = true;
+  return RailStatus::kOk;
+}
+
+void FakeRail::Unwatch(Route& route) {
+  const std::lock_guard lock(fabric_.mutex());
+  if (route.handle != nullptr) WireOf(std::exchange(route, {})).watched = false;
+}
+
+Blocking FakeRail::FindBlocking(Route route) {
+  const std::lock_guard lock(fabric_.mutex());
+  const FakeFabric::Wire& wire = WireOf(route);
+  if (wire.in_flight.empty() || wire.in_flight.front().packet.empty()) return Blocking::kNothing;
+  return wire.room_taken != 0 ? Blocking::kOtherRoutes : Blocking::kOwnRequests;
+}
+
+bool FakeRail::Cut(Route route) {
+  const std::lock_guard lock(fabric_.mutex());
+  ++WireOf(route).cuts_by_sender;
+  return fabric_.CutWire(WireOf(route), /*late=*/1, Verdict::kCut);
+}
+
+void FakeRail::ArmWakeUp() {
+  const std::lock_guard lock(fabric_.mutex());
+  port_.wake_up_armed = true;
+}
+
+bool FakeRail::is_wake_up_armed() const {
+  const std::lock_guard lock(fabric_.mutex());
+  return port_.wake_up_armed;
 }
 
 RailStatus FakeRail::PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) {

@@ -24,12 +24,18 @@ class FakeRail final : public Rail {
   RailStatus Connect(const Address& peer, Route& route) override;
   void Release(Route& route) override;
   bool IsPeerGone(Route route) const override;
+  RailStatus Watch(const Address& peer, Route& route) override;
+  void Unwatch(Route& route) override;
+  Blocking FindBlocking(Route route) override;
+  bool Cut(Route route) override;
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
   RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) override;
   RailStatus PostProbe(Route route, RailRequest& request) override;
   const Failure& last_failure() const override { return last_failure_; }
   bool Poll(Listener& listener) override;
-  int event_fd() const override { return port_.event_fd.get(); }
+  std::vector<int> event_fds() const override { return {port_.event_fd.get()}; }
+  void ArmWakeUp() override;
+  bool is_wake_up_armed() const override;
   void TakeEvents(Listener& listener) override;
   void StopTraffic() override;
 

@@ -8,7 +8,8 @@
 //   3. After a verdict other than kDelivered, posts are refused until every request that was in
 //      flight has had its verdict. So what is posted again keeps its order.
 //   4. Once a packet is kDelivered, the receiver's rail passes it on before it next polls empty.
-// A packet whose verdict is kUnknown may still arrive, even much later.
+// A packet whose verdict is kUnknown may still arrive, even much later, but not after its sender is
+// known to be gone.
 
 #ifndef PROVIDER_RAIL_RAIL_H_
 #define PROVIDER_RAIL_RAIL_H_
@@ -16,6 +17,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "provider/common/address.h"
 #include "provider/common/failure.h"
@@ -68,6 +70,15 @@ enum class Verdict {
   kRejected,      // The peer refused it, as for a bad key.
   kNotDelivered,  // It had no effect.
   kUnknown,       // It may or may not have taken effect.
+  kCut,           // Likewise, but Rail::Cut ended it, and no fault.
+};
+
+// The routes to one node share a queue. A packet at its head waits there for as long as its
+// receiver has no buffer, and *blocks* what is behind it.
+enum class Blocking {
+  kNothing,      // The route has no packet at the head.
+  kOwnRequests,  // It has, and no other route has a request in the queue.
+  kOtherRoutes,
 };
 
 class Rail : public MemoryDevice {
@@ -80,7 +91,7 @@ class Rail : public MemoryDevice {
     virtual void OnDelivered(RailRequest& request) = 0;
     // Any other verdict. `detail` is the device's word for it.
     virtual void OnUndelivered(RailRequest& request, Verdict verdict, const char* detail) = 0;
-    // A peer to which a route was connected has closed its endpoint, or died.
+    // A peer to which a route was connected, or that was watched, has closed its endpoint, or died.
     virtual void OnPeerGone(uint64_t peer_id) = 0;
     // Some calls of OnPeerGone may have been left out: ask IsPeerGone of each route.
     virtual void OnEventsMissed() = 0;
@@ -102,6 +113,16 @@ class Rail : public MemoryDevice {
   virtual void Release(Route& route) = 0;
   virtual bool IsPeerGone(Route route) const = 0;
 
+  // Like Connect and Release, for a route that takes no posts and costs no connection. It is only
+  // for OnPeerGone and IsPeerGone.
+  virtual RailStatus Watch(const Address& peer, Route& route) = 0;
+  virtual void Unwatch(Route& route) = 0;
+
+  // These two take a route that has requests in flight.
+  virtual Blocking FindBlocking(Route route) = 0;
+  // Ends with kCut all that is in the route's queue, for other routes too. False if it could not.
+  virtual bool Cut(Route route) = 0;
+
   // The packet is `head` and then `tail`. Both are copied before the call returns.
   virtual RailStatus PostSend(Route route, Bytes head, const IoVector& tail,
                               RailRequest& request) = 0;
@@ -111,12 +132,17 @@ class Rail : public MemoryDevice {
   virtual const Failure& last_failure() const = 0;
 
   // Passes on packets and verdicts. False if it polled empty, and has no reason to be polled again
-  // before event_fd is readable.
+  // before an event comes.
   virtual bool Poll(Listener& listener) = 0;
 
-  // Readable when the rail needs attention although nobody polls it: a peer has gone, or the
-  // receive buffers are running low. Call TakeEvents then, and Poll until that gives false.
-  virtual int event_fd() const = 0;
+  // One is readable when the rail needs attention although nobody polls it: a peer has gone, the
+  // receive buffers are running low, a connection needs work, or an armed wake-up has come. Call
+  // TakeEvents then, and Poll until that gives false. They may stay readable after OnBroken.
+  virtual std::vector<int> event_fds() const = 0;
+  // Asks for one event at the next request that fails, or packet that has `wakes_peer`. Poll
+  // afterwards, for those that came before.
+  virtual void ArmWakeUp() = 0;
+  virtual bool is_wake_up_armed() const = 0;
   virtual void TakeEvents(Listener& listener) = 0;
 
   // Ends the requests in flight without a verdict, so that their memory can be deregistered. After
@@ -128,6 +154,11 @@ struct RailOptions {
   size_t receive_buffers = 0;
   std::chrono::milliseconds timeout{0};  // For reaching a peer.
 };
+
+// Whether a probe or an open failed only because the port is down, or has no address yet.
+inline bool IsPortOutage(const Failure& failure) {
+  return failure.code == ENETDOWN || failure.code == EADDRNOTAVAIL;
+}
 
 // How the provider gets rails of one kind. Any thread may call these, and both may block.
 struct RailDriver {

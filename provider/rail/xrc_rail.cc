@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <thread>
 #include <utility>
 
 #include "base/escape.h"
@@ -69,6 +70,8 @@ Verdict VerdictOfFailed(const xrcm_completion& completion) {
       return Verdict::kRejected;
     case XRCM_VERDICT_NOT_DELIVERED:
       return Verdict::kNotDelivered;
+    case XRCM_VERDICT_CUT:
+      return Verdict::kCut;
     default:
       return Verdict::kUnknown;
   }
@@ -82,7 +85,7 @@ Failure XrcRail::Probe(const RailOptions& options) { return XrcRail(options).Ope
 
 Failure XrcRail::Open(const RailOptions& options, std::unique_ptr<Rail>& out) {
   std::unique_ptr<XrcRail> rail(new XrcRail(options));
-  if (Failure failure = rail->OpenDomain()) return failure;
+  if (Failure failure = rail->OpenDomainOnceThePortIsUp()) return failure;
   if (Failure failure = rail->CreateQueues()) return failure;
   if (Failure failure = rail->PublishQueue()) return failure;
   out = std::move(rail);
@@ -104,14 +107,29 @@ Failure XrcRail::OpenDomain() {
                             " does not fit in an address; use the provider of xrcmd's release"};
 }
 
+Failure XrcRail::OpenDomainOnceThePortIsUp() {
+  constexpr std::chrono::milliseconds kPause(200);
+  const auto deadline = std::chrono::steady_clock::now() + options_.timeout;
+  for (bool first = true;; first = false) {
+    Failure failure = OpenDomain();
+    if (!IsPortOutage(failure) || std::chrono::steady_clock::now() >= deadline) return failure;
+    if (first) FI_WARN(&provider, FI_LOG_EP_CTRL, "waiting: %s\n", failure.message.c_str());
+    std::this_thread::sleep_for(kPause);
+  }
+}
+
 Failure XrcRail::CreateQueues() {
   xrcm_domain* const domain = domain_.get();
   event_fd_ = xrcm_event_fd(domain);
   if (event_fd_ < 0) return FromLibrary(EMFILE);
+  wake_ups_.reset(ibv_create_comp_channel(xrcm_context(domain)));
+  if (!wake_ups_ || fcntl(wake_ups_->fd, F_SETFL, O_NONBLOCK) != 0) {
+    return FromErrno(errno, "cannot create a completion channel");
+  }
 
   const auto depth = static_cast<uint32_t>(options_.receive_buffers);
   cq_.reset(ibv_create_cq(xrcm_context(domain), static_cast<int>(depth + kRequestsInAll), nullptr,
-                          nullptr, 0));
+                          wake_ups_.get(), 0));
   if (!cq_) return FromErrno(errno, "cannot create a CQ");
 
   const xrcm_queue_options queue_options = {
@@ -130,6 +148,9 @@ Failure XrcRail::CreateQueues() {
     return FromLibrary(code);
   }
   endpoint_.reset(endpoint);
+  work_fd_ = xrcm_endpoint_fd(endpoint);
+  if (work_fd_ < 0) return FromLibrary(EMFILE);
+  ArmWakeUp();
 
   if (!receive_buffers_.Stock(*this, queue, depth) || !bounce_buffers_.Grow()) {
     return FromErrno(errno, "cannot register the message buffers");
@@ -171,6 +192,16 @@ Region XrcRail::RegisterMemory(PageRange range, Access access) {
 // Routes. A route's handle is a libxrcm destination, whose user data is the peer's id.
 
 RailStatus XrcRail::Connect(const Address& peer, Route& route) {
+  return FindPeer(peer, XRCM_CONNECT, route);
+}
+
+RailStatus XrcRail::Watch(const Address& peer, Route& route) {
+  const RailStatus status = FindPeer(peer, 0, route);
+  // The event of a death that came this early did not have the peer's id yet.
+  return status == RailStatus::kOk && IsPeerGone(route) ? StatusFor(EPIPE) : status;
+}
+
+RailStatus XrcRail::FindPeer(const Address& peer, int flags, Route& route) {
   if (peer.protocol_version() != kProtocolVersion) {
     last_failure_ = VersionMismatch(peer);
     return RailStatus::kPeerGone;
@@ -180,9 +211,8 @@ RailStatus XrcRail::Connect(const Address& peer, Route& route) {
     const std::string node = peer.node_name();
     const xrcm_address where = {node.c_str(), peer.rank, 0};
     // A peer publishes before it has an address to give out, so a missing queue is a dead one.
-    const int code =
-        xrcm_resolve(endpoint_.get(), &where, 1, XRCM_NOWAIT | XRCM_MUST_EXIST | XRCM_CONNECT,
-                     static_cast<uint32_t>(options_.timeout.count()), &destination);
+    const int code = xrcm_resolve(endpoint_.get(), &where, 1, XRCM_NOWAIT | XRCM_MUST_EXIST | flags,
+                                  static_cast<uint32_t>(options_.timeout.count()), &destination);
     route.handle = destination;
     if (code != 0) return StatusFor(code);
   }
@@ -190,7 +220,11 @@ RailStatus XrcRail::Connect(const Address& peer, Route& route) {
   const void* const published = xrcm_destination_data(destination, &size);
   if (published == nullptr) {
     const int code = xrcm_destination_error(destination);
-    return code != 0 ? StatusFor(code) : RailStatus::kBusy;
+    if (code == 0) return RailStatus::kBusy;
+    const RailStatus status = StatusFor(code);
+    // A resolve fails for good, so the next attempt needs a new one.
+    Release(route);
+    return status;
   }
   const Greeting expected = {.id = peer.id};
   if (size != sizeof(expected) || std::memcmp(published, &expected, size) != 0) {
@@ -218,8 +252,22 @@ RailStatus XrcRail::StatusFor(int code) {
     return RailStatus::kPeerGone;
   }
   last_failure_ = FromLibrary(code);
-  return code == ENETDOWN ? RailStatus::kLinkDown : RailStatus::kFailed;
+  // libxrcm waits these out in a repair, but tells the caller of a first connect at once. An
+  // unknown node and a lost domain do not pass.
+  return code == EHOSTUNREACH || code == ESTALE ? RailStatus::kFailed : RailStatus::kLinkDown;
 }
+
+Blocking XrcRail::FindBlocking(Route route) {
+  xrcm_in_flight in_flight = {.size = sizeof(in_flight)};
+  if (xrcm_query_in_flight(DestinationOf(route), &in_flight) != 0 ||
+      in_flight.oldest != DestinationOf(route) || in_flight.oldest_opcode != IBV_WR_SEND) {
+    return Blocking::kNothing;
+  }
+  return in_flight.to_node > in_flight.to_destination ? Blocking::kOtherRoutes
+                                                      : Blocking::kOwnRequests;
+}
+
+bool XrcRail::Cut(Route route) { return xrcm_cut_connection(DestinationOf(route)) == 0; }
 
 // Posting.
 
@@ -230,6 +278,7 @@ RailStatus XrcRail::PostSend(Route route, Bytes head, const IoVector& tail, Rail
                       .num_sge = 1,
                       .opcode = IBV_WR_SEND,
                       .send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE};
+  if (request.wakes_peer) work.send_flags |= IBV_SEND_SOLICITED;
   if (tail.size() == 0 && head.size() <= kMaxInlineSize) return Post(route, work);
 
   const PacketBuffer bounce = bounce_buffers_.Take();
@@ -238,7 +287,7 @@ RailStatus XrcRail::PostSend(Route route, Bytes head, const IoVector& tail, Rail
   tail.CopyTo(bounce.bytes + head.size());
   local = {reinterpret_cast<uintptr_t>(bounce.bytes),
            static_cast<uint32_t>(head.size() + tail.size()), bounce.lkey};
-  work.send_flags = IBV_SEND_SIGNALED;
+  work.send_flags &= ~IBV_SEND_INLINE;
   const RailStatus status = Post(route, work);
   if (status == RailStatus::kOk) {
     request.bounce = bounce;
@@ -272,8 +321,16 @@ RailStatus XrcRail::Post(Route route, ibv_send_wr& work) {
     return RailStatus::kBusy;
   const int code = xrcm_post(DestinationOf(route), &work, nullptr);
   if (code != 0) [[unlikely]]
-    return StatusFor(code);
+    return StatusOfRefusedPost(route, code);
   return RailStatus::kOk;
+}
+
+RailStatus XrcRail::StatusOfRefusedPost(Route route, int code) {
+  const RailStatus status = StatusFor(code);
+  // On a connection that is up, it is the device that refuses, and it would do so again.
+  const bool by_device = status == RailStatus::kLinkDown &&
+                         xrcm_destination_state(DestinationOf(route)) == XRCM_STATE_READY;
+  return by_device ? RailStatus::kFailed : status;
 }
 
 // Completions and events.
@@ -339,7 +396,19 @@ bool XrcRail::FollowUpEvents(Listener& listener) {
   return true;
 }
 
+// A failed completion counts as solicited. Only a failed device refuses, and that has its own
+// event.
+void XrcRail::ArmWakeUp() {
+  ibv_req_notify_cq(cq_.get(), /*solicited_only=*/1);
+  wake_up_armed_ = true;
+}
+
 void XrcRail::TakeEvents(Listener& listener) {
+  ibv_cq* cq = nullptr;
+  if (void* context = nullptr; ibv_get_cq_event(wake_ups_.get(), &cq, &context) == 0) {
+    ibv_ack_cq_events(cq, 1);
+    wake_up_armed_ = false;
+  }
   xrcm_event event = {.size = sizeof(event)};
   while (xrcm_next_event(domain_.get(), &event) == 0) {
     FI_INFO(&provider, FI_LOG_EP_CTRL, "%s\n", event.message);

@@ -11,6 +11,7 @@
 #include <span>
 
 #include "provider/memory/packet_buffers.h"
+#include "provider/rail/closing.h"
 #include "provider/rail/rail.h"
 #include "provider/rail/receive_buffers.h"
 
@@ -28,12 +29,18 @@ class XrcRail final : public Rail {
   RailStatus Connect(const Address& peer, Route& route) override;
   void Release(Route& route) override;
   bool IsPeerGone(Route route) const override;
+  RailStatus Watch(const Address& peer, Route& route) override;
+  void Unwatch(Route& route) override { Release(route); }
+  Blocking FindBlocking(Route route) override;
+  bool Cut(Route route) override;
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
   RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) override;
   RailStatus PostProbe(Route route, RailRequest& request) override;
   const Failure& last_failure() const override { return last_failure_; }
   bool Poll(Listener& listener) override;
-  int event_fd() const override { return event_fd_; }
+  std::vector<int> event_fds() const override { return {event_fd_, work_fd_, wake_ups_->fd}; }
+  void ArmWakeUp() override;
+  bool is_wake_up_armed() const override { return wake_up_armed_; }
   void TakeEvents(Listener& listener) override;
   void StopTraffic() override { endpoint_.reset(); }
 
@@ -51,12 +58,17 @@ class XrcRail final : public Rail {
   explicit XrcRail(const RailOptions& options) : options_(options) {}
 
   Failure OpenDomain();
+  Failure OpenDomainOnceThePortIsUp();
   Failure CreateQueues();
   Failure PublishQueue();
+
+  // `flags` are further ones for xrcm_resolve.
+  RailStatus FindPeer(const Address& peer, int flags, Route& route);
 
   RailStatus Post(Route route, ibv_send_wr& work);
   // Turns an errno of libxrcm into a status, and notes its cause.
   RailStatus StatusFor(int code);
+  [[gnu::noinline]] RailStatus StatusOfRefusedPost(Route route, int code);
   // Out of line, so that an empty poll saves no registers for it.
   [[gnu::noinline]] void PassOnBatch(std::span<const xrcm_completion> batch, Listener& listener);
   void PassOnPacket(const ibv_wc& wc, Listener& listener);
@@ -66,6 +78,8 @@ class XrcRail final : public Rail {
   const RailOptions options_;
   Address address_;
   int event_fd_ = -1;
+  int work_fd_ = -1;
+  bool wake_up_armed_ = false;
   Failure last_failure_;
   uint16_t revocations_ = 0;
   bool holding_posts_ = false;  // While Poll passes on a batch with a failed request in it.
@@ -74,11 +88,12 @@ class XrcRail final : public Rail {
   bool missed_events_ = false;
 
   // Each is destroyed before those above it.
-  Owned<xrcm_domain, xrcm_close_domain> domain_;
+  Owned<xrcm_domain, CloseDomain> domain_;
+  Owned<ibv_comp_channel, ibv_destroy_comp_channel> wake_ups_;
   Owned<ibv_cq, ibv_destroy_cq> cq_;
   ReceiveBuffers receive_buffers_;
   BouncePool bounce_buffers_{*this, kMaxPacketSize};
-  Owned<xrcm_queue, xrcm_destroy_queue> queue_;
+  Owned<xrcm_queue, DestroyQueue> queue_;
   Owned<xrcm_endpoint, xrcm_destroy_endpoint> endpoint_;
 };
 

@@ -24,7 +24,10 @@ cc_unity_library(
 # protocol/ and channel/, with one thread and a clock that the test moves.
 cc_test(
     name = "simulation_test",
-    srcs = ["simulation_test.cc"],
+    srcs = [
+        "channel_test.cc",
+        "simulation_test.cc",
+    ],
     deps = [
         ":simulation",
         "@gtest",

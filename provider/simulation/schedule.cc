@@ -32,7 +32,9 @@ class Schedule {
         ledger_(rank_count_, verbose) {
     if (harsh_) ledger_.AllowFailures();
     const Messenger::Options options = {
-        .channels = {.clock = [this] { return now_; }, .timeout = harsh_ ? 100ms : 1h},
+        .channels = {.clock = [this] { return now_; },
+                     .timeout = harsh_ ? 100ms : 1h,
+                     .remembered_gone_peers = 0},
         .mr_cache = {.piece = OneIn(2) ? SIZE_MAX : Between(3000, 20'000)},
         .backlog_limit = OneIn(4) ? 4U : 1024U,
         .unexpected_bytes = OneIn(2) ? 64U << 20 : Between(0, 8000)};
@@ -47,7 +49,10 @@ class Schedule {
     for (int steps = Between(100, 1200); steps != 0; --steps, ++coverage_.steps) TakeRandomStep();
     Trace("the faults end");
     for (Rank& rank : ranks_) {
-      for (FakeFabric::Port& port : rank.host().ports) port.link_up = true;
+      for (FakeFabric::Port& port : rank.host().ports) {
+        port.link_up = true;
+        port.out_of_buffers = false;
+      }
     }
     RunUntilQuiet();
     ledger_.CheckNothingIsLeftToMatch();
@@ -194,6 +199,9 @@ class Schedule {
     } else if (choice < 27) {
       // As when a request to another rank of the peer's node breaks the QP that they share.
       if (fabric_.RefuseNext(*wire, Verdict::kNotDelivered)) Trace("requests come back at", rank);
+    } else if (choice < 29) {
+      wire->to->out_of_buffers = !wire->to->out_of_buffers;
+      Trace(wire->to->out_of_buffers ? "a receiver stalls for" : "a receiver resumes for", rank);
     } else if (choice < 34) {
       FakeFabric::Port& port = AnyOf(ranks_[rank].host().ports);
       port.link_up = !OneIn(3);
@@ -273,6 +281,11 @@ class Schedule {
   }
 
   void CountOutcomes() {
+    for (Rank& rank : ranks_) {
+      for (const FakeFabric::Port& port : rank.host().ports) {
+        for (const auto& [id, wire] : port.wires) coverage_.stalls += wire.cuts_by_sender;
+      }
+    }
     for (const SendRecord& send : ledger_.sends()) {
       if (send.receive != nullptr) ++coverage_.messages;
       if (send.receive != nullptr && send.size > kEagerLimit) ++coverage_.large_messages;

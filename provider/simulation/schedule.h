@@ -18,6 +18,7 @@ struct Coverage {
   uint64_t cuts = 0;       // Of a wire with requests in flight.
   uint64_t repeats = 0;    // Packets that came twice or late.
   uint64_t overtakes = 0;  // Polls that found packets of one sender on two rails.
+  uint64_t stalls = 0;     // Those that a sender ended with a cut.
   uint64_t deaths = 0;
 };
 

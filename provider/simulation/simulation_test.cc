@@ -47,12 +47,14 @@ TEST(Schedules, KeepTheOrderDeliverOnceAndEndEveryOperation) {
             << " messages (" << seen.large_messages << " large); " << seen.failed_sends
             << " sends failed and " << seen.cancelled_sends << " were cancelled, through "
             << seen.cuts << " cuts, " << seen.repeats << " repeats, " << seen.overtakes
-            << " races between rails and " << seen.deaths << " deaths\n";
+            << " races between rails, " << seen.stalls << " stalls and " << seen.deaths
+            << " deaths\n";
   if (count < kSchedules) return;
   for (const uint64_t often : {seen.large_messages, seen.failed_sends, seen.cuts, seen.repeats}) {
     EXPECT_GT(often, count);
   }
-  for (const uint64_t sometimes : {seen.cancelled_sends, seen.overtakes, seen.deaths}) {
+  for (const uint64_t sometimes :
+       {seen.cancelled_sends, seen.overtakes, seen.stalls, seen.deaths}) {
     EXPECT_GT(sometimes, count / 10);
   }
 }

@@ -10,6 +10,7 @@
 //   wait PEERS                   once all that was posted for them has ended: the counts, as JSON
 //   extra                        "yes" if a message has arrived that no receive has taken
 //   error                        the sentence of the latest failure
+//   close                        closes the endpoint
 
 #include <iostream>
 #include <map>
@@ -64,6 +65,7 @@ class Script {
     if (command == "extra") return Peek() ? "yes" : "no";
     if (command == "error") return last_error_;
     if (command == "share") Share(numbers, size);
+    if (command == "close") party_.CloseEndpoint();
     for (size_t i = 0; i < count; ++i) {
       for (const fi_addr_t peer : numbers) Post(command, peer, size);
     }

@@ -155,6 +155,13 @@ class Destination {
     if (const int code = xrcm_query_qp(handle_, &out.attr, mask, &out.init)) return LastError(code);
     return out;
   }
+  Result<xrcm_in_flight> QueryInFlight() const {
+    xrcm_in_flight out{};
+    out.size = sizeof(out);
+    if (const int code = xrcm_query_in_flight(handle_, &out)) return LastError(code);
+    return out;
+  }
+  Status CutConnection() const { return internal::Check(xrcm_cut_connection(handle_)); }
 
   friend bool operator==(const Destination&, const Destination&) = default;
 

@@ -130,6 +130,9 @@ int xrcm_create_queue(struct xrcm_domain* domain, const struct xrcm_queue_option
  * If it shares a CQ that has no endpoint, mlx5 keeps its completions, and each fails the poll that
  * meets it. Poll that CQ empty, one entry at a time, before you create another QP or queue. */
 int xrcm_destroy_queue(struct xrcm_queue* queue);
+/* The same, for when that fails because the daemon is down. It does not wait: requests to the queue
+ * fail from now on, and the daemon is told when it returns, if the domain is still open. */
+int xrcm_abandon_queue(struct xrcm_queue* queue);
 /* As ibv_post_srq_recv, but `bad_wr` may be null. A receive that completes with IBV_WC_WR_FLUSH_ERR
  * holds no message, and the queue is fine: a connection ended half-way through one. Post it again.
  */
@@ -263,7 +266,8 @@ enum xrcm_verdict {
   XRCM_VERDICT_GONE,          /* The destination's queue no longer exists. */
   XRCM_VERDICT_REJECTED,      /* The destination refused it: a bad key, or too long. */
   XRCM_VERDICT_NOT_DELIVERED, /* It had no effect, and is safe to post again. */
-  XRCM_VERDICT_UNKNOWN        /* It may or may not have taken effect. */
+  XRCM_VERDICT_UNKNOWN,       /* It may or may not have taken effect. */
+  XRCM_VERDICT_CUT            /* Likewise, but xrcm_cut_connection ended it, and no fault. */
 };
 
 struct xrcm_completion {
@@ -281,6 +285,25 @@ struct xrcm_completion {
 int xrcm_poll(struct xrcm_endpoint* endpoint, struct xrcm_completion* completions, int max);
 /* 0 if every request, signalled or not, has finished. Else EAGAIN: poll, then ask again. */
 int xrcm_flush(struct xrcm_endpoint* endpoint);
+
+/* The requests in flight to one node, as of the last poll. An unsignalled request counts until a
+ * later one has completed. */
+struct xrcm_in_flight {
+  size_t size;
+  uint32_t to_node;
+  uint32_t to_destination; /* Those of them that are for the destination asked about. */
+  struct xrcm_destination*
+      oldest; /* Whom the oldest is for. NULL if none is, or all have failed. */
+  enum ibv_wr_opcode oldest_opcode;
+  uint32_t reserved;
+};
+
+/* A send to a queue that has no receive posted is retried for ever, and holds up all later requests
+ * to that node. These two let the caller find such a send, and get rid of it. Since 0.2. */
+int xrcm_query_in_flight(struct xrcm_destination* destination, struct xrcm_in_flight* in_flight);
+/* Moves the QP to the destination's node to ERR, and connects again. What has not finished then
+ * completes with XRCM_VERDICT_CUT. ENOTCONN if there is no working QP. */
+int xrcm_cut_connection(struct xrcm_destination* destination);
 /* "gone", "not delivered" and so on. */
 const char* xrcm_verdict_str(enum xrcm_verdict verdict);
 

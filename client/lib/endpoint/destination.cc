@@ -30,6 +30,17 @@ const Error* Destination::CurrentError() const {
   return known() ? connection->failure() : nullptr;
 }
 
+xrcm_in_flight Destination::QueryInFlight() const {
+  Ring& ring = connection->ring;
+  xrcm_in_flight in_flight{.to_node = static_cast<uint32_t>(ring.size()),
+                           .to_destination = static_cast<uint32_t>(ring.CountRequestsTo(this))};
+  if (!ring.empty() && connection->state() != Connection::State::kBroken) {
+    in_flight.oldest = ring.oldest().destination;
+    in_flight.oldest_opcode = ring.oldest().opcode;
+  }
+  return in_flight;
+}
+
 std::string Destination::Name() const { return Describe(connection->node(), key); }
 
 }  // namespace xrcm::client

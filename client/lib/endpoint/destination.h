@@ -54,6 +54,7 @@ class Destination : public xrcm_destination {
   xrcm_state PublicState() const;
   // Null unless it is unreachable or has failed.
   const Error* CurrentError() const;
+  xrcm_in_flight QueryInFlight() const;
   // For messages: rank 42 on "n7".
   std::string Name() const;
 

@@ -49,7 +49,7 @@ void DestinationTable::FreeReleased() {
   std::erase_if(released_, [this](Destination* destination) {
     Connection& connection = *destination->connection;
     if (destination->resolve.pending || connection.has_verdicts() ||
-        connection.ring.Holds(destination)) {
+        connection.ring.CountRequestsTo(destination) != 0) {
       return false;
     }
     destinations_.erase(destination->position);

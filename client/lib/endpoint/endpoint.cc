@@ -193,6 +193,13 @@ void Endpoint::Disconnect(const std::string& node) {
   });
 }
 
+Status Endpoint::CutConnection(Connection& connection) {
+  return Update([&] {
+    RunTasks();
+    return repairer_.Cut(connection);
+  });
+}
+
 void Endpoint::Release(Destination& destination) {
   Update([&] {
     destinations_.Release(destination);

@@ -32,6 +32,7 @@ class Endpoint final : public xrcm_endpoint {
                  xrcm_destination** out);
   Status Connect(std::span<xrcm_destination* const> destinations, int flags, uint32_t timeout_ms);
   void Disconnect(const std::string& node);
+  Status CutConnection(Connection& connection);
   void Release(Destination& destination);
   bool Flush();
   int PostSlowly(Destination& destination, ibv_send_wr* wr, ibv_send_wr** bad_wr);

@@ -1,7 +1,9 @@
 #include "client/lib/endpoint/repairer.h"
 
 #include "base/escape.h"
+#include "base/try.h"
 #include "client/lib/endpoint/posting.h"
+#include "verbs_core/transitions.h"
 
 namespace xrcm::client {
 
@@ -20,6 +22,24 @@ void Repairer::Drain(Connection& connection, bool reconnect) {
   } else if (connection.is_being_made()) {
     connector_.Drop(connection);
   }
+}
+
+Status Repairer::Cut(Connection& connection) {
+  const bool open = connection.state() == Connection::State::kOpen;
+  if (!open && connection.state() != Connection::State::kDraining) {
+    return Error{ENOTCONN, "cut: there is no working connection to " + Quote(connection.node())};
+  }
+  // The ring must end with a request that completes, whether it succeeds or is flushed.
+  ForceCompletion(connection, budget_);
+  XRCM_RETURN_IF_ERROR(connection.send_qp.Modify(verbs::ToError()));
+  if (open) {
+    connection.reconnect = true;
+    ReportLost(connection, {ECANCELED, "this process has cut it"});
+  }
+  StopPosts(connection, Connection::State::kBroken);
+  connection.verdicts.of_flushed = XRCM_VERDICT_CUT;
+  EndDrainedConnections();
+  return {};
 }
 
 void Repairer::EndDrainedConnections() {

@@ -26,6 +26,8 @@ class Repairer {
 
   // An attempt that is under way is dropped at once.
   void Drain(Connection& connection, bool reconnect);
+  // Flushes the requests in flight rather than wait for them.
+  Status Cut(Connection& connection);
   bool has_closing_connections() const { return !closing_.empty(); }
   void EndDrainedConnections();
 

@@ -50,18 +50,20 @@ class Ring {
     tail = Wrap(tail);
     return *tail++;
   }
-  // Not while it is empty.
+  // These two not while it is empty.
+  const Slot& oldest() { return *Wrap(tail); }
   const Slot& newest() const { return head == slots_.data() ? slots_.back() : head[-1]; }
   bool IsSlot(uint64_t wr_id) const {
     return wr_id - reinterpret_cast<uintptr_t>(slots_.data()) < slots_.size() * sizeof(Slot);
   }
-  bool Holds(const Destination* destination) {
+  size_t CountRequestsTo(const Destination* destination) {
+    size_t count = 0;
     Slot* slot = tail;
     for (size_t left = size(); left > 0; --left, ++slot) {
       slot = Wrap(slot);
-      if (slot->destination == destination) return true;
+      if (slot->destination == destination) ++count;
     }
-    return false;
+    return count;
   }
 
   Slot* head = nullptr;   // The next to fill.

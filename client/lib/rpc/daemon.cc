@@ -267,6 +267,12 @@ Status Daemon::WithdrawQueue(uint64_t incarnation, Deadline deadline) {
       Fixed(xrcm_v1_WithdrawQueueRequest{client_id_, incarnation}), kNoValue);
 }
 
+void Daemon::WithdrawQueueEventually(uint64_t incarnation) {
+  Call<xrcm_v1_WithdrawQueueReply>(XRCM_METHOD("WithdrawQueue"), Clock::now() + kDisconnectTimeout,
+                                   Fixed(xrcm_v1_WithdrawQueueRequest{client_id_, incarnation}),
+                                   [](const Status&, const auto&) {});
+}
+
 void Daemon::Resolve(std::vector<QueueName> names, bool must_exist, Timeouts timeouts,
                      Batch<ResolvedQueue> done) {
   const size_t count = names.size();

@@ -66,6 +66,8 @@ class Daemon {
   Result<QueueKey> PublishQueue(uint64_t incarnation, QueueKey key, std::string data,
                                 Deadline deadline);
   Status WithdrawQueue(uint64_t incarnation, Deadline deadline);
+  // Returns at once, and keeps trying through any outage.
+  void WithdrawQueueEventually(uint64_t incarnation);
 
   // Each takes at most protocol::kMaxBatch items, but for Disconnect.
   void Resolve(std::vector<QueueName> names, bool must_exist, Timeouts timeouts,
