@@ -43,10 +43,9 @@ void Teardown::EndDomain(Domain& domain, const std::string& reason, std::functio
 }
 
 void Teardown::RemoveClient(Domain& domain, ClientId client, const Status& stream_outcome) {
-  domain.clients.EndStream(client, stream_outcome);
   resolver_.ForgetClient(domain, client);
   connector_.ForgetClient(domain, client);
-  domain.clients.Remove(client);
+  domain.clients.Remove(client, stream_outcome);
 }
 
 void Teardown::LogTotals(const Domain& domain, const std::string& headline) {

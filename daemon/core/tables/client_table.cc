@@ -29,7 +29,8 @@ ClientId ClientTable::Add(const Process& process, uint64_t attach_request_id) {
   return id;
 }
 
-void ClientTable::Remove(ClientId id) {
+void ClientTable::Remove(ClientId id, const Status& stream_outcome) {
+  EndStream(id, stream_outcome);
   clients_.erase(id);
   index_.domain_by_client_.erase(id);
   env_.EraseRow({domain_, RowKind::kClient, Raw(id)});

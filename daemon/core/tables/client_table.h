@@ -55,9 +55,9 @@ class ClientTable {
   uint64_t total() const { return total_; }
   std::optional<ClientId> FindByAttachRequest(const Process& process, uint64_t request_id) const;
 
-  // The client's process is watched from Add to Remove. End its stream before removing it.
+  // The client's process is watched from Add to Remove. Remove also ends its stream.
   ClientId Add(const Process& process, uint64_t attach_request_id);
-  void Remove(ClientId id);
+  void Remove(ClientId id, const Status& stream_outcome);
 
   // A client repeats a call whose reply it missed, under the same request id. These two let the
   // repeat get the first call's result. A request id of 0 is never remembered.
