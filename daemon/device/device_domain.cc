@@ -307,13 +307,13 @@ void DeviceDomain::RefreshPort() {
   }
 }
 
-bool DeviceDomain::TakeAbandoned(QpId id) {
-  const std::lock_guard lock(abandoned_mutex_);
-  return abandoned_.erase(id) != 0;
+bool DeviceDomain::TakeExpected(QpId id) {
+  const std::lock_guard lock(expected_mutex_);
+  return expected_.erase(id) != 0;
 }
 
 Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::vector<verbs::QpChange>& changes) {
-  if (TakeAbandoned(id)) return Error{ECANCELED, "nobody wants the QP any more"};
+  if (!TakeExpected(id)) return Error{ECANCELED, "nobody wants the QP any more"};
   XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
   XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, verbs::ReceiveQp::Create(creating_->domain));
   FaultPoint("create.created");
@@ -352,7 +352,6 @@ Result<ibv_qp_attr> DeviceDomain::QueryQp(QpId id) {
 }
 
 Result<bool> DeviceDomain::StopQp(QpId id) {
-  TakeAbandoned(id);
   const Result<bool> stopped = WithQp<bool>(id, [&](auto& qp) {
     Result<bool> moved = MoveToError(qp);
     if (moved.ok()) ShardOf(id).stopped.insert(id);

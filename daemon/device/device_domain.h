@@ -67,13 +67,15 @@ class DeviceDomain {
   // A port that cannot be read counts as down.
   void RefreshPort();
 
+  // Call it before queueing the QP's CreateQp. It does not block.
+  void ExpectQp(QpId id) {
+    const std::lock_guard lock(expected_mutex_);
+    expected_.insert(id);
+  }
   // Leaves nothing behind if one of the changes fails.
   Result<verbs::Qpn> CreateQp(QpId id, const std::vector<verbs::QpChange>& changes);
   // Makes the QP's CreateQp fail with ECANCELED, unless that has started. It does not block.
-  void AbandonQp(QpId id) {
-    const std::lock_guard lock(abandoned_mutex_);
-    abandoned_.insert(id);
-  }
+  void AbandonQp(QpId id) { TakeExpected(id); }
   Status ModifyQp(QpId id, const verbs::QpChange& change);
   Result<ibv_qp_attr> QueryQp(QpId id);
 
@@ -133,7 +135,7 @@ class DeviceDomain {
   Result<std::unique_ptr<ParkedContext>> OpenContext(int oflag = 0) const;
   Result<std::unique_ptr<ParkedContext>> OpenContext(RetryBudget& retries) const;
   Error LostWithDevice() const;
-  bool TakeAbandoned(QpId id);
+  bool TakeExpected(QpId id);
   Status ParkContext(ParkedContext& opened, Role role);
   static Status DiscardContext(std::unique_ptr<ParkedContext> opened);
   // Close waits for as long as the returned lock is held. Fails after Cancel.
@@ -152,8 +154,8 @@ class DeviceDomain {
 
   std::atomic<bool> cancelled_ = false;
   std::shared_mutex in_use_;
-  std::mutex abandoned_mutex_;
-  std::set<QpId> abandoned_;
+  std::mutex expected_mutex_;
+  std::set<QpId> expected_;  // The QPs that are still wanted, and whose CreateQp has not started.
   std::mutex rotating_;
   std::mutex refreshing_;
   mutable std::mutex port_mutex_;

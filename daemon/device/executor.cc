@@ -189,6 +189,7 @@ void Executor::StartJob(Target target, Job<job::CloseDomain> job) {
 
 void Executor::StartJob(Target target, Job<job::CreateQp> job) {
   const QpId qp = job.work.qp;
+  if (OpenDomain* domain = Find(domains_, target.domain)) domain->device->ExpectQp(qp);
   if (!job.work.peer) {
     return RunOnDomain(target.domain, std::move(job.done),
                        [qp](DeviceDomain& device) { return CreateReceiveQp(device, qp, {}); });
@@ -199,7 +200,10 @@ void Executor::StartJob(Target target, Job<job::CreateQp> job) {
   GetRoute(target.domain, peer.node, peer.address,
            [this, id = target.domain, qp, remote, timers,
             done = std::move(job.done)](const auto& found) mutable {
-             if (!found.ok()) return PostResult(std::move(done), found.error());
+             if (!found.ok()) {
+               if (OpenDomain* domain = Find(domains_, id)) domain->device->AbandonQp(qp);
+               return PostResult(std::move(done), found.error());
+             }
              RunOnDomain(id, std::move(done), [=, this, route = *found](DeviceDomain& device) {
                Result<uint32_t> qpn =
                    CreateReceiveQp(device, qp,
