@@ -1,5 +1,6 @@
 #include "daemon/core/handlers/recovery.h"
 
+#include <algorithm>
 #include <string>
 
 #include "daemon/core/describe.h"
@@ -57,6 +58,10 @@ std::vector<StoredDomain> Recovery::StoredDomains() const {
 }
 
 void Recovery::Resume(const Adoptions& adoptions) {
+  // First, because ending a domain dials its peers, whose Hello must have the new incarnation.
+  const bool adopted_any =
+      std::ranges::any_of(adoptions, [](const auto& each) { return each.second.ok(); });
+  record_.CountStart(/*lost_state=*/!adoptions.empty() && !adopted_any);
   for (const auto& [id, adoption] : adoptions) {
     Domain& domain = domains_.at(id);
     if (adoption.ok()) {
@@ -68,7 +73,6 @@ void Recovery::Resume(const Adoptions& adoptions) {
                     adoption.error().message));
     teardown_.EndDomain(domain, "it was lost in a restart");
   }
-  record_.CountStart(/*lost_state=*/!adoptions.empty() && domains_.all().empty());
   links_.DialAll();
 }
 
