@@ -34,6 +34,10 @@ void RouteCache::GetRoute(DomainId asker, const std::string& peer, const RouteEn
   });
 }
 
+void RouteCache::ForgetPeer(const std::string& peer) {
+  std::erase_if(entries_[peer], [](const auto& entry) { return entry->route.has_value(); });
+}
+
 Result<RouteCache::SharedRoute> RouteCache::RunQuery(const std::string& peer,
                                                      const RouteEnds& ends) const {
   XRCM_ASSIGN_OR_RETURN(const verbs::Path path, query_(ends));

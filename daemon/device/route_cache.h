@@ -49,8 +49,9 @@ class RouteCache {
   // query, so they tie up only one thread if the peer does not answer. Failures are not cached.
   // Domains take turns in the pool, and `asker` is the one whose turn this query uses.
   void GetRoute(DomainId asker, const std::string& peer, const RouteEnds& ends, Callback then);
-  // After these two, a query that is running still answers its callers, but is not cached.
-  void ForgetPeer(const std::string& peer) { entries_.erase(peer); }
+  // Keeps a query that is running, so that a dead peer never ties up a second thread.
+  void ForgetPeer(const std::string& peer);
+  // A query that is running still answers its callers, but is not cached.
   void Clear() { entries_.clear(); }
 
  private:

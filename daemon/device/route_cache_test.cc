@@ -84,6 +84,13 @@ TEST_F(RouteCacheTest, ForgettingOnePeerKeepsTheOthers) {
   EXPECT_EQ(queries_, 3);
 }
 
+TEST_F(RouteCacheTest, ForgettingAPeerStartsNoSecondQueryBesideARunningOne) {
+  RequestRoute();
+  cache_.ForgetPeer("n1");
+  EXPECT_EQ(ResolveLid(), 7);
+  EXPECT_EQ(queries_, 1);
+}
+
 TEST_F(RouteCacheTest, AQueryFromBeforeAClearIsAnsweredButNotKept) {
   RequestRoute();
   cache_.Clear();
