@@ -9,7 +9,7 @@ namespace {
 
 // Between attempts to connect while a link is down.
 constexpr std::chrono::milliseconds kReconnectPause(100);
-// Before a new attempt that only the protocol's own requests ask for.
+// The pause after a failure, when only acks, aborts or throttles wait to be sent again.
 constexpr std::chrono::seconds kPauseAfterFailure(1);
 constexpr std::chrono::seconds kTickWhileWatchStarts(1);
 

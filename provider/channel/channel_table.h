@@ -82,7 +82,8 @@ class ChannelTable final : private Rail::Listener {
   Channel* latest_ = nullptr;  // Saves the look-up in a run of packets to or from one peer.
   // The channels that have held a packet since the rails were last empty.
   std::forward_list<Channel*> holding_;
-  // The channels whose peers have gone, oldest first, and how many make it worth a look.
+  // The channels whose peers have gone, oldest first. ForgetGonePeers runs when there are
+  // `forget_at_` of them.
   std::deque<Channel*> gone_;
   size_t forget_at_ = 1;
   Failure broken_;

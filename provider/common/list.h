@@ -4,8 +4,9 @@
 #define PROVIDER_COMMON_LIST_H_
 
 #include <cstddef>
-#include <deque>
+#include <memory>
 #include <utility>
+#include <vector>
 
 namespace xrcm::ofi {
 
@@ -60,6 +61,7 @@ class List {
 template <typename T>
 struct Pooled {
   T* next_idle = nullptr;
+  bool to_be_freed = false;
 };
 
 // Owns items and lends them out. It does not reset them: an item that is taken again has the values
@@ -77,26 +79,25 @@ class Pool {
     item->next_idle = std::exchange(idle_, item);
     --lent_;
   }
-  // Frees the items that a burst has left, unless one is lent out.
-  void ReleaseIfIdle() {
+  // Frees the idle items if a burst has left very many, and says whether it did.
+  bool ReleaseIdleItems() {
     constexpr size_t kWorthKeeping = 2048;
-    if (owned_ <= kWorthKeeping || lent_ != 0) return;
-    items_.clear();
-    idle_ = nullptr;
-    owned_ = 0;
+    if (items_.size() <= kWorthKeeping + 4 * lent_) return false;
+    for (; idle_ != nullptr; idle_ = idle_->next_idle) idle_->to_be_freed = true;
+    std::erase_if(items_, [](const std::unique_ptr<T>& item) { return item->to_be_freed; });
+    items_.shrink_to_fit();
+    return true;
   }
 
  private:
   T* Grow() {
-    T* const item = &items_.emplace_back();
-    ++owned_;
+    items_.push_back(std::make_unique<T>());
     ++lent_;
-    return item;
+    return items_.back().get();
   }
 
-  std::deque<T> items_;
+  std::vector<std::unique_ptr<T>> items_;
   T* idle_ = nullptr;
-  size_t owned_ = 0;
   size_t lent_ = 0;
 };
 

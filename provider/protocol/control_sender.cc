@@ -28,7 +28,7 @@ void ControlSender::Send(Peer& peer, const Header& header, bool delays_close) {
 void ControlSender::Packet::OnEnded(const Failure& failure) {
   if (!failure || channel->gone()) return owner->packets_.Give(this);
   delays_close = false;
-  // It now goes behind any later throttle, so it must not say anything older.
+  // A throttle that is sent again may arrive after a newer one, so it carries the current state.
   if (header().kind == PacketKind::kThrottle) {
     header().data = static_cast<Peer*>(channel)->we_throttle_it;
   }

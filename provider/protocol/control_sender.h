@@ -1,6 +1,6 @@
-// Sends the packets that a peer may wait for without a deadline. Each is sent again until it is
-// delivered or the peer is gone, so each must be harmless when it comes twice. The Messenger owns
-// this, and uses it under the domain's lock.
+// Sends acks, aborts and throttles, for which the peer has no timeout. Each is sent again until it
+// is delivered or the peer is gone, so each must be harmless when it comes twice. The Messenger
+// owns this, and uses it under the domain's lock.
 
 #ifndef PROVIDER_PROTOCOL_CONTROL_SENDER_H_
 #define PROVIDER_PROTOCOL_CONTROL_SENDER_H_
@@ -20,7 +20,7 @@ class ControlSender {
   // Tells the peer its Peer::we_throttle_it.
   void SendThrottle(Peer& peer);
 
-  void ReleaseIdleMemory() { packets_.ReleaseIfIdle(); }
+  void ReleaseIdleMemory() { packets_.ReleaseIdleItems(); }
 
  private:
   struct Packet final : PacketRequest, Pooled<Packet> {

@@ -153,10 +153,9 @@ void MessageReceiver::RefuseUnexpected() {
 }
 
 void MessageReceiver::ReleaseIdleMemory() {
-  receives_.ReleaseIfIdle();
-  unexpected_.ReleaseIfIdle();
+  receives_.ReleaseIdleItems();
   reader_.ReleaseIdleMemory();
-  budget_.ReleaseIdleMemory();
+  budget_.ReleaseIdleMemory(/*freed_many=*/unexpected_.ReleaseIdleItems());
 }
 
 // What arrives.

@@ -51,7 +51,7 @@ void MessageSender::AddPayload(Send& send, const Operation& operation, size_t si
   }
 }
 
-// A payload that fits in the head costs its receiver little more than an envelope, and still goes.
+// A payload that is inline with the header is sent even so, since an envelope would save little.
 void MessageSender::KeepPayloadBack(Send& send, Peer& peer) {
   if (send.tail.size() != 0) server_.MakeEnvelope(send, peer, send.tail);
 }

@@ -15,8 +15,8 @@ int Messenger::Send(const Address& destination, const Operation& operation) {
   if (broken()) [[unlikely]]
     return -broken().code;
   Peer& peer = PeerAt(destination);
-  // The application has bounded its other sends, by keeping a buffer and a context for each. An
-  // empty inject may be Open MPI's ack of a synchronous send, which it retries by recursion.
+  // Only injects are refused, since the application's own buffers limit its other sends. Empty ones
+  // are exempt: Open MPI may ack a synchronous send with one, and recurses on FI_EAGAIN.
   if (peer.waiting_messages() >= backlog_limit_ && operation.has(FI_INJECT) &&
       std::ranges::any_of(operation.segments, &iovec::iov_len)) [[unlikely]] {
     Progress();
@@ -55,7 +55,8 @@ void Messenger::ReleaseIdleMemory() {
   receiver_.ReleaseIdleMemory();
 }
 
-// Two endpoints that close may each keep injects for the other, and would wait for each other.
+// A close waits until its throttled injects are pulled. Two closing endpoints could wait for each
+// other, so one that holds any refuses its own unexpected messages.
 void Messenger::BeginClose() {
   closing_ = true;
   if (sender_.sends().keeps_injects()) receiver_.RefuseUnexpected();

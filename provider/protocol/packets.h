@@ -1,16 +1,17 @@
 // The packets that endpoints exchange, in host byte order. docs/wire-protocol.md describes them.
 //
-// The first three are messages. In the others, Header::tag is the cookie of the send that they are
-// about, and the last column is Header::data.
+// The first three are messages. In the others, Header::tag is the cookie of a send.
 //
-//   kEager       Header, payload
-//   kEagerAcked  Header, AckRequest, payload
-//   kRendezvous  Header, AckRequest, Envelope
-//   kAck         Header                         0 or an errno
-//   kPull        Header, PullRequest            the offset from which the receiver needs the
-//   payload kOffer       Header, RemoteSegment          that offset kData        Header, payload
-//   the offset of these bytes kAbort       Header kThrottle    Header, with no cookie         1 to
-//   keep payloads back, 0 to send them again
+//   Kind         After the Header      Header::data
+//   kEager       payload
+//   kEagerAcked  AckRequest, payload
+//   kRendezvous  AckRequest, Envelope
+//   kAck                               0 or an errno
+//   kPull        PullRequest           the offset of the first byte needed
+//   kOffer       RemoteSegment         that offset
+//   kData        payload               the offset of these bytes
+//   kAbort
+//   kThrottle                          1 to keep payloads back, 0 to send them
 
 #ifndef PROVIDER_PROTOCOL_PACKETS_H_
 #define PROVIDER_PROTOCOL_PACKETS_H_

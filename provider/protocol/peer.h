@@ -14,17 +14,22 @@ struct Peer final : Channel {
 
   SourceQueues& QueuesFor(bool is_tagged) { return is_tagged ? tagged : untagged; }
   bool IsReferenced() const override {
-    return references != 0 || we_throttle_it || !untagged.receives.empty() ||
+    return references != 0 || unacked_sends != 0 || we_throttle_it || !untagged.receives.empty() ||
            !tagged.receives.empty();
   }
 
   SourceQueues untagged, tagged;
-  // The unexpected messages, the transfers and the unacked sends that point to it.
+  // The unexpected messages and the transfers that point to it.
   size_t references = 0;
-  // A receiver that has too many unexpected payloads *throttles* their senders, which then send
-  // only envelopes.
+  size_t unacked_sends = 0;
+  // Our pulls that it has yet to answer, and the transfers that wait for their turn to pull.
+  size_t pulls = 0;
+  RequestList waiting_to_pull;
+  // A receiver that has too many unexpected payloads *throttles* their senders, which then send an
+  // envelope in place of any payload that is not inline.
   bool throttles_us = false;
   bool we_throttle_it = false;
+  bool was_sent_throttle = false;
 };
 
 }  // namespace xrcm::ofi

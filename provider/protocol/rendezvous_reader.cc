@@ -8,6 +8,8 @@ namespace {
 // Far below any adapter's largest message, and short enough not to hold up the other ranks that
 // share the QP for long.
 constexpr uint64_t kLargestRead = 8 << 20;
+// The copies that answer these wait ahead of the peer's other packets to us, so they must be few.
+constexpr size_t kPullsPerPeer = 16;
 
 }  // namespace
 
@@ -21,7 +23,7 @@ void RendezvousReader::ReadMessage(const Message& message, const IoVector& into,
   transfer.done = std::move(done);
   transfer.rest = into.Slice(0, message.size);
   transfer.received = 0;
-  transfer.may_read = message.size > kEagerLimit;
+  transfer.copy_until = message.size > kEagerLimit ? 0 : SIZE_MAX;
   transfer.offer = envelope.first_piece;
   ++transfer.peer->references;
   Continue(transfer);
@@ -29,16 +31,28 @@ void RendezvousReader::ReadMessage(const Message& message, const IoVector& into,
 
 void RendezvousReader::Continue(Transfer& transfer) {
   if (transfer.rest.size() == 0) return End(transfer, {});
-  const bool registered = transfer.may_read && RegisterNextPiece(transfer);
-  if (registered && transfer.offer.size != 0) return StartRead(transfer);
-  StartPull(transfer, /*wants_copy=*/!registered);
+  if (transfer.received >= transfer.copy_until) {
+    if (!RegisterNextPiece(transfer)) {
+      CopyThisPiece(transfer);
+    } else if (transfer.offer.size != 0) {
+      return StartRead(transfer);
+    }
+  }
+  StartPull(transfer);
+}
+
+// A piece takes many pulls, and a registration that has failed would most likely fail for each.
+void RendezvousReader::CopyThisPiece(Transfer& transfer) {
+  transfer.region = nullptr;
+  transfer.copy_until =
+      transfer.received + std::min(transfer.rest.size(), mr_cache_.largest_piece());
 }
 
 bool RendezvousReader::RegisterNextPiece(Transfer& transfer) {
   const auto [start, size] = transfer.rest.segments().front();
   const auto begin = reinterpret_cast<uintptr_t>(start);
   if (transfer.region && transfer.registered.Covers({begin, begin + 1})) return true;
-  // First, so that the two pieces need not both fit the budget.
+  // The old piece goes before the next is registered, so that only one counts against the budget.
   transfer.region = nullptr;
   // Not rounded to pages, so that the reads do not depend on where the buffer lies.
   transfer.registered = {begin, begin + std::min(size, mr_cache_.largest_piece())};
@@ -65,7 +79,8 @@ void RendezvousReader::OnReadEnded(Transfer& transfer, const Failure& failure) {
     if (failure.code != FI_EIO || transfer.peer->gone()) return End(transfer, failure);
     // The read was refused, so its key has been revoked. Only the sender knows whether that was
     // because this send failed, or another one that shared the key.
-    return StartPull(transfer, /*wants_copy=*/true);
+    CopyThisPiece(transfer);
+    return StartPull(transfer);
   }
   const size_t size = transfer.extent.size;
   transfer.offer.address += size;
@@ -75,10 +90,16 @@ void RendezvousReader::OnReadEnded(Transfer& transfer, const Failure& failure) {
   Continue(transfer);
 }
 
-void RendezvousReader::StartPull(Transfer& transfer, bool wants_copy) {
+void RendezvousReader::StartPull(Transfer& transfer) {
   Peer& peer = *transfer.peer;
   // The sender takes a pull to mean that its last piece is no longer needed.
   transfer.offer = {};
+  if (peer.pulls == kPullsPerPeer) {
+    transfer.region = nullptr;
+    return peer.waiting_to_pull.PushBack(&transfer);
+  }
+  ++peer.pulls;
+  const bool wants_copy = transfer.received < transfer.copy_until;
   pulling_.emplace(std::pair(peer.address().id, transfer.cookie), &transfer);
   peer.BeginWaitForPeer();
   Pull& pull = *pulls_.Take();
@@ -104,7 +125,11 @@ void RendezvousReader::Pull::OnEnded(const Failure& failure) {
 RendezvousReader::Transfer& RendezvousReader::EndPull(Pulling::iterator pull) {
   Transfer& transfer = *pull->second;
   pulling_.erase(pull);
-  transfer.peer->EndWaitForPeer();
+  Peer& peer = *transfer.peer;
+  peer.EndWaitForPeer();
+  --peer.pulls;
+  if (Request* const next = peer.waiting_to_pull.PopFront())
+    Continue(static_cast<Transfer&>(*next));
   return transfer;
 }
 
@@ -122,13 +147,18 @@ void RendezvousReader::OnAnswer(Peer& peer, const Header& header, Bytes body) {
     if (TakePart(body, transfer.offer)) Continue(EndPull(found));
     return;
   }
+  // The sender could not pin it.
+  if (transfer.received >= transfer.copy_until) CopyThisPiece(transfer);
   transfer.rest.Fill(body);
   transfer.received += body.size();
   transfer.rest = transfer.rest.Slice(body.size());
   if ((header.flags & kEndsBatch) != 0) Continue(EndPull(found));
 }
 
-void RendezvousReader::OnPeerFailed(const Peer& peer, const Failure& failure) {
+void RendezvousReader::OnPeerFailed(Peer& peer, const Failure& failure) {
+  while (Request* const waiting = peer.waiting_to_pull.PopFront()) {
+    End(static_cast<Transfer&>(*waiting), failure);
+  }
   const uint64_t id = peer.address().id;
   auto next = pulling_.lower_bound({id, 0});
   while (next != pulling_.end() && next->first.first == id) End(EndPull(next++), failure);

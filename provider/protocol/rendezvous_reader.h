@@ -27,15 +27,15 @@ class RendezvousReader {
 
   // For a kOffer, a kData or a kAbort.
   void OnAnswer(Peer& peer, const Header& header, Bytes body);
-  void OnPeerFailed(const Peer& peer, const Failure& failure);
+  void OnPeerFailed(Peer& peer, const Failure& failure);
 
   void ReleaseIdleMemory() {
-    transfers_.ReleaseIfIdle();
-    pulls_.ReleaseIfIdle();
+    transfers_.ReleaseIdleItems();
+    pulls_.ReleaseIdleItems();
   }
 
  private:
-  // It has either one read in the channel, or one pull that awaits its answer.
+  // It has either one read in the channel, or one pull that awaits its turn or its answer.
   struct Transfer final : ReadRequest, Pooled<Transfer> {
     void OnEnded(const Failure& failure) override { owner->OnReadEnded(*this, failure); }
 
@@ -45,7 +45,7 @@ class RendezvousReader {
     Callback done;
     IoVector rest;  // Of the buffer: what is still to be filled.
     size_t received = 0;
-    bool may_read = false;
+    size_t copy_until = 0;  // It asks for copies until it has received this much.
     RemoteSegment offer{};  // What is left of the sender's latest piece.
     Region region;          // Of this side's latest piece.
     PageRange registered;
@@ -64,7 +64,8 @@ class RendezvousReader {
   bool RegisterNextPiece(Transfer& transfer);
   void StartRead(Transfer& transfer);
   void OnReadEnded(Transfer& transfer, const Failure& failure);
-  void StartPull(Transfer& transfer, bool wants_copy);
+  void CopyThisPiece(Transfer& transfer);
+  void StartPull(Transfer& transfer);
   Transfer& EndPull(Pulling::iterator pull);
   void End(Transfer& transfer, const Failure& failure);
 

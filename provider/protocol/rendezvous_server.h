@@ -18,7 +18,7 @@ class RendezvousServer {
   void MakeEnvelope(Send& send, Peer& peer, IoVector payload);
   void OnPull(Peer& peer, const Header& header, Bytes body);
 
-  void ReleaseIdleMemory() { answers_.ReleaseIfIdle(); }
+  void ReleaseIdleMemory() { answers_.ReleaseIdleItems(); }
 
  private:
   // A kOffer or a kData.
@@ -30,7 +30,8 @@ class RendezvousServer {
     Send* send = nullptr;
   };
 
-  // Registers the start of `rest`. The segment is empty if that is not to be, or cannot be, done.
+  // Registers the start of `rest`. The segment is empty if the payload is small, or cannot be
+  // pinned.
   RemoteSegment OfferPiece(Send& send, const IoVector& rest, MrCache::Hold hold);
   void SendCopies(Send& send, size_t offset, const IoVector& rest);
   Answer& NewAnswer(Send& send, PacketKind kind, size_t offset, uint16_t flags);

@@ -25,7 +25,7 @@ void SendTable::AwaitAck(Send& send, Peer& peer) {
   send.cookie = last_cookie_;
   send.peer = &peer;
   send.was_pulled = false;
-  ++peer.references;
+  ++peer.unacked_sends;
   peer.BeginWaitForPeer();
 }
 
@@ -61,7 +61,7 @@ void SendTable::OnAck(const Peer& peer, const Header& header) {
 }
 
 void SendTable::OnPeerFailed(const Peer& peer, const Failure& failure) {
-  for (auto next = awaiting_ack_.begin(); next != awaiting_ack_.end();) {
+  for (auto next = awaiting_ack_.begin(); peer.unacked_sends != 0;) {
     Send& send = *next++->second;
     if (send.peer == &peer) GiveUpOnAck(send, failure);
   }
@@ -70,7 +70,7 @@ void SendTable::OnPeerFailed(const Peer& peer, const Failure& failure) {
 // The receiver may still try to read, and must not get what the application puts there next. Other
 // sends may share the key. Their receivers' reads are then refused too, and they ask for a copy.
 void SendTable::GiveUpOnAck(Send& send, const Failure& failure) {
-  if (send.offered) mr_cache_.Revoke(send.offered);
+  if (send.offered && send.was_posted) mr_cache_.Revoke(send.offered);
   // A receiver that has not pulled yet is told when it does.
   if (send.was_pulled) control_.SendAbort(*send.peer, send.cookie);
   EndWaitForAck(send, failure);
@@ -79,7 +79,7 @@ void SendTable::GiveUpOnAck(Send& send, const Failure& failure) {
 void SendTable::EndWaitForAck(Send& send, const Failure& failure) {
   awaiting_ack_.erase(std::exchange(send.cookie, 0));
   send.peer->EndWaitForPeer();
-  --send.peer->references;
+  --send.peer->unacked_sends;
   if (IsKeptInject(send)) --kept_injects_;
   send.outcome = failure;
   send.offered = nullptr;

@@ -34,9 +34,10 @@ class SendTable {
   void OnAck(const Peer& peer, const Header& header);
   void OnPeerFailed(const Peer& peer, const Failure& failure);
 
-  // An inject has no completion for the application to wait for, so a close must wait for these.
+  // Whether a throttled inject's payload still waits here to be pulled. A close must wait for it,
+  // since the application cannot.
   bool keeps_injects() const { return kept_injects_ != 0; }
-  void ReleaseIdleMemory() { sends_.ReleaseIfIdle(); }
+  void ReleaseIdleMemory() { sends_.ReleaseIdleItems(); }
 
  private:
   void GiveUpOnAck(Send& send, const Failure& failure);

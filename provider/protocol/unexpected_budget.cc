@@ -6,10 +6,17 @@
 
 namespace xrcm::ofi {
 
-void UnexpectedBudget::Throttle(Peer& source) {
-  if (source.we_throttle_it) return;
-  throttled_.push_back(&source);
-  source.we_throttle_it = true;
+void UnexpectedBudget::OnFlood(Peer& source) {
+  flooded_ |= used_ >= kFloodBytes;
+  // The other half is for what is already on its way when a sender hears of this.
+  if (used_ > budget_ / 2 && !source.we_throttle_it) {
+    throttled_.push_back(&source);
+    source.we_throttle_it = true;
+  } else if (source.was_sent_throttle) {
+    return;
+  }
+  // The first one goes early and says "go on", so that the real one need not wait for a connect.
+  source.was_sent_throttle = true;
   control_.SendThrottle(source);
 }
 

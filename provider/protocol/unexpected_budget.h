@@ -17,10 +17,8 @@ class UnexpectedBudget {
 
   void Add(Peer& source, size_t bytes) {
     used_ += bytes;
-    flooded_ |= used_ >= kFloodBytes;
-    // The other half is for what is already on its way when a sender hears of this.
-    if (used_ > budget_ / 2) [[unlikely]]
-      Throttle(source);
+    if (used_ > budget_ / 32) [[unlikely]]
+      OnFlood(source);
   }
   void Remove(size_t bytes) {
     used_ -= bytes;
@@ -28,9 +26,9 @@ class UnexpectedBudget {
       ReleasePeers();
   }
 
-  // Gives the memory of a flood back to the system, once all of that has been received.
-  void ReleaseIdleMemory() {
-    if (flooded_ && used_ <= kFloodBytes / 8) [[unlikely]]
+  // Trims the heap once the payloads have reached kFloodBytes and fallen back, or if `freed_many`.
+  void ReleaseIdleMemory(bool freed_many) {
+    if (freed_many || (flooded_ && used_ <= kFloodBytes / 8)) [[unlikely]]
       TrimHeap();
   }
 
@@ -38,7 +36,7 @@ class UnexpectedBudget {
   // A trim walks the application's whole heap, which less than this is not worth.
   static constexpr size_t kFloodBytes = 8 << 20;
 
-  void Throttle(Peer& source);
+  void OnFlood(Peer& source);
   void ReleasePeers();
   void TrimHeap();
 

@@ -70,7 +70,7 @@ enum class Verdict {
   kRejected,      // The peer refused it, as for a bad key.
   kNotDelivered,  // It had no effect.
   kUnknown,       // It may or may not have taken effect.
-  kCut,           // Likewise, but Rail::Cut ended it, and no fault.
+  kCut,           // Likewise, but Rail::Cut ended it. The fabric did not fail.
 };
 
 // The routes to one node share a queue. A packet at its head waits there for as long as its

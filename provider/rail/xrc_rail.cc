@@ -252,8 +252,8 @@ RailStatus XrcRail::StatusFor(int code) {
     return RailStatus::kPeerGone;
   }
   last_failure_ = FromLibrary(code);
-  // libxrcm waits these out in a repair, but tells the caller of a first connect at once. An
-  // unknown node and a lost domain do not pass.
+  // These errors are temporary. libxrcm retries them in a repair but returns them from a first
+  // connect, so the channel retries. An unknown node and a lost domain are permanent.
   return code == EHOSTUNREACH || code == ESTALE ? RailStatus::kFailed : RailStatus::kLinkDown;
 }
 

@@ -159,6 +159,26 @@ TEST_F(TwoRanks, AnAckCountsAlthoughTheNewsOfItsSendersEndComesFirst) {
   EXPECT_EQ(acked.code, 0);
 }
 
+TEST_F(TwoRanks, MoreCopiesThanMayBePulledAtOnceAllArrive) {
+  left.host().refuses_to_pin = true;
+  for (int i = 0; i < 50; ++i) {
+    left.PostSend(ledger.AddSend({.to = 1, .size = kLargestMessage}));
+    right.PostReceive(ledger.AddReceive({.rank = 1, .size = kLargestMessage}));
+  }
+  // Only the sender's first rail moves until all the envelopes are there.
+  for (int i = 0; i < 50; ++i) CarryRequest(left, right);
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (Rank* rank : {&left, &right}) {
+      moved |= rank->ProgressIfNeeded();
+      for (auto& [id, wire] : rank->host().ports[0].wires) {
+        moved |= fabric.ExecuteNext(wire);
+        moved |= fabric.AcknowledgeNext(wire);
+      }
+    }
+  }
+  EXPECT_NO_THROW(ledger.CheckEveryOperationEnded());
+}
+
 // The offsets and values are those of docs/wire-protocol.md.
 TEST_F(TwoRanks, PacketsHaveTheirDocumentedLayout) {
   left.PostSend(ledger.AddSend({.to = 1, .tag = 7, .size = 5}));
