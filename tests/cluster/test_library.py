@@ -25,7 +25,10 @@ def test_it_exports_the_functions_of_its_header_and_nothing_else(tree):
     declared = set(re.findall(r"^\w[\w *]* (xrcm_\w+)\(", header, re.MULTILINE))
     exported = output("nm", "-D", "--defined-only", "-j", tree / "lib/libxrcm.so").split()
     assert len(declared) > 40
-    assert set(exported) == {f"{name}@@XRCM_0" for name in declared} | {"XRCM_0"}
+    versions = {"XRCM_0", "XRCM_0.2"}
+    functions = dict(symbol.split("@@") for symbol in set(exported) - versions)
+    assert set(functions) == declared
+    assert set(functions.values()) == versions
 
 
 def test_it_works_beside_another_grpc_and_protobuf(node, stubs, tree):

@@ -12,13 +12,14 @@ raises Refused if the library does. Objects are named by index; the default is t
         unreg_rcv_qp(qpn)
     create_cq(depth), create_raw_qp(rc), modify_raw_qp(attr, mask)
     create_queue(depth, max_sge, cq, receives, size),
-        publish(queue, rank, index, data), arm_queue(queue, limit), destroy_queue(queue),
+        publish(queue, rank, index, data), arm_queue(queue, limit), destroy_queue(queue, abandon),
         receive(queue, count)
     expose(), peek(offset), poke(offset, text)
     create_endpoint(depth, max_sge, max_inline, cq_entries, cq), destroy_endpoint(endpoint),
         endpoint_readable(endpoint, wait_ms), resolve(addresses, flags, timeout_ms),
         connect(destination, flags, timeout_ms), disconnect(node), release(destination),
-        describe(destination, until), query_qp(destination, mask)
+        describe(destination, until), query_qp(destination, mask), query_in_flight(destination),
+        cut_connection(destination)
     post(destination, requests, raw), poll(count, raw), flush()
         A request has opcode, text or length, flags, imm, addr, offset, rkey, compare_add, swap,
         and on the raw QP srqn.

@@ -292,8 +292,8 @@ struct xrcm_in_flight {
   size_t size;
   uint32_t to_node;
   uint32_t to_destination; /* Those of them that are for the destination asked about. */
-  struct xrcm_destination*
-      oldest; /* Whom the oldest is for. NULL if none is, or all have failed. */
+  /* Whom the oldest is for. NULL if there is none, or the QP has failed. */
+  struct xrcm_destination* oldest;
   enum ibv_wr_opcode oldest_opcode;
   uint32_t reserved;
 };

@@ -68,7 +68,7 @@ Json Publish(const Json& in) {
 }
 
 Json DestroyQueue(const Json& in) {
-  Check(xrcm_destroy_queue(QueueOf(in).handle));
+  Check((in.value("abandon", false) ? xrcm_abandon_queue : xrcm_destroy_queue)(QueueOf(in).handle));
   QueueOf(in) = {};
   return nullptr;
 }
@@ -218,6 +218,14 @@ Json QueryQp(const Json& in) {
   return out;
 }
 
+Json QueryInFlight(const Json& in) {
+  xrcm_in_flight out{.size = sizeof(out)};
+  Check(xrcm_query_in_flight(DestinationOf(in), &out));
+  return {{"to_node", out.to_node},
+          {"to_destination", out.to_destination},
+          {"is_oldest", out.oldest == DestinationOf(in)}};
+}
+
 ibv_send_wr ToRequest(const Json& in) {
   static const std::map<std::string, ibv_wr_opcode> kOpcodes = {
       {"send", IBV_WR_SEND},
@@ -331,6 +339,9 @@ Commands DataCommands() {
       {"release", Plain([](const Json& in) { return xrcm_release(DestinationOf(in)); })},
       {"describe", Describe},
       {"query_qp", QueryQp},
+      {"query_in_flight", QueryInFlight},
+      {"cut_connection",
+       Plain([](const Json& in) { return xrcm_cut_connection(DestinationOf(in)); })},
       {"post", Post},
       {"poll", Poll},
       {"flush", Flush},

@@ -91,6 +91,9 @@ Json PassNulls(const Json&) {
   TRY(xrcm_post(destination, nullptr, nullptr));
   TRY(-xrcm_poll(endpoint, nullptr, 1));
   TRY(xrcm_flush(nullptr));
+  TRY(xrcm_query_in_flight(destination, nullptr));
+  TRY(xrcm_cut_connection(nullptr));
+  TRY(xrcm_abandon_queue(nullptr));
   TRY(xrcm_next_event(domain, nullptr));
   return codes;
 }
