@@ -35,3 +35,9 @@ cc_test(
         "@gtest",
     ],
 )
+
+cc_library(
+    name = "memlock",
+    srcs = ["memlock.cc"],
+    hdrs = ["memlock.h"],
+)

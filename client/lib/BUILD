@@ -17,6 +17,7 @@ cc_unity_library(
     ],
     deps = [
         "//base",
+        "//base:memlock",
         "//client:headers",
         "//client/lib/host",
         "//client/lib/rpc",

@@ -14,6 +14,7 @@ Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
   ProgressThread& thread = ProgressThread::Get();
   if (Failure failure = thread.Add(*engine, engine->rail_->event_fds())) return failure;
   engine->thread_ = &thread;
+  MemoryWatch::AddListener(*engine);
   out = std::move(engine);
   return {};
 }
@@ -31,6 +32,7 @@ Engine::Engine(const Setup& setup, std::unique_ptr<Rail> rail)
 
 Engine::~Engine() {
   if (thread_ != nullptr) {
+    MemoryWatch::RemoveListener(*this);
     thread_->Remove(*this);
     FlushSends();
   }
@@ -99,12 +101,18 @@ int Engine::Progress() {
   });
 }
 
+// A step deregisters what the application has freed, even while it makes no call.
+void Engine::OnPagesChanged() {
+  if (!woken_for_pages_.exchange(true)) thread_->Wake(*this);
+}
+
 // Only this takes the rail's events and reads the clock. The application's polls stay short.
 ProgressThread::NextStep Engine::Step() {
   constexpr ProgressThread::NextStep kLongestPollPause(64);
   domain_.YieldIfContended();
   const std::lock_guard lock(domain_);
   must_wake_thread_ = false;
+  woken_for_pages_ = false;
   planned_tick_period_ = {};
   bool busy = false;
   ProgressThread::NextStep next_timer;

@@ -5,16 +5,18 @@
 #ifndef PROVIDER_API_ENGINE_H_
 #define PROVIDER_API_ENGINE_H_
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
 #include "provider/api/domain.h"
 #include "provider/api/progress_thread.h"
+#include "provider/memory/memory_watch.h"
 #include "provider/protocol/messenger.h"
 
 namespace xrcm::ofi {
 
-class Engine final : private ProgressThread::Task {
+class Engine final : private ProgressThread::Task, private MemoryWatch::Listener {
  public:
   struct Setup {
     Domain& domain;
@@ -40,6 +42,7 @@ class Engine final : private ProgressThread::Task {
   Engine(const Setup& setup, std::unique_ptr<Rail> rail);
 
   ProgressThread::NextStep Step() override;
+  void OnPagesChanged() override;
   // Each gives the time until it next has something to do.
   ProgressThread::NextStep ArmWakeUpIfDue();
   ProgressThread::NextStep TickIfDue();
@@ -54,6 +57,7 @@ class Engine final : private ProgressThread::Task {
   ProgressThread* thread_ = nullptr;  // Once it has this task.
   // The thread does not poll for this task, and must be woken if work is left over.
   bool must_wake_thread_ = true;
+  std::atomic<bool> woken_for_pages_ = false;  // Since the last step.
   // The thread must also be woken if the messenger wants its ticks more often than this.
   std::chrono::milliseconds planned_tick_period_ = kNoTicks;
   TimePoint last_tick_;

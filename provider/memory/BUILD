@@ -5,10 +5,12 @@ provider_library(
     srcs = [
         "memory_watch.cc",
         "mr_cache.cc",
+        "pin_budget.cc",
     ],
     hdrs = [
         "memory_watch.h",
         "mr_cache.h",
+        "pin_budget.h",
         "region.h",
     ],
     visibility = [
@@ -29,4 +31,15 @@ provider_library(
     hdrs = ["packet_buffers.h"],
     visibility = ["//provider/rail:__pkg__"],
     deps = [":memory"],
+)
+
+cc_test(
+    name = "budget_test",
+    size = "small",
+    srcs = ["budget_test.cc"],
+    tags = ["tsan"],
+    deps = [
+        ":packet_buffers",
+        "@gtest",
+    ],
 )

@@ -8,12 +8,43 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cinttypes>
+#include <cstdio>
+#include <memory>
 #include <span>
 
 #include "provider/common/log.h"
 #include "provider/common/process.h"
 
 namespace xrcm::ofi {
+namespace {
+
+// The file lists the mappings in the order of their addresses.
+std::optional<PageRange> ReadMappingsAround(PageRange range) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> maps(std::fopen("/proc/self/maps", "re"),
+                                                   std::fclose);
+  PageRange line;
+  while (maps &&
+         std::fscanf(maps.get(), "%" SCNxPTR "-%" SCNxPTR "%*[^\n]", &line.begin, &line.end) == 2) {
+    if (line.Overlaps(range)) range.begin = std::min(range.begin, line.begin);
+    if (line.end >= range.end) return PageRange{range.begin, line.end};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void MemoryWatch::AddListener(Listener& listener) {
+  MemoryWatch& watch = InstanceForProcess<MemoryWatch>();
+  const std::lock_guard lock(watch.mutex_);
+  watch.listeners_.PushBack(&listener);
+}
+
+void MemoryWatch::RemoveListener(Listener& listener) {
+  MemoryWatch& watch = InstanceForProcess<MemoryWatch>();
+  const std::lock_guard lock(watch.mutex_);
+  watch.listeners_.Remove(&listener);
+}
 
 MemoryWatch* MemoryWatch::Get() {
   MemoryWatch& watch = InstanceForProcess<MemoryWatch>();
@@ -32,7 +63,8 @@ MemoryWatch* MemoryWatch::Get() {
 }
 
 int MemoryWatch::Start() {
-  // No fault is ever handled, and asking for those of user mode only needs no privilege.
+  // UFFD_USER_MODE_ONLY lets an ordinary user open it. That loses nothing, since the watch wants
+  // only the events, and handles no page fault.
   events_.Reset(
       static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY)));
   uffdio_api api = {
@@ -57,13 +89,23 @@ void MemoryWatch::ReadEvents() {
   pollfd readable = {events_.get(), POLLIN};
   while (poll(&readable, 1, -1) < 0 || (readable.revents & POLLNVAL) == 0) {
     const std::lock_guard lock(mutex_);
-    ++activity_;
+    ++wakeups_;
     for (uffd_msg event; read(events_.get(), &event, sizeof(event)) == sizeof(event);) {
       const auto& [from, to, length] = event.arg.remap;
       RecordChange(event.event == UFFD_EVENT_REMAP
                        ? PageRange{from, from + length}
                        : PageRange{event.arg.remove.start, event.arg.remove.end});
     }
+    for (Listener* each = listeners_.front(); each != nullptr; each = each->link_.next) {
+      each->OnPagesChanged();
+    }
+  }
+}
+
+void MemoryWatch::RecordChange(PageRange range) {
+  recent_[changes_++ % recent_.size()] = range;
+  for (PageRange& mapping : known_mappings_) {
+    if (mapping.Overlaps(range)) mapping = {};
   }
 }
 
@@ -84,32 +126,43 @@ bool MemoryWatch::IsPrivate(PageRange range) const {
   return true;
 }
 
-bool MemoryWatch::Watch(PageRange range) const {
-  // In this mode only write-protected pages fault, and none ever is.
-  uffdio_register request = {{range.begin, range.size()}, UFFDIO_REGISTER_MODE_WP};
-  return IsPrivate(range) && ioctl(events_.get(), UFFDIO_REGISTER, &request) == 0;
-}
-
-void MemoryWatch::Unwatch(PageRange range) {
+std::optional<PageRange> MemoryWatch::FindKnownMapping(PageRange range) {
   const std::lock_guard lock(mutex_);
-  ++activity_;
-  RecordChange(range);
-  uffdio_range request = {range.begin, range.size()};
-  ioctl(events_.get(), UFFDIO_UNREGISTER, &request);  // It fails if the pages have gone.
+  for (const PageRange& mapping : known_mappings_) {
+    if (mapping.Covers(range)) return mapping;
+  }
+  return std::nullopt;
 }
 
-// munmap frees the address before it sends its event, so a second thread could map the address and
-// send from it first. For just that time the kernel answers EAGAIN, before it checks the arguments.
+// A known mapping is registered again, which is quick. So the pages are watched even if another
+// thread changed the mapping while its bounds were being read.
+bool MemoryWatch::Watch(PageRange range) {
+  if (!IsPrivate(range)) return false;
+  const std::optional<PageRange> known = FindKnownMapping(range);
+  const std::optional<PageRange> whole = known ? known : ReadMappingsAround(range);
+  if (!whole) return false;
+  // This mode traps writes only to pages that were write-protected through it, and none ever is.
+  uffdio_register request = {{whole->begin, whole->size()}, UFFDIO_REGISTER_MODE_WP};
+  if (ioctl(events_.get(), UFFDIO_REGISTER, &request) != 0) return false;
+  if (!known) {
+    const std::lock_guard lock(mutex_);
+    known_mappings_[mappings_found_++ % known_mappings_.size()] = *whole;
+  }
+  return true;
+}
+
+// munmap frees the address before it sends its event, so a second thread could map the same address
+// and send from it before the event is read. In that gap, and only then, the kernel answers this
+// ioctl with EAGAIN. Otherwise it goes on to refuse the empty range with EINVAL.
 bool MemoryWatch::IsUpToDate() const {
   uffdio_writeprotect nothing = {};
   return ioctl(events_.get(), UFFDIO_WRITEPROTECT, &nothing) != 0 && errno == EINVAL;
 }
 
 std::optional<PageRange> MemoryWatch::NextChange(Cursor& cursor) {
-  if (cursor.activity == activity_) return std::nullopt;
   const std::lock_guard lock(mutex_);
   if (cursor.changes == changes_) {
-    cursor.activity = activity_;
+    cursor.wakeups = wakeups_;
     return std::nullopt;
   }
   if (changes_ - cursor.changes <= recent_.size()) {

@@ -1,65 +1,73 @@
-// Registers the buffers of large messages, and keeps the latest registrations until MemoryWatch
-// reports that their pages have changed. Each endpoint has one, used under the domain's lock.
+// Registers the buffers of large messages, within the process's PinBudget. It keeps the latest
+// registrations until MemoryWatch reports that their pages have changed, or the budget needs the
+// room. Each endpoint has one, used under the domain's lock; only the budget evicts without it.
 
 #ifndef PROVIDER_MEMORY_MR_CACHE_H_
 #define PROVIDER_MEMORY_MR_CACHE_H_
 
+#include <algorithm>
 #include <list>
+#include <memory>
+#include <mutex>
 
 #include "provider/memory/memory_watch.h"
+#include "provider/memory/pin_budget.h"
 #include "provider/memory/region.h"
 
 namespace xrcm::ofi {
 
-class MrCache {
+class MrCache final : private PinBudget::Cache {
  public:
-  // With either at 0, nothing is kept and the process needs no MemoryWatch.
   struct Limits {
+    // With either of these at 0, nothing is kept and the process needs no MemoryWatch.
     size_t regions = 0;
     size_t bytes = 0;
-    size_t piece = SIZE_MAX;
+    size_t piece = SIZE_MAX;  // A bound on largest_piece, beside the budget's.
   };
 
-  MrCache(MemoryDevice& device, Limits limits) : device_(device), limits_(limits) {}
+  // How long the caller may keep a region. A send's match may never come, so regions that wait for
+  // one get only a share of the budget.
+  enum class Hold { kUntilMatched, kForTransfer };
+
+  MrCache(MemoryDevice& device, Limits limits, PinBudget& budget = PinBudget::Get());
   MrCache(const MrCache&) = delete;
   MrCache& operator=(const MrCache&) = delete;
-  ~MrCache() { EvictAll(); }
-
-  // How long the caller may keep a region. A send's match may never come.
-  enum class Hold { kUntilMatched, kForTransfer };
+  ~MrCache() { budget_.RemoveCache(*this); }
 
   // Null if the range cannot be pinned just now. That is no error: the caller copies instead.
   Region TryRegister(PageRange range, Access access, Hold hold);
   // The most that one registration should cover.
-  size_t largest_piece() const { return limits_.piece; }
+  size_t largest_piece() const { return std::min(limits_.piece, budget_.largest_piece()); }
   // Deregisters it now, whoever else holds it.
   void Revoke(const Region& region);
 
   // Evicts the regions whose pages the application has freed or replaced.
   void EvictStale() {
-    if (watch_ != nullptr) EvictChangedRanges();
+    if (watch_ != nullptr && watch_->MayHaveChanges(cursor_)) EvictChangedRanges();
   }
 
  private:
-  struct Entry {
-    PageRange range;
-    Access access;
-    Region region;
-  };
-  using Entries = std::list<Entry>;
+  struct Registration;
+  using Entries = std::list<std::shared_ptr<Registration>>;
 
-  Region FindRegion(PageRange range, Access access);
-  Region CreateRegion(PageRange range, Access access);
-  void Insert(const Entry& entry);
-  Entries::iterator Evict(Entries::iterator entry);
+  std::shared_ptr<Registration> FindCached(PageRange range, Access access);
+  std::shared_ptr<Registration> Register(PageRange range, Access access);
+  void Insert(const std::shared_ptr<Registration>& registration);
+  Region HoldUntilMatched(const std::shared_ptr<Registration>& registration);
+
+  size_t EvictIdle(size_t bytes) override;
   [[gnu::noinline]] void EvictChangedRanges();
-  void EvictAll();
+  // With the mutex.
+  Entries::iterator Evict(Entries::iterator entry);
 
   MemoryDevice& device_;
   const Limits limits_;
+  PinBudget& budget_;
   MemoryWatch* watch_ = nullptr;  // From the first large message on.
   MemoryWatch::Cursor cursor_;
-  Entries entries_;  // The most recently used first.
+
+  std::mutex mutex_;  // Never held during a call of the budget.
+  Entries entries_;   // The most recently used first.
   size_t cached_bytes_ = 0;
 };
 

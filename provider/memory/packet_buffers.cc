@@ -1,12 +1,29 @@
 #include "provider/memory/packet_buffers.h"
 
-namespace xrcm::ofi {
+#include <cerrno>
 
-bool PacketSlab::Allocate(MemoryDevice& device, size_t count, size_t buffer_size, Access access) {
+namespace xrcm::ofi {
+namespace {
+
+constexpr size_t kBounceBuffersPerSlab = 16;
+// Long enough that registering the slabs again costs a negligible part of the time.
+constexpr std::chrono::milliseconds kIdleTimeBeforeShrinking(500);
+
+}  // namespace
+
+bool PacketSlab::Allocate(MemoryDevice& device, size_t count, size_t buffer_size, Access access,
+                          PinBudget::Use use) {
   const size_t page = PageRange::PageSize();
   const size_t size = (count * buffer_size + page - 1) & -page;
+  PinBudget& budget = PinBudget::Get();
+  claim_ = budget.TryClaim(use, size);
+  if (!claim_) {
+    errno = ENOMEM;
+    return false;
+  }
   memory_.reset(static_cast<char*>(std::aligned_alloc(page, size)));
-  if (memory_) region_ = device.RegisterMemory(PageRange::Around(memory_.get(), size), access);
+  if (!memory_) return false;
+  region_ = budget.RegisterClaimed(device, PageRange::Around(memory_.get(), size), access);
   if (!region_) return false;
   buffer_size_ = buffer_size;
   lkey_ = region_->lkey;
@@ -14,13 +31,29 @@ bool PacketSlab::Allocate(MemoryDevice& device, size_t count, size_t buffer_size
 }
 
 bool BouncePool::Grow() {
-  constexpr size_t kBuffersPerSlab = 32;
+  using enum PinBudget::Use;
   PacketSlab slab;
-  if (!slab.Allocate(device_, kBuffersPerSlab, buffer_size_, Access::kLocalRead)) return false;
-  idle_.reserve((slabs_.size() + 1) * kBuffersPerSlab);  // So that Give never allocates.
-  const PacketSlab& added = slabs_.emplace_back(std::move(slab));
-  for (size_t i = 0; i < kBuffersPerSlab; ++i) Give(added[i]);
+  if (!slab.Allocate(device_, kBounceBuffersPerSlab, buffer_size_, Access::kLocalRead,
+                     slabs_.empty() ? kEndpoint : kMoreBounceBuffers)) {
+    return false;
+  }
+  idle_.reserve((slabs_.size() + 1) * kBounceBuffersPerSlab);  // So that Give never allocates.
+  GiveAll(slabs_.emplace_back(std::move(slab)));
   return true;
+}
+
+void BouncePool::GiveAll(const PacketSlab& slab) {
+  for (size_t i = 0; i < kBounceBuffersPerSlab; ++i) Give(slab[i]);
+}
+
+void BouncePool::ShrinkIfIdle(std::chrono::steady_clock::time_point now) {
+  if (std::exchange(taken_lately_, false) || idle_.size() < slabs_.size() * kBounceBuffersPerSlab) {
+    idle_since_ = now;
+  } else if (has_grown() && now - idle_since_ >= kIdleTimeBeforeShrinking) {
+    slabs_.resize(1);
+    idle_.clear();
+    GiveAll(slabs_.front());
+  }
 }
 
 }  // namespace xrcm::ofi

@@ -21,17 +21,20 @@ provider_library(
     srcs = [
         "closing.cc",
         "receive_buffers.cc",
+        "ring_claims.cc",
         "xrc_rail.cc",
     ],
     hdrs = [
         "closing.h",
         "receive_buffers.h",
+        "ring_claims.h",
         "xrc_rail.h",
     ],
     visibility = ["//provider:__pkg__"],
     deps = [
         ":rail",
         "//base",
+        "//base:memlock",
         "//client:xrcm",
         "//provider/memory:packet_buffers",
     ],

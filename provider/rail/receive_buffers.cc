@@ -6,15 +6,42 @@
 #include "provider/rail/rail.h"
 
 namespace xrcm::ofi {
+namespace {
 
-bool ReceiveBuffers::Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t count) {
-  if (!slab_.Allocate(device, count, kMaxPacketSize, Access::kLocalWrite)) return false;
+// 1 MiB, which keeps a new endpoint under 2 MiB in all.
+constexpr size_t kFirstBuffers = 64;
+constexpr size_t kFewestBuffers = 16;
+
+}  // namespace
+
+// A process with many endpoints and a low limit gives the later ones fewer buffers.
+bool ReceiveBuffers::Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most) {
+  device_ = &device;
   queue_ = queue;
-  count_ = count;
-  batch_size_ = std::clamp(count / 8, 1U, kMaxBatchSize);
-  for (uint64_t index = 0; index < count; ++index) Recycle(index);
-  if (recycled_count_ != 0) PostRecycled();
+  most_ = most;
+  const size_t affordable = PinBudget::Get().spare() / 4 / kMaxPacketSize;
+  const size_t count = std::min(std::clamp(affordable, kFewestBuffers, kFirstBuffers), most_);
+  if (!AddSlab(count, PinBudget::Use::kEndpoint)) return false;
   ArmLowEvent();
+  return true;
+}
+
+void ReceiveBuffers::Grow() {
+  const size_t count = std::min(buffers_.size(), most_ - buffers_.size());
+  if (count != 0) AddSlab(count, PinBudget::Use::kMoreReceiveBuffers);
+}
+
+bool ReceiveBuffers::AddSlab(size_t count, PinBudget::Use use) {
+  PacketSlab slab;
+  if (!slab.Allocate(*device_, count, kMaxPacketSize, Access::kLocalWrite, use)) return false;
+  buffers_.reserve(buffers_.size() + count);
+  const PacketSlab& added = slabs_.emplace_back(std::move(slab));
+  batch_size_ = std::clamp<uint32_t>((buffers_.size() + count) / 8, 1, kMaxBatchSize);
+  for (size_t i = 0; i < count; ++i) {
+    buffers_.push_back(added[i]);
+    Recycle(buffers_.size() - 1);
+  }
+  if (recycled_count_ != 0) PostRecycled();
   return true;
 }
 
@@ -22,7 +49,7 @@ void ReceiveBuffers::PostRecycled() {
   ibv_sge parts[kMaxBatchSize];
   ibv_recv_wr requests[kMaxBatchSize];
   for (size_t i = 0; i < recycled_count_; ++i) {
-    const PacketBuffer buffer = slab_[recycled_[i]];
+    const PacketBuffer buffer = buffers_[recycled_[i]];
     parts[i] = {reinterpret_cast<uintptr_t>(buffer.bytes), kMaxPacketSize, buffer.lkey};
     requests[i] = {recycled_[i], &requests[i + 1], &parts[i], 1};
   }
@@ -37,7 +64,7 @@ void ReceiveBuffers::PostRecycled() {
 // The event comes when a quarter of the buffers are used, since it takes a while to reach a thread
 // that sleeps.
 void ReceiveBuffers::ArmLowEvent() {
-  if (xrcm_arm_queue(queue_, count_ / 4 * 3) != 0) {
+  if (xrcm_arm_queue(queue_, static_cast<uint32_t>(buffers_.size() / 4 * 3)) != 0) {
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "%s\n", xrcm_last_error());
   }
 }

@@ -1,5 +1,6 @@
-// Keeps an XRC rail's shared receive queue (SRQ) stocked. A buffer's index is the `wr_id` of its
-// completion. The rail owns this, and uses it under the domain's lock.
+// Keeps an XRC rail's shared receive queue (SRQ) stocked. It starts with few buffers, and adds more
+// under load. A buffer's index is the `wr_id` of its completion. The rail owns this, and uses it
+// under the domain's lock.
 
 #ifndef PROVIDER_RAIL_RECEIVE_BUFFERS_H_
 #define PROVIDER_RAIL_RECEIVE_BUFFERS_H_
@@ -7,6 +8,7 @@
 #include <xrcm/xrcm.h>
 
 #include <cstdint>
+#include <vector>
 
 #include "provider/memory/packet_buffers.h"
 
@@ -14,11 +16,13 @@ namespace xrcm::ofi {
 
 class ReceiveBuffers {
  public:
-  // Allocates `count` buffers, posts them all to `queue`, and arms it. False, with errno set, if
-  // the memory cannot be had. Destroy the queue before this object.
-  bool Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t count);
+  // Posts the first buffers to `queue`, which has room for `most`, and arms it. False, with errno
+  // set, if the memory cannot be had. Destroy the queue before this object.
+  bool Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most);
+  // For when the queue has run low. Adds buffers, if the queue and the budget have room.
+  void Grow();
 
-  const char* bytes(uint64_t index) const { return slab_[index].bytes; }
+  const char* bytes(uint64_t index) const { return buffers_[index].bytes; }
 
   // Buffers are posted again in batches, which costs less than one at a time.
   void Recycle(uint64_t index) {
@@ -37,11 +41,14 @@ class ReceiveBuffers {
  private:
   static constexpr uint32_t kMaxBatchSize = 16;
 
+  bool AddSlab(size_t count, PinBudget::Use use);
   void PostRecycled();
 
-  PacketSlab slab_;
+  MemoryDevice* device_ = nullptr;
   xrcm_queue* queue_ = nullptr;
-  uint32_t count_ = 0;
+  size_t most_ = 0;
+  std::vector<PacketSlab> slabs_;
+  std::vector<PacketBuffer> buffers_;
   uint32_t batch_size_ = 0;
   uint32_t recycled_count_ = 0;
   uint64_t recycled_[kMaxBatchSize];

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/escape.h"
+#include "base/memlock.h"
 #include "provider/common/domain_name.h"
 #include "provider/common/log.h"
 
@@ -16,6 +17,8 @@ namespace xrcm::ofi {
 namespace {
 
 constexpr uint32_t kRequestsPerNode = 64;
+// Once the send QPs take a quarter of `ulimit -l`. Its ring is one page, so 500 nodes fit in 8 MiB.
+constexpr uint32_t kReducedRequestsPerNode = 8;
 constexpr uint32_t kRequestsInAll = 1024;
 constexpr int kPollBatch = 32;
 constexpr std::chrono::milliseconds kLongestWaitForDaemon(30'000);
@@ -128,6 +131,12 @@ Failure XrcRail::CreateQueues() {
   }
 
   const auto depth = static_cast<uint32_t>(options_.receive_buffers);
+  PinBudget& budget = PinBudget::Get();
+  budget.SetLimit(LockedMemoryLimit().value_or(PinBudget::kNoLimit));
+  // The budget does not see what the application has pinned, so the caches make all the room they
+  // can. Endpoints are seldom opened.
+  if (budget.limit() != PinBudget::kNoLimit) budget.EvictAllIdle();
+  ring_claims_.ClaimCqAndSrq(depth + kRequestsInAll, depth);
   cq_.reset(ibv_create_cq(xrcm_context(domain), static_cast<int>(depth + kRequestsInAll), nullptr,
                           wake_ups_.get(), 0));
   if (!cq_) return FromErrno(errno, "cannot create a CQ");
@@ -142,7 +151,8 @@ Failure XrcRail::CreateQueues() {
                                                   .depth = kRequestsPerNode,
                                                   .max_inline = kMaxInlineSize,
                                                   .cq_entries = kRequestsInAll,
-                                                  .cq = cq_.get()};
+                                                  .cq = cq_.get(),
+                                                  .reduced_depth = kReducedRequestsPerNode};
   xrcm_endpoint* endpoint = nullptr;
   if (const int code = xrcm_create_endpoint(domain, &endpoint_options, &endpoint)) {
     return FromLibrary(code);
@@ -192,6 +202,7 @@ Region XrcRail::RegisterMemory(PageRange range, Access access) {
 // Routes. A route's handle is a libxrcm destination, whose user data is the peer's id.
 
 RailStatus XrcRail::Connect(const Address& peer, Route& route) {
+  ring_claims_.ClaimSendQueue(peer.node_name(), kRequestsPerNode, kReducedRequestsPerNode);
   return FindPeer(peer, XRCM_CONNECT, route);
 }
 
@@ -252,6 +263,8 @@ RailStatus XrcRail::StatusFor(int code) {
     return RailStatus::kPeerGone;
   }
   last_failure_ = FromLibrary(code);
+  // A QP could not be pinned. The caches give way now, and transfers do so when they end.
+  if (code == ENOMEM) PinBudget::Get().EvictAllIdle();
   // These errors are temporary. libxrcm retries them in a repair but returns them from a first
   // connect, so the channel retries. An unknown node and a lost domain are permanent.
   return code == EHOSTUNREACH || code == ESTALE ? RailStatus::kFailed : RailStatus::kLinkDown;
@@ -342,6 +355,10 @@ bool XrcRail::Poll(Listener& listener) {
     if (count < 0) [[unlikely]]
       listener.OnBroken(FromLibrary(-count));
     receive_buffers_.PostRecycledEarly();
+    // Reading the clock at every poll would add to the latency.
+    if (bounce_buffers_.has_grown() && ++empty_polls_ % 256 == 0) [[unlikely]] {
+      bounce_buffers_.ShrinkIfIdle(std::chrono::steady_clock::now());
+    }
     return must_rearm_ && FollowUpEvents(listener);
   }
   PassOnBatch({completions, static_cast<size_t>(count)}, listener);
@@ -422,6 +439,7 @@ void XrcRail::TakeEvents(Listener& listener) {
         missed_events_ = must_rearm_ = true;
         break;
       case XRCM_EVENT_QUEUE_LOW:
+        receive_buffers_.Grow();
         must_rearm_ = true;
         break;
       case XRCM_EVENT_DEVICE_ERROR:

@@ -14,6 +14,7 @@
 #include "provider/rail/closing.h"
 #include "provider/rail/rail.h"
 #include "provider/rail/receive_buffers.h"
+#include "provider/rail/ring_claims.h"
 
 namespace xrcm::ofi {
 
@@ -83,11 +84,13 @@ class XrcRail final : public Rail {
   Failure last_failure_;
   uint16_t revocations_ = 0;
   bool holding_posts_ = false;  // While Poll passes on a batch with a failed request in it.
+  uint32_t empty_polls_ = 0;
   // What events have left for the next empty poll.
   bool must_rearm_ = false;
   bool missed_events_ = false;
 
   // Each is destroyed before those above it.
+  RingClaims ring_claims_;
   Owned<xrcm_domain, CloseDomain> domain_;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> wake_ups_;
   Owned<ibv_cq, ibv_destroy_cq> cq_;

@@ -279,9 +279,6 @@ TEST(Threads, TheCacheFollowsMappingsThatOtherThreadsChange) {
       ASSERT_EQ(Transfer(from, to, memory.out, memory.in, kLarge, thread), 0);
     }
   });
-  // An eviction by one cache also evicts what the other has of those pages, so let both finish.
-  from.Poll();
-  to.Poll();
   const Mapping memory;
   const uint32_t before = RegistrationsMade();
   for (int i = 0; i < 3; ++i) ASSERT_EQ(Transfer(from, to, memory.out, memory.in, kLarge), 0);

@@ -52,6 +52,7 @@ Json Status(Cluster& cluster) {
     const int index = static_cast<int>(nodes.size());
     const softhca::NodeCounts counts = cluster.Counts(node);
     Json status = {{"delivered_bytes", counts.delivered_bytes},
+                   {"pinned_bytes", counts.pinned_bytes},
                    {"held_receives", counts.held_receives},
                    {"lost_receives", counts.lost_receives}};
     if (const Service* daemon = node.daemon.get()) {

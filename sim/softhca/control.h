@@ -82,6 +82,7 @@ struct NodeCounts {
   uint64_t pds = 0;
   uint64_t mrs = 0;
   uint64_t cqs = 0;
+  uint64_t pinned_bytes = 0;  // By the registrations and rings of all its processes.
   // Payload that was sent or written to this node, or read from it. A reboot does not reset it.
   uint64_t delivered_bytes = 0;
   // Receives of SRQs that a QP has taken for a message that has not arrived whole. They are lost if

@@ -93,7 +93,8 @@ def test_it_adds_nothing_else_to_a_process(tree):
     assert not any(exports(library).values())
     assert {symbol for symbol in exports(library) if not re.match(r"_?ibv_|rdma_", symbol)} == {
         "verbs_open_device", "getifaddrs", "brk", "sbrk", "free", "realloc", "malloc_trim",
-        "madvise", "mmap", "mmap64", "mremap", "munmap", "shmat", "shmdt", "syscall"}
+        "madvise", "mmap", "mmap64", "mremap", "munmap", "shmat", "shmdt", "syscall",
+        "getrlimit"}
     dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
     assert set(re.findall(r"NEEDED.*\[lib(.*?)\.so", dynamic)) <= {"c", "m"}
 

@@ -115,11 +115,11 @@ TEST_F(Registration, OfSharedMemoryIsNeverKept) {
   EXPECT_EQ(registrations_ended - ended, 1);
 }
 
-TEST_F(Registration, OfFreedMemoryEndsWithoutAnotherTransfer) {
+TEST_F(Registration, OfFreedMemoryEndsWithoutAnotherCall) {
   const int ended = registrations_ended;
   Map(out, kMapped);
   Map(in, kMapped);
-  Await([&] { return ProgressAll(), registrations_ended - ended == 2; }, "both to end");
+  Await([&] { return registrations_ended - ended == 2; }, "both to end");
 }
 
 TEST_F(Registration, KeepsToItsLimit) {

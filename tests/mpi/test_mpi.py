@@ -110,12 +110,11 @@ def finish_hpcc(cluster, job):
     assert "\nSuccess=1\n" in report and "\nMPIRandomAccess_Errors=0\n" in report
 
 
-def test_hpcc(roomy_cluster, full):
-    finish_hpcc(roomy_cluster, start_hpcc(roomy_cluster, 1000 if full else 400))
+def test_hpcc(cluster, full):
+    finish_hpcc(cluster, start_hpcc(cluster, 1000 if full else 400))
 
 
-def test_hpcc_while_the_daemons_are_killed_every_two_seconds(roomy_cluster, full):
-    cluster = roomy_cluster
+def test_hpcc_while_the_daemons_are_killed_every_two_seconds(cluster, full):
     kills = 0
     while kills < (20 if full else 3):  # A fast machine needs more than one run for that many.
         job = start_hpcc(cluster, 1000 if full else 500)

@@ -89,7 +89,6 @@ def test_the_host_process(start_cluster, case):
     cluster.wait_until_empty()
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="an endpoint pins 4.6 MiB")
 def test_a_process_can_have_two_endpoints_under_the_default_memlock_limit(start_cluster):
     start_cluster(1).run("n0", "provider_test", "--gtest_filter=Messages.GoByEveryFormOfSend")
 
@@ -202,8 +201,7 @@ def test_receive_memory_does_not_grow_with_the_peers(cluster):
 
 @pytest.mark.asan
 @pytest.mark.parametrize("size", [EAGER, RENDEZVOUS])
-def test_a_dead_rank_fails_only_what_is_for_it(roomy_cluster, size):
-    cluster = roomy_cluster
+def test_a_dead_rank_fails_only_what_is_for_it(cluster, size):
     sender = Peer(cluster, "n0")
     before, victim, after = (Peer(cluster, "n1") for _ in range(3))
     transfer(sender, [before, victim, after], size)
@@ -234,8 +232,7 @@ def test_a_rendezvous_fails_when_either_end_dies(cluster):
     assert survivor.wait(sender, receiver) == tally(failed=2)
 
 
-def test_a_lost_acknowledgement_repeats_no_message(roomy_cluster):
-    cluster = roomy_cluster
+def test_a_lost_acknowledgement_repeats_no_message(cluster):
     sender, receivers = Peer(cluster, "n0"), [Peer(cluster, "n1"), Peer(cluster, "n1")]
     transfer(sender, receivers)
     for size, node in [(8, "n1"), (RENDEZVOUS, "n0")]:

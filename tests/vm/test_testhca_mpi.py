@@ -20,9 +20,9 @@ MPIRUN = """mpirun --oversubscribe --bind-to none --mca oob_tcp_if_include lo --
 
 @pytest.fixture(scope="module")
 def programs(guest):
-    for source in (HERE.parent / "mpi/checks.c", HERE / "send_buffer.c"):
+    for source in (HERE.parent / "mpi/checks.c", HERE.parent / "mpi/memory_checks.c"):
         program = guest.share / source.stem
-        subprocess.run(["/usr/bin/mpicc", "-O1", "-pthread", source, "-o", program],
+        subprocess.run(["/usr/bin/mpicc", "-O1", "-pthread", source, "-lfabric", "-o", program],
                        env={**os.environ, "OMPI_CC": "gcc"}, check=True)
         program.chmod(0o755)
 
@@ -51,8 +51,12 @@ def test_an_mpi_program_of_an_ordinary_user_gets_the_right_data(nodes, programs)
     assert all(now - then > 1 << 20 for now, then in zip(nodes.delivered_bytes(), before))
 
 
-@pytest.mark.parametrize("kind, size", [("file", 1 << 20), ("heap", 16 << 20)])
-def test_any_buffer_can_be_sent(nodes, programs, kind, size):
-    job = spawn_mpi(nodes, "/share/send_buffer", kind, size)
+def test_any_memory_can_be_sent_within_the_default_memlock_limit(nodes, programs, full):
+    names = ["largest", "all-to-all", "second-endpoint", "files", "mremap", "realloc", "madvise",
+             "fork"]
+    before = nodes.delivered_bytes()
+    job = spawn_mpi(nodes, "/share/memory_checks", 128 if full else 16)
     job.wait(DEADLINE, check=True)
-    assert "received" in job.stdout
+    assert job.stdout.splitlines() == [f"{name} ok" for name in names]
+    assert "raise `ulimit -l`" in job.stderr
+    assert all(now - then > 16 << 20 for now, then in zip(nodes.delivered_bytes(), before))

@@ -112,6 +112,8 @@ struct EndpointOptions {
   uint32_t cq_entries = 0;
   ibv_cq* cq = nullptr;
   ibv_pd* pd = nullptr;
+  uint32_t reduced_depth = 0;
+  uint32_t least_depth = 0;
 };
 
 struct ResolveOptions {
@@ -231,7 +233,8 @@ class Endpoint {
     xrcm_endpoint_options in{};
     in.size = sizeof in;
     xrcm_query_endpoint(get(), &in);
-    return {in.depth, in.max_sge, in.max_inline, in.cq_entries, in.cq, in.pd};
+    return {in.depth, in.max_sge, in.max_inline,    in.cq_entries,
+            in.cq,    in.pd,      in.reduced_depth, in.least_depth};
   }
   int fd() const { return xrcm_endpoint_fd(get()); }
   xrcm_endpoint* get() const { return owner_.get(); }
@@ -366,9 +369,9 @@ class Domain {
     return Queue(handle, owner_);
   }
   Result<Endpoint> CreateEndpoint(const EndpointOptions& options = {}) {
-    const xrcm_endpoint_options in{sizeof in,          options.depth,      options.max_sge,
-                                   options.max_inline, options.cq_entries, options.cq,
-                                   options.pd};
+    const xrcm_endpoint_options in{sizeof in,          options.depth,         options.max_sge,
+                                   options.max_inline, options.cq_entries,    options.cq,
+                                   options.pd,         options.reduced_depth, options.least_depth};
     xrcm_endpoint* handle = nullptr;
     if (const int code = xrcm_create_endpoint(get(), &in, &handle)) return LastError(code);
     return Endpoint(handle, owner_);

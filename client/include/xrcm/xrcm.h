@@ -157,7 +157,7 @@ uint32_t xrcm_queue_srqn(struct xrcm_queue* queue);
 /* The rings of CQs and QPs count against `ulimit -l`. Once this process's rings take a quarter of
  * that limit, the default `depth` of each further connection is 24 and the default `cq_entries`
  * 1023; past half, 11 and 255. So the defaults reach over 500 nodes within 8 MiB. Sizes that are
- * given never shrink. */
+ * given never shrink, except to `reduced_depth` and `least_depth`. */
 struct xrcm_endpoint_options {
   size_t size;
   uint32_t depth;      /* Requests in flight to one node. Default: 255. */
@@ -171,6 +171,10 @@ struct xrcm_endpoint_options {
    * thread of its own. Default: a CQ of the endpoint's own. */
   struct ibv_cq* cq;
   struct ibv_pd* pd; /* Of local keys. Default: the domain's. */
+  /* The depth of a further connection once the rings take a quarter of `ulimit -l`, and half. Each
+   * is at most the one before it, which is also its default if that one was given. */
+  uint32_t reduced_depth;
+  uint32_t least_depth;
 };
 
 /* EINVAL for sizes that the device refuses; xrcm_last_error() names the most that would fit. It

@@ -22,6 +22,16 @@ RingSize::Choices CqChoices(const xrcm_endpoint_options& asked) {
   return {full, std::clamp(asked.depth, reduced, full), std::clamp(asked.depth, least, full)};
 }
 
+RingSize::Choices DepthChoices(const xrcm_endpoint_options& asked) {
+  RingSize::Choices depths =
+      asked.depth == 0 ? kDefaultDepths : RingSize::Choices::Exactly(asked.depth);
+  if (asked.reduced_depth != 0) {
+    depths.least = depths.reduced = std::min(asked.reduced_depth, depths.full);
+  }
+  if (asked.least_depth != 0) depths.least = std::min(asked.least_depth, depths.reduced);
+  return depths;
+}
+
 }  // namespace
 
 Result<EndpointResources> EndpointResources::Create(Domain& domain, xrcm_endpoint_options options) {
@@ -33,9 +43,10 @@ Result<EndpointResources> EndpointResources::Create(Domain& domain, xrcm_endpoin
   XRCM_RETURN_IF_ERROR(domain.Alive());
   RingSize cq_size =
       options.cq == nullptr ? RingSize(CqChoices(options), kCqEntryBytes) : RingSize();
-  const RingSize::Choices depths =
-      options.depth == 0 ? kDefaultDepths : RingSize::Choices::Exactly(options.depth);
+  const RingSize::Choices depths = DepthChoices(options);
   options.depth = depths.full;
+  options.reduced_depth = depths.reduced;
+  options.least_depth = depths.least;
   if (options.max_sge == 0) options.max_sge = 1;
   if (options.max_inline == 0) options.max_inline = kDefaultInlineBytes;
   XRCM_ASSIGN_OR_RETURN(verbs::Pd pd, domain.ChoosePd(options.pd));

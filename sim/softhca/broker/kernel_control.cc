@@ -190,6 +190,7 @@ void Kernel::Count(const Device& device, NodeCounts& counts) const {
     counts.cqs += context->cqs.size();
     counts.pds += context->record->pds;
     counts.mrs += context->record->mrs;
+    counts.pinned_bytes += context->record->pinned_pages * getpagesize();
   }
 }
 

@@ -5,6 +5,8 @@
 
 #include <thread>
 
+#include "sim/softhca/lib/locked_memory.h"
+
 namespace softhca {
 namespace {
 
@@ -44,6 +46,7 @@ Context::Context(Device& device, Fd socket, Fd events, Page page)
       events_(std::move(events)),
       remote_memory_(*this),
       retrier_(record().life) {
+  ReportLimitOf(arena_);
   sz = sizeof(verbs_context);
   context.device = &device;
   context.cmd_fd = socket_.get();

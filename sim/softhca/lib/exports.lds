@@ -6,6 +6,7 @@ global:
   verbs_open_device;
   rdma_*;
   getifaddrs;
+  getrlimit;
   /* See memory_calls.cc. */
   brk; sbrk; free; realloc; malloc_trim;
   madvise; mmap; mmap64; mremap; munmap; shmat; shmdt; syscall;

@@ -6,12 +6,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <map>
 #include <mutex>
 
 namespace softhca {
 namespace {
+
+constinit std::atomic<bool> g_report_no_limit = false;
 
 // Root of a user namespace has the capability too, but Linux asks for it in the first namespace.
 bool HasCapIpcLock() {
@@ -52,6 +55,8 @@ struct Pinners {
 
 }  // namespace
 
+void ReportLimitOf(const Arena& arena) { g_report_no_limit = !arena.fabric().memlock_limit; }
+
 PinnedPages::~PinnedPages() {
   if (pages_ != 0) owner_->pinned_pages -= pages_;
 }
@@ -61,7 +66,7 @@ int PinnedPages::PinRange(const Arena& arena, ContextRecord& owner, uintptr_t st
   const size_t page_bytes = getpagesize();
   const uint64_t pages = (start + length - 1) / page_bytes - start / page_bytes + 1;
   rlimit limit;
-  getrlimit(RLIMIT_MEMLOCK, &limit);
+  prlimit(0, RLIMIT_MEMLOCK, nullptr, &limit);
 
   Pinners& pinners = Pinners::OfProcess();
   const std::lock_guard lock(pinners.mutex);
@@ -82,3 +87,11 @@ int PinnedPages::PinQueue(const Arena& arena, ContextRecord& owner, size_t ring_
 }
 
 }  // namespace softhca
+
+extern "C" int getrlimit(__rlimit_resource_t resource, rlimit* limit) noexcept {
+  const int result = prlimit(0, static_cast<__rlimit_resource>(resource), nullptr, limit);
+  if (result == 0 && resource == RLIMIT_MEMLOCK && softhca::g_report_no_limit) {
+    *limit = {RLIM_INFINITY, RLIM_INFINITY};
+  }
+  return result;
+}

@@ -12,6 +12,11 @@
 
 namespace softhca {
 
+// Call it when a device is opened. If its fabric has no limit, getrlimit says so from then on, as
+// it would on a cluster that has raised the limit. Programs size their use of pinned memory by
+// that.
+void ReportLimitOf(const Arena& arena);
+
 // The pages that one object has pinned. They are counted in its context's record, so they stop
 // counting when the broker destroys that context, as when Linux does.
 class PinnedPages {

@@ -149,7 +149,10 @@ Json CreateEndpoint(const Json& in) {
                                       in.value("max_sge", 0U),
                                       in.value("max_inline", 0U),
                                       in.value("cq_entries", 0U),
-                                      CqOf(in)};
+                                      CqOf(in),
+                                      nullptr,
+                                      in.value("reduced_depth", 0U),
+                                      in.value("least_depth", 0U)};
   xrcm_endpoint* endpoint = nullptr;
   Check(xrcm_create_endpoint(state().domain, &options, &endpoint));
   state().endpoints.push_back(endpoint);
