@@ -100,6 +100,7 @@ void ChannelTable::ServeWaitingChannels(bool rails_are_empty) {
 void ChannelTable::ReportFailure(Channel& channel) {
   // A broken endpoint gives up peers that are alive, and must still know their repeats.
   if (channel.gone() && !broken_ && !std::exchange(channel.listed_as_gone, true)) {
+    FI_INFO(&provider, FI_LOG_EP_CTRL, "%s has gone\n", channel.address().ToString().c_str());
     gone_.push_back(&channel);
   }
   listener_.OnPeerFailed(channel, channel.FailBacklog());

@@ -129,3 +129,12 @@ def test_a_large_send_fails_if_its_node_never_returns_but_not_if_its_rank_is_slo
     cluster.fault("fabric-cut", "n1")
     assert sender.wait(receiver) == tally(failed=1)
     assert sender.ask("error").startswith("cannot reach xrcm://n1:")
+
+
+@pytest.mark.asan
+def test_a_server_hears_of_the_end_of_a_client_that_only_sent(cluster):
+    server, client = Peer(cluster, "n1", FI_LOG_LEVEL="info"), Peer(cluster, "n0")
+    transfer(client, [server])
+    client.process.kill()
+    cluster.wait_until(lambda: "has gone" in server.process.stderr, "the server to notice")
+    assert cluster.objects("n1")["send_qps"] == 0
