@@ -88,8 +88,8 @@ def test_default_sizes_reach_500_nodes_within_the_default_limit(start_cluster):
 
 def test_given_depths_shrink_as_far_as_the_caller_allows(start_cluster):
     sizes = {"depth": 255, "reduced_depth": 200, "least_depth": 5}
-    rank, destinations = connect_to_many(start_cluster, 4, sizes)
-    assert depths(rank, [destinations[index] for index in (0, 19, 39)]) == [255, 200, 5]
+    rank, destinations = connect_to_many(start_cluster, 5, sizes)
+    assert depths(rank, [destinations[index] for index in (0, 19, 49)]) == [255, 200, 5]
 
 
 @pytest.mark.parametrize("sizes, options, depth", [
