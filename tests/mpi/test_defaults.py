@@ -41,6 +41,41 @@ def test_a_job_spawns_workers(roomy_cluster, each_mpi):
     roomy_cluster.wait_until_empty()
 
 
+def launch_through_a_server(cluster, mpi):
+    """Open MPI's launches meet through a server, whatever the transport. Each has one node here,
+    because 4.1.4 loses its launchers on other nodes when they ask that server, over TCP too."""
+    uri = cluster.scratch / "server"
+    env = {"TMPDIR": cluster.scratch, "OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi",
+           "OMPI_MCA_btl": "self", "OMPI_MCA_mtl_ofi_provider_include": "xrcm",
+           "OMPI_MCA_oob_tcp_if_include": "lo"}
+    if mpi.name == "debian":
+        server = ["ompi-server", "--no-daemonize"]
+        launcher = ["mpirun", "--ompi-server", f"file:{uri}"]
+    else:
+        server = [mpi.prefix / "bin/prte", "--allow-run-as-root"]
+        launcher = [mpi.prefix / "bin/prun", "--dvm-uri", f"file:{uri}"]
+    running = cluster.spawn("n0", *server, "--report-uri", uri, env=env)
+    cluster.wait_until(lambda: uri.exists() and uri.read_text(), "the server")
+    if mpi.name != "debian":
+        running.expect("DVM ready")
+    return [cluster.spawn(node, *launcher, "--allow-run-as-root", "--bind-to", "none", "-n", 1,
+                          "xrcm-sim", "on", node, "--", mpi.program, side, "port", env=env)
+            for node, side in [("n0", "accept"), ("n1", "connect")]]
+
+
+def test_two_launches_connect(roomy_cluster, each_mpi):
+    cluster = roomy_cluster
+    if each_mpi.name == "mpich":
+        jobs = [each_mpi.launch(cluster, side, "port") for side in ("accept", "connect")]
+    else:
+        jobs = launch_through_a_server(cluster, each_mpi)
+    for job in jobs:
+        job.wait(check=True)
+        assert job.stdout == "met\n"
+    assert all(node["delivered_bytes"] >= 100_000 for node in cluster.status().values())
+    cluster.wait_until_empty()
+
+
 def test_mpirun_sets_no_domain_unless_asked(cluster):
     show = ["sh", "-c", "echo ${XRCM_DOMAIN-none}"]
     assert cluster.run_job(*show, mpi=True, nodes=1).stdout == "none\n"
