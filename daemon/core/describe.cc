@@ -38,7 +38,8 @@ Error OverLimit(const std::string& who, const char* what, const char* key, uint6
 
 Error UnknownNode(const std::string& node, const std::string& here) {
   return {EHOSTUNREACH, StrCat("unknown node ", QuoteStart(node),
-                               ": it is not in peers.nodes of the configuration on ", here)};
+                               ": it is not in peers.nodes of the configuration on ", here,
+                               "; add it there, and reload xrcmd")};
 }
 
 Error UnknownRail(const std::string& rail, const std::string& here) {

@@ -26,7 +26,10 @@ std::string PeerLinks::ExplainSilence(const std::string& peer) const {
   }
   return StrCat("xrcmd on ", peer, " (", *address, ") cannot be reached",
                 link.last_error.empty() ? "" : StrCat(": ", link.last_error),
-                "; check that it runs, and try `xrcctl peer ping ", peer, "`");
+                "; check that it runs",
+                // A daemon that refuses a certificate only closes the socket.
+                env_.settings().tls ? " and accepts this node's certificate" : "",
+                ", and try `xrcctl peer ping ", peer, "`");
 }
 
 void PeerLinks::EnsureDialled(const std::string& peer) {

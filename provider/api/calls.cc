@@ -19,7 +19,7 @@ constexpr uint64_t kTaggedReceiveMsgFlags =
 
 Handle& HandleOf(fid_ep* ep) { return *static_cast<Handle*>(ep); }
 
-// Each untagged call is its tagged twin, with FI_MSG in kFlags and a tag of 0.
+// An untagged call shares the code of the tagged one, with FI_MSG in kFlags and a tag of 0.
 
 template <uint64_t kFlags>
 ssize_t SendVector(fid_ep* ep, const iovec* iov, void**, size_t count, uint64_t data, fi_addr_t to,

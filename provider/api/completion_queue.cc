@@ -4,13 +4,14 @@
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #include "provider/api/wait.h"
 
 namespace xrcm::ofi {
 namespace {
 
-// Each format is a prefix of the next.
+// Each format's struct is a prefix of the next one's, so a read copies the start of a tagged entry.
 size_t EntrySize(fi_cq_format format) {
   switch (format) {
     case FI_CQ_FORMAT_MSG:
@@ -105,13 +106,21 @@ ssize_t CompletionQueue::Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t*
   auto& self = *static_cast<CompletionQueue*>(cq);
   if (self.domain_->inherited()) return -ECHILD;
   std::unique_lock lock(*self.domain_);
-  const int failure = self.domain_->Progress();
-  const ssize_t result =
-      self.entries_.empty() ? -FI_EAGAIN : self.Take(static_cast<char*>(buffer), count, sources);
+  const bool any_failed = self.domain_->Progress();
+  if (!self.entries_.empty()) return self.Take(static_cast<char*>(buffer), count, sources);
+  if (any_failed || self.error_without_entry_ != 0) [[unlikely]] {
+    if (const int error = self.TakeError(count); error != -FI_EAGAIN) return error;
+  }
   lock.unlock();
-  if (result != -FI_EAGAIN) return result;
   self.domain_->YieldIfContended();
-  return failure != 0 ? failure : result;
+  return -FI_EAGAIN;
+}
+
+int CompletionQueue::TakeError(size_t count) {
+  if (const int error = domain_->FinalErrorFor(*this); error != 0) return error;
+  // A read of no entries only makes progress, and its caller may well ignore the result.
+  if (error_without_entry_ == 0 || count == 0) return -FI_EAGAIN;
+  return -std::exchange(error_without_entry_, 0);
 }
 
 // The man page lets a provider ignore the condition.
@@ -129,7 +138,8 @@ ssize_t CompletionQueue::WaitAndRead(fid_cq* cq, void* buffer, size_t count, fi_
   return result;
 }
 
-// Wakes every waiter, or else the next one, so that a signal cannot race with the start of a wait.
+// Wakes every thread that waits. If none does, the next wait returns at once, so that a signal that
+// comes just before a wait is not lost.
 int CompletionQueue::Signal(fid_cq* cq) {
   auto& self = *static_cast<CompletionQueue*>(cq);
   if (!self.waitable_) return -FI_EINVAL;
@@ -154,7 +164,8 @@ ssize_t CompletionQueue::ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t) {
   if (self.last_message_.size() >= kMaxErrorData) self.last_message_.resize(kMaxErrorData - 1);
   if (out->err_data_size == 0 || out->err_data == nullptr) {
     out->err_data = self.last_message_.data();
-    // With a size here, a caller that reuses the entry would seem to offer this buffer as its own.
+    // A size other than 0 means that the caller supplies the buffer. If we set one, a caller that
+    // reuses the entry would pass our own string back to be written to.
     out->err_data_size = 0;
   } else {
     out->err_data_size = std::min(out->err_data_size, self.last_message_.size() + 1);

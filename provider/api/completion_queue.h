@@ -1,5 +1,5 @@
 // A completion queue, which grows as needed and keeps errors in order with the other entries. Its
-// entry points take the domain's lock and make progress; Push needs the lock held.
+// entry points take the domain's lock and make progress; the Push functions need it held.
 
 #ifndef PROVIDER_API_COMPLETION_QUEUE_H_
 #define PROVIDER_API_COMPLETION_QUEUE_H_
@@ -28,6 +28,8 @@ class CompletionQueue : public fid_cq, public Parent {
     entries_.push_back({fields, source, false});
   }
   void Push(const fi_cq_tagged_entry& fields, fi_addr_t source, const Failure& failure);
+  // Makes one read fail with this code, once the entries have been read.
+  void PushErrorWithoutEntry(int code) { error_without_entry_ = code; }
 
  private:
   struct Entry {
@@ -46,6 +48,8 @@ class CompletionQueue : public fid_cq, public Parent {
 
   // There must be an unread entry. Out of line, to keep an empty read short.
   [[gnu::noinline]] ssize_t Take(char* buffer, size_t count, fi_addr_t* sources);
+  // What a read of `count` entries gives when there is none: an error, or -FI_EAGAIN.
+  [[gnu::noinline]] int TakeError(size_t count);
   // Erases the entries that have been read, once they are half of all. So `entries_` is empty
   // whenever none is unread.
   void DropTaken();
@@ -57,6 +61,7 @@ class CompletionQueue : public fid_cq, public Parent {
   size_t taken_ = 0;              // Entries at the front that have been read.
   std::deque<Failure> failures_;  // One for each failed entry.
   std::string last_message_;      // Lent out as err_data.
+  int error_without_entry_ = 0;
   std::atomic<uint64_t> signals_ = 0;
   std::atomic<bool> signal_unheard_ = false;
 };

@@ -17,7 +17,8 @@ int Counter::Open(fid_domain* domain, fi_cntr_attr* attr, fid_cntr** out, void* 
 int Counter::Progress() {
   if (domain_->inherited()) return -ECHILD;
   const std::lock_guard lock(*domain_);
-  return domain_->Progress();
+  const int error = domain_->Progress() ? domain_->FinalErrorFor(*this) : 0;
+  return error == -FI_EAGAIN ? 0 : error;
 }
 
 template <Counter::Value kValue>

@@ -96,12 +96,20 @@ Domain::Domain(Fabric* fabric, void* context) : fabric_(fabric), always_yield_(s
   mr = &region_operations;
 }
 
-int Domain::Progress() {
-  int failure = 0;
+bool Domain::Progress() {
+  bool any_failed = false;
+  for (Engine* engine : engines_) any_failed |= engine->Progress() != 0;
+  return any_failed;
+}
+
+int Domain::FinalErrorFor(const Parent& queue_or_counter) {
+  int result = 0;
   for (Engine* engine : engines_) {
-    if (const int result = engine->Progress(); result != 0) failure = result;
+    const int error = engine->ReportsTo(queue_or_counter) ? engine->FinalError() : 0;
+    if (error == -FI_EAGAIN) return error;
+    if (error != 0) result = error;
   }
-  return failure;
+  return result;
 }
 
 void Domain::WaitForLock() {

@@ -29,17 +29,22 @@ class Domain : public fid_domain, public Parent {
   // good. Whatever would take the lock gives -ECHILD instead.
   bool inherited() const { return process_.inherited(); }
 
-  // Waiters poll, so that a call pays for one atomic instruction where a mutex takes two.
+  // A spin lock. Since waiters poll, unlocking is a plain store, and a call pays for one atomic
+  // instruction where a mutex would take two.
   void lock() {
     if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
       WaitForLock();
   }
   void unlock() { held_.store(false, std::memory_order_release); }
 
-  // With the lock. Progress advances every endpoint that was added; it returns 0 or the failure.
+  // These need the lock.
   void Add(Engine* engine) { engines_.push_back(engine); }
   void Remove(Engine* engine) { std::erase(engines_, engine); }
-  int Progress();
+  // Advances every endpoint that was added. True if any of them has failed.
+  bool Progress();
+  // Engine::FinalError for the endpoints that are bound to this queue or counter. It is -FI_EAGAIN
+  // if any of them says so, and 0 if none has failed.
+  int FinalErrorFor(const Parent& queue_or_counter);
 
   // Without the lock, after a poll that found nothing. The lock is not fair, so a thread that
   // polls in a loop would otherwise starve one that wants to send.

@@ -155,6 +155,7 @@ int Endpoint::Enable() {
   std::unique_ptr<Engine> engine;
   if (const Failure failure = Engine::Open({*domain_, sent_, received_, backlog_limit_}, engine)) {
     FI_WARN(&provider, FI_LOG_EP_CTRL, "%s\n", failure.message.c_str());
+    TellUser({failure.code, "cannot enable an endpoint: " + failure.message});
     return -failure.code;
   }
   const std::lock_guard lock(*domain_);

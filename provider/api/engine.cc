@@ -6,6 +6,17 @@
 #include "provider/api/wait.h"
 
 namespace xrcm::ofi {
+namespace {
+
+// A send that is refused at once has no error entry to hold its explanation.
+[[gnu::cold]] void ExplainRefusedSend(const Address& destination, int code) {
+  if (code == FI_EAGAIN || code == FI_EMSGSIZE) return;
+  const std::string what = "cannot send to " + destination.ToString();
+  TellUser(code == FI_EHOSTUNREACH ? Failure{code, what + ": " + kPeerEnded}
+                                   : FromErrno(code, what));
+}
+
+}  // namespace
 
 Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
   std::unique_ptr<Rail> rail;
@@ -21,6 +32,8 @@ Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
 
 Engine::Engine(const Setup& setup, std::unique_ptr<Rail> rail)
     : domain_(setup.domain),
+      sent_(setup.sent),
+      received_(setup.received),
       rail_(std::move(rail)),
       messenger_({.channels = {.rails = {rail_.get()},
                                .clock = std::chrono::steady_clock::now,
@@ -53,7 +66,13 @@ void Engine::FlushSends() {
     }
     return messenger_.can_close() || next == ProgressThread::kNever;
   });
-  if (!flushed) FI_WARN(&provider, FI_LOG_EP_CTRL, "closing with sends that have not arrived\n");
+  if (flushed) return;
+  (void)Guarded([] {
+    TellUser({FI_ETIMEDOUT,
+              "an endpoint closed with sends that have not arrived; see whether their receivers "
+              "are stopped, and try `xrcctl peer ping`"});
+    return 0;
+  });
 }
 
 // A call that ran out of memory half-way may have lost a message, so every later one fails too. The
@@ -64,6 +83,8 @@ int Engine::CallMessenger(const Call& call) {
     return -FI_ENOMEM;
   try {
     const int result = call();
+    if (result != 0 && messenger_.broken()) [[unlikely]]
+      TellUser(messenger_.broken());
     if ((messenger_.needs_progress() && must_wake_thread_) ||
         messenger_.tick_period() < planned_tick_period_) [[unlikely]] {
       must_wake_thread_ = false;
@@ -72,14 +93,20 @@ int Engine::CallMessenger(const Call& call) {
     }
     return result;
   } catch (const std::bad_alloc&) {
-    FI_WARN(&provider, FI_LOG_EP_DATA, "the endpoint has failed: out of memory\n");
+    // This text is short enough to need no allocation.
+    TellUser({FI_ENOMEM, "out of memory"});
     out_of_memory_ = true;
     return -FI_ENOMEM;
   }
 }
 
 int Engine::Send(const Address& destination, const Operation& operation) {
-  return CallMessenger([&] { return messenger_.Send(destination, operation); });
+  return CallMessenger([&] {
+    const int result = messenger_.Send(destination, operation);
+    if (result != 0 && !messenger_.broken()) [[unlikely]]
+      ExplainRefusedSend(destination, -result);
+    return result;
+  });
 }
 
 int Engine::Receive(const Address* source, const Operation& operation, size_t min_room) {
@@ -106,7 +133,18 @@ void Engine::OnPagesChanged() {
   if (!woken_for_pages_.exchange(true)) thread_->Wake(*this);
 }
 
-// Only this takes the rail's events and reads the clock. The application's polls stay short.
+int Engine::FinalError() {
+  if (out_of_memory_) return -FI_ENOMEM;
+  if (!messenger_.broken()) return 0;
+  const auto now = std::chrono::steady_clock::now();
+  if (!found_broken_at_) found_broken_at_ = now;
+  // A rail that has run out of memory gives no more verdicts, so this wait needs a limit.
+  const bool overdue = now - *found_broken_at_ > std::chrono::milliseconds(settings().timeout_ms);
+  return messenger_.needs_progress() && !overdue ? -FI_EAGAIN : -messenger_.broken().code;
+}
+
+// Only the progress thread's step reads the rail's events and the clock, which keeps the
+// application's polls short.
 ProgressThread::NextStep Engine::Step() {
   constexpr ProgressThread::NextStep kLongestPollPause(64);
   domain_.YieldIfContended();

@@ -6,11 +6,13 @@
 #define PROVIDER_API_ENGINE_H_
 
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <optional>
 
 #include "provider/api/domain.h"
 #include "provider/api/progress_thread.h"
+#include "provider/api/reporter.h"
 #include "provider/memory/memory_watch.h"
 #include "provider/protocol/messenger.h"
 
@@ -20,8 +22,8 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
  public:
   struct Setup {
     Domain& domain;
-    CompletionSink& sent;
-    CompletionSink& received;
+    Reporter& sent;
+    Reporter& received;
     size_t backlog_limit;
   };
 
@@ -38,6 +40,13 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   int Cancel(const void* context);
   int Progress();
 
+  bool ReportsTo(const Parent& queue_or_counter) const {
+    return sent_.ReportsTo(queue_or_counter) || received_.ReportsTo(queue_or_counter);
+  }
+  // 0 while the endpoint works. Once it has failed: -FI_EAGAIN until its operations have all been
+  // reported, and then its error.
+  int FinalError();
+
  private:
   Engine(const Setup& setup, std::unique_ptr<Rail> rail);
 
@@ -52,6 +61,8 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   void FlushSends();
 
   Domain& domain_;
+  const Reporter& sent_;
+  const Reporter& received_;
   const std::unique_ptr<Rail> rail_;
   Messenger messenger_;
   ProgressThread* thread_ = nullptr;  // Once it has this task.
@@ -66,6 +77,7 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   ProgressThread::NextStep poll_pause_ = ProgressThread::kSoon;
   bool closing_ = false;
   bool out_of_memory_ = false;
+  std::optional<std::chrono::steady_clock::time_point> found_broken_at_;
 };
 
 }  // namespace xrcm::ofi

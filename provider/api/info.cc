@@ -9,7 +9,9 @@
 
 #include "provider/api/completion_queue.h"
 #include "provider/api/provider.h"
+#include "provider/api/selection.h"
 #include "provider/common/address.h"
+#include "provider/common/notice.h"
 #include "provider/protocol/packets.h"
 
 namespace xrcm::ofi {
@@ -23,7 +25,7 @@ constexpr uint64_t kReceiveCaps =
 constexpr uint64_t kAllCaps = kSendCaps | kReceiveCaps | kDomainCaps;
 
 constexpr size_t kMaxMessageSize = std::numeric_limits<ssize_t>::max();
-// For things that only memory limits.
+// The count to report for objects that only memory limits.
 constexpr size_t kPlenty = 65536;
 constexpr uint64_t kUnstructuredTag = 0xaaaa'aaaa'aaaa'aaaa;
 
@@ -109,7 +111,8 @@ T* Duplicate(const T* bytes, size_t size) {
   return static_cast<T*>(std::memcpy(copy, bytes, size));
 }
 
-// All 64 bits match, so the caller's first field grows to the top.
+// The provider matches on all 64 bits of a tag. So it sets the format's unused leading bits, which
+// widens the caller's first field.
 uint64_t TagFormat(uint64_t wanted) {
   return wanted == 0 ? kUnstructuredTag : wanted | ~(std::bit_floor(wanted) - 1);
 }
@@ -208,7 +211,12 @@ int GetInfo(uint32_t version, const char* node, const char* service, uint64_t, c
   }
   return Guarded([&] {
     const fi_info wanted = OrBlank(hints);
-    if (!CanSatisfy(version, wanted) || !IsRailAvailable()) return -FI_ENODATA;
+    if (!CanSatisfy(version, wanted)) return -FI_ENODATA;
+    if (const Failure failure = ProbeRail()) {
+      FI_WARN(&provider, FI_LOG_CORE, "stepping aside: %s\n", failure.message.c_str());
+      if (WasAskedFor(wanted)) TellUser({failure.code, "cannot start: " + failure.message});
+      return -FI_ENODATA;
+    }
     *out = Offer(wanted);
     return 0;
   });

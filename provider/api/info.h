@@ -19,7 +19,7 @@ inline constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
 int GetInfo(uint32_t version, const char* node, const char* service, uint64_t flags,
             const fi_info* hints, fi_info** out);
 
-// Logs the reason for a no.
+// Whether the provider offers all that `wanted` asks for. If not, it logs the first thing it lacks.
 bool CanSatisfy(uint32_t version, const fi_info& wanted);
 
 // The capabilities that a request for `wanted` turns on.

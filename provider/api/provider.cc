@@ -68,17 +68,19 @@ fi_provider* InitProvider(RailDriver driver) {
 
 const Settings& settings() { return current_settings; }
 
-// MPIs call fi_getinfo several times, so a yes is remembered.
-bool IsRailAvailable() {
+// MPIs call fi_getinfo several times in a row. So a success is remembered, and for a short while so
+// is a daemon's silence, which takes long to find out.
+Failure ProbeRail() {
+  using Clock = std::chrono::steady_clock;
   static constinit std::atomic<bool> available = false;
-  if (available) return true;
+  static constinit std::atomic<Clock::time_point> silent_until = Clock::time_point();
+  if (available) return {};
+  if (Clock::now() < silent_until.load()) return {FI_ETIMEDOUT, "xrcmd did not answer just now"};
   Failure failure = CheckSettings();
   if (!failure) failure = rail_driver.probe(RailOptionsFromSettings());
-  if (failure) {
-    FI_WARN(&provider, FI_LOG_CORE, "stepping aside: %s\n", failure.message.c_str());
-    return false;
-  }
-  return available = true;
+  if (failure.code == FI_ETIMEDOUT) silent_until = Clock::now() + std::chrono::seconds(5);
+  available = !failure;
+  return failure;
 }
 
 Failure OpenRail(std::unique_ptr<Rail>& out) {

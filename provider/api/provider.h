@@ -21,13 +21,13 @@ struct Settings {
   bool yield = false;
 };
 
-// Reads the settings, and gives the record that libfabric wants. It comes before all else.
+// Reads the settings, and returns the provider's entry points for libfabric. Call it first.
 fi_provider* InitProvider(RailDriver driver);
 
 const Settings& settings();
 
-// Whether this process could open a rail. If not, it logs why.
-bool IsRailAvailable();
+// Why this process could not open a rail, if it could not.
+Failure ProbeRail();
 // It may wait for the daemon.
 Failure OpenRail(std::unique_ptr<Rail>& out);
 

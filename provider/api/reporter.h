@@ -7,6 +7,7 @@
 #include "provider/api/address_vector.h"
 #include "provider/api/completion_queue.h"
 #include "provider/api/counter.h"
+#include "provider/common/notice.h"
 #include "provider/protocol/completion_sink.h"
 
 namespace xrcm::ofi {
@@ -14,7 +15,16 @@ namespace xrcm::ofi {
 struct Reporter final : CompletionSink {
   void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
                       bool wanted) override {
-    if (wanted || failure) ReportNotice(entry, source_id, failure);
+    // A cancel or a truncation is the application's own doing.
+    if (failure && failure.code != FI_ECANCELED && failure.code != FI_ETRUNC) [[unlikely]]
+      TellUser(failure);
+    if (failure && !wanted && entry.op_context == nullptr) [[unlikely]] {
+      // Nobody waits for this operation, as for an inject, and nothing names it. Open MPI before
+      // 4.1.8 and 5.0.10 would dereference an entry's null context. A failed read ends its job.
+      if (!closing) queue->PushErrorWithoutEntry(failure.code);
+    } else if (wanted || failure) {
+      ReportNotice(entry, source_id, failure);
+    }
     if (counter && !closing) counter->Count(!failure);
   }
 
@@ -27,6 +37,10 @@ struct Reporter final : CompletionSink {
     } else {
       queue->Push(entry, source);
     }
+  }
+
+  bool ReportsTo(const Parent& object) const {
+    return queue.get() == &object || counter.get() == &object;
   }
 
   Use<CompletionQueue> queue;

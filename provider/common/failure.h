@@ -19,7 +19,8 @@ struct Failure {
   explicit operator bool() const { return code != 0; }
 };
 
-inline constexpr char kPeerEnded[] = "its endpoint was closed, or its process has ended";
+inline constexpr char kPeerEnded[] =
+    "its endpoint was closed, or its process has ended; see that rank's own output";
 
 inline Failure FromErrno(int code, const std::string& what) {
   return {code, what + ": " + fi_strerror(code) +

@@ -1,4 +1,5 @@
-// Containers that do not allocate once they are warm. One thread at a time.
+// An intrusive list, and a pool that allocates only to grow past its largest size so far. One
+// thread at a time.
 
 #ifndef PROVIDER_COMMON_LIST_H_
 #define PROVIDER_COMMON_LIST_H_

@@ -26,8 +26,8 @@ int WatchForks();
 // Remembers the process in which it was made.
 class ProcessStamp {
  public:
-  // True in the child of a fork. The threads and device objects of the stamp's owner are then the
-  // parent's, and its locks may be held for good.
+  // True in the child of a fork. The object that holds this stamp is then unusable: its threads and
+  // device objects belong to the parent, and a lock that was held at the fork is never released.
   bool inherited() const { return forks_at_creation_ != forks_; }
 
  private:

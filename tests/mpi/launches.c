@@ -4,6 +4,7 @@
  *   accept FILE    opens a port, writes its name to FILE, and trades with the job that connects
  *   connect FILE   the other side
  *   swap SIZE      prints "ready", waits for a file named "go", and swaps SIZE bytes in pairs
+ *   again SIZE     the same, after a first swap
  */
 #include <mpi.h>
 #include <stdio.h>
@@ -69,15 +70,12 @@ static void meet(int accepts, const char* path) {
   if (rank == 0) puts("met");
 }
 
+/* With two nodes, every rank's partner is on the other one. */
 static void swap(int bytes) {
   static char out[1 << 20], in[1 << 20];
   int size;
   MPI_Request receive;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  puts("ready");
-  fflush(stdout);
-  await_file("go");
-  /* With two nodes, every rank's partner is on the other one. */
   const int partner = (rank + size / 2) % size;
   MPI_Irecv(in, bytes, MPI_CHAR, partner, 0, MPI_COMM_WORLD, &receive);
   MPI_Send(out, bytes, MPI_CHAR, partner, 0, MPI_COMM_WORLD);
@@ -89,7 +87,11 @@ int main(int argc, char** argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   if (strcmp(argv[1], "spawn") == 0) {
     spawn(argv);
-  } else if (strcmp(argv[1], "swap") == 0) {
+  } else if (strcmp(argv[1], "swap") == 0 || strcmp(argv[1], "again") == 0) {
+    if (strcmp(argv[1], "again") == 0) swap(atoi(argv[2]));
+    puts("ready");
+    fflush(stdout);
+    await_file("go");
     swap(atoi(argv[2]));
   } else {
     meet(strcmp(argv[1], "accept") == 0, argv[2]);

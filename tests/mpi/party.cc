@@ -111,7 +111,7 @@ std::optional<Outcome> Party::Poll() const {
     result = fi_cq_readerr(cq, entry, 0);
     if (result == 1) outcome.message = fi_cq_strerror(cq, outcome.prov_errno, text, nullptr, 0);
   }
-  if (result == -FI_EAGAIN || (result < 0 && waits_past_endpoint_failure)) return std::nullopt;
+  if (result == -FI_EAGAIN) return std::nullopt;
   Check(result, "fi_cq_read");
   return outcome;
 }

@@ -66,10 +66,6 @@ class Party {
   // What Next calls while it waits: the progress of the other parties in this process.
   std::function<void()> meanwhile = [] {};
 
-  // Once an endpoint has failed, a read of its empty queue gives the error, although requests that
-  // were in flight may have yet to end. With this, Poll takes that for "nothing yet".
-  bool waits_past_endpoint_failure = false;
-
   Info info;
   fid_fabric* fabric = nullptr;
   fid_domain* domain = nullptr;

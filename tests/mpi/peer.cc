@@ -41,8 +41,6 @@ struct Transfer {
 
 class Script {
  public:
-  Script() { party_.waits_past_endpoint_failure = true; }
-
   std::string Address() const {
     std::string text;
     for (const unsigned char byte : party_.Name()) text += std::to_string(byte) + ",";

@@ -67,7 +67,7 @@ def receive(sender, receivers, size, count):
 
 
 @pytest.mark.asan
-@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*:Process.*"])
+@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*:Process.*:Failures.*"])
 def test_the_man_pages_hold(start_cluster, suites):
     cluster = start_cluster(1, no_memlock_limit=True)
     run = cluster.run("n0", "provider_test", "--gtest_brief=1", f"--gtest_filter={suites}",
