@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
-#include <cstdio>
+#include <string>
 
+#include "provider/common/notice.h"
 #include "provider/common/process.h"
 
 namespace xrcm::ofi {
@@ -102,10 +103,11 @@ Region PinBudget::RegisterClaimed(MemoryDevice& device, PageRange range, Access 
 
 void PinBudget::NoteSlowdown(size_t bytes) {
   if ((slowed_bytes_ += bytes) <= limit_ || warned_.exchange(true)) return;
-  std::fprintf(stderr,
-               "xrcm: large messages are slower than they could be, because a process may pin "
-               "only %zu KiB; raise `ulimit -l` for the ranks, best to unlimited\n",
-               limit_ >> 10);
+  // Lines are limited by their code. No failure has this one, so the advice hides none.
+  TellUser(
+      {FI_ENOBUFS, "large messages are slower than they could be, because a process may pin only " +
+                       std::to_string(limit_ >> 10) +
+                       " KiB; raise `ulimit -l` for the ranks, best to unlimited"});
 }
 
 }  // namespace xrcm::ofi

@@ -32,7 +32,7 @@ def test_any_mpi_sends_from_any_memory(start_cluster, memory_checks, full, limit
     cluster = start_cluster(2, no_memlock_limit=not limited)
     job = spawn_mpi(cluster, memory_checks, 1024 if full else 32, ranks_per_node=1 + limited)
     assert finish(cluster, job, 12 * MIB).splitlines() == [f"{name} ok" for name in CHECKS]
-    assert (ADVICE in job.stderr) == limited
+    assert job.stderr.count(ADVICE) == (len(cluster.nodes) if limited else 0)
 
 
 @pytest.mark.parametrize("limited", [True, False], ids=["8 MiB", "no limit"])
