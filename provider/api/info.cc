@@ -212,7 +212,9 @@ int GetInfo(uint32_t version, const char* node, const char* service, uint64_t, c
   return Guarded([&] {
     const fi_info wanted = OrBlank(hints);
     if (!CanSatisfy(version, wanted)) return -FI_ENODATA;
-    if (const Failure failure = ProbeRail()) {
+    // Whoever asked for xrcm would not take another provider. fi_enable then waits for the port.
+    if (const Failure failure = ProbeRail();
+        failure && !(IsPortOutage(failure) && WasAskedFor(wanted))) {
       FI_WARN(&provider, FI_LOG_CORE, "stepping aside: %s\n", failure.message.c_str());
       if (WasAskedFor(wanted)) TellUser({failure.code, "cannot start: " + failure.message});
       return -FI_ENODATA;
