@@ -88,7 +88,9 @@ int PinnedPages::PinQueue(const Arena& arena, ContextRecord& owner, size_t ring_
 
 }  // namespace softhca
 
-extern "C" int getrlimit(__rlimit_resource_t resource, rlimit* limit) noexcept {
+// ASan calls this while it starts, before instrumented code can run.
+extern "C" [[gnu::no_sanitize_address]] int getrlimit(__rlimit_resource_t resource,
+                                                      rlimit* limit) noexcept {
   const int result = prlimit(0, static_cast<__rlimit_resource>(resource), nullptr, limit);
   if (result == 0 && resource == RLIMIT_MEMLOCK && softhca::g_report_no_limit) {
     *limit = {RLIM_INFINITY, RLIM_INFINITY};

@@ -54,7 +54,9 @@ class MappingWatch::Table {
     Table* table = Current();
     if (table != nullptr) return *table;
     auto fresh = std::make_unique<Table>();
-    return slot_.load()->compare_exchange_strong(table, fresh.get()) ? *fresh.release() : *table;
+    if (!slot_.load()->compare_exchange_strong(table, fresh.get())) return *table;
+    fresh->parents_ = newest_.exchange(fresh.get());
+    return *fresh.release();
   }
 
   // Calls `visit` for each region that overlaps the range. It keeps errno, as free() must.
@@ -96,6 +98,9 @@ class MappingWatch::Table {
  private:
   static inline std::atomic<std::atomic<Table*>*> slot_ = nullptr;
   static inline std::once_flag slot_mapped_;
+  // Leak checkers do not look into the slot's page, so every table is also reachable from here.
+  static inline std::atomic<Table*> newest_ = nullptr;
+  Table* parents_ = nullptr;
   [[gnu::tls_model("initial-exec")]] static inline thread_local bool held_by_this_thread_ = false;
   SpinLock lock_;
 };
