@@ -23,8 +23,12 @@ Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
   if (Failure failure = OpenRail(rail)) return failure;
   std::unique_ptr<Engine> engine(new Engine(setup, std::move(rail)));
   ProgressThread& thread = ProgressThread::Get();
-  if (Failure failure = thread.Add(*engine, engine->rail_->event_fds())) return failure;
+  // First, since the thread may take a step before Add returns.
   engine->thread_ = &thread;
+  if (Failure failure = thread.Add(*engine, engine->rail_->event_fds())) {
+    engine->thread_ = nullptr;
+    return failure;
+  }
   MemoryWatch::AddListener(*engine);
   out = std::move(engine);
   return {};

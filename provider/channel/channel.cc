@@ -133,6 +133,8 @@ void Channel::StopWaitingIfIdle() {
   if (stall_guard_.holds_back() && in_flight_ != 0) return;
   StopHoldingBack();
   refused_since_.reset();
+  // With nothing left to deliver, nothing else would stop the timeout.
+  if (in_flight_ == 0 && awaited_answers_ == 0) trouble_.reset();
   context_.waiting.Remove(this);
   waiting_ = false;
 }
@@ -238,6 +240,8 @@ void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detai
   if (verdict == Verdict::kPeerGone) MarkGone();
   if (verdict == Verdict::kUnknown || verdict == Verdict::kRejected) {
     rail_failed_ = true;
+    // Only a delivery stops the timeout, and a stopped receiver takes no packet.
+    probe_.due = true;
     NoteTrouble({FI_ETIMEDOUT, "the fabric does not deliver; try `xrcctl peer ping`"});
   }
   if ((verdict == Verdict::kUnknown || verdict == Verdict::kCut) && !request.IsSafeToReplay()) {

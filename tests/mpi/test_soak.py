@@ -55,7 +55,8 @@ class Job:
 
     def finish(self):
         self.process.wait(check=True)
-        assert self.process.stdout.endswith("\ndone\n")
+        # Open MPI may then complain of its own launcher's sockets.
+        assert "\ndone\n" in self.process.stdout
 
     def close(self):
         for rank in self.ranks:
