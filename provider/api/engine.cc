@@ -16,16 +16,26 @@ namespace {
                                    : FromErrno(code, what));
 }
 
+ChannelOptions ChannelOptionsFor(const Rails& rails) {
+  ChannelOptions options = {.local_rail = rails.local.get(),
+                            .clock = std::chrono::steady_clock::now,
+                            .timeout = std::chrono::milliseconds(settings().timeout_ms)};
+  for (const std::unique_ptr<Rail>& rail : rails.fabric) options.rails.push_back(rail.get());
+  return options;
+}
+
 }  // namespace
 
 Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
-  std::unique_ptr<Rail> rail;
-  if (Failure failure = OpenRail(rail)) return failure;
-  std::unique_ptr<Engine> engine(new Engine(setup, std::move(rail)));
+  Rails rails;
+  if (Failure failure = OpenRails(rails)) return failure;
+  std::vector<int> event_fds;
+  rails.ForEach([&](Rail& rail) { std::ranges::copy(rail.event_fds(), back_inserter(event_fds)); });
+  std::unique_ptr<Engine> engine(new Engine(setup, std::move(rails)));
   ProgressThread& thread = ProgressThread::Get();
   // First, since the thread may take a step before Add returns.
   engine->thread_ = &thread;
-  if (Failure failure = thread.Add(*engine, engine->rail_->event_fds())) {
+  if (Failure failure = thread.Add(*engine, std::move(event_fds))) {
     engine->thread_ = nullptr;
     return failure;
   }
@@ -34,14 +44,12 @@ Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
   return {};
 }
 
-Engine::Engine(const Setup& setup, std::unique_ptr<Rail> rail)
+Engine::Engine(const Setup& setup, Rails rails)
     : domain_(setup.domain),
       sent_(setup.sent),
       received_(setup.received),
-      rail_(std::move(rail)),
-      messenger_({.channels = {.rails = {rail_.get()},
-                               .clock = std::chrono::steady_clock::now,
-                               .timeout = std::chrono::milliseconds(settings().timeout_ms)},
+      rails_(std::move(rails)),
+      messenger_({.channels = ChannelOptionsFor(rails_),
                   .mr_cache = {settings().cached_registrations, settings().cached_bytes},
                   .backlog_limit = setup.backlog_limit,
                   .unexpected_bytes = settings().unexpected_bytes},
@@ -53,7 +61,7 @@ Engine::~Engine() {
     thread_->Remove(*this);
     FlushSends();
   }
-  rail_->StopTraffic();
+  rails_.ForEach([](Rail& rail) { rail.StopTraffic(); });
 }
 
 // No other thread knows the engine any more, so this one takes the progress thread's steps.
@@ -184,14 +192,16 @@ ProgressThread::NextStep Engine::Step() {
 ProgressThread::NextStep Engine::ArmWakeUpIfDue() {
   constexpr std::chrono::milliseconds kPauseWhilePolled(10);
   const bool polled = std::exchange(polled_since_step_, false);
-  if (rail_->is_wake_up_armed()) return ProgressThread::kOnEvent;
+  bool armed = true;
+  rails_.ForEach([&](Rail& rail) { armed &= rail.armed_for() != WakeOn::kNothing; });
+  if (armed) return ProgressThread::kOnEvent;
   const TimePoint now = std::chrono::steady_clock::now();
   if (!arm_wake_up_at_) arm_wake_up_at_ = polled ? now + kPauseWhilePolled : now;
   if (now < *arm_wake_up_at_) {
     return std::chrono::ceil<ProgressThread::NextStep>(*arm_wake_up_at_ - now);
   }
   arm_wake_up_at_.reset();
-  rail_->ArmWakeUp();
+  rails_.ForEach([](Rail& rail) { rail.ArmWakeUp(WakeOn::kUrgentWork); });
   return ProgressThread::kOnEvent;
 }
 

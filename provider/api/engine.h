@@ -1,4 +1,4 @@
-// What an endpoint gains when it is enabled: a rail, the protocol over it, and a place on the
+// What an endpoint gains when it is enabled: its rails, the protocol over them, and a place on the
 // progress thread. The Endpoint owns it. It is created and destroyed without the domain's lock, and
 // used under it.
 
@@ -32,7 +32,7 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   // Waits, up to the timeout, for what was sent to arrive. The domain must no longer list it.
   ~Engine();
 
-  const Address& address() const { return rail_->address(); }
+  const Address& address() const { return rails_.fabric.front()->address(); }
 
   // These return 0 or a negative errno. Messenger explains their arguments.
   int Send(const Address& destination, const Operation& operation);
@@ -48,7 +48,7 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   int FinalError();
 
  private:
-  Engine(const Setup& setup, std::unique_ptr<Rail> rail);
+  Engine(const Setup& setup, Rails rails);
 
   ProgressThread::NextStep Step() override;
   void OnPagesChanged() override;
@@ -63,7 +63,7 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   Domain& domain_;
   const Reporter& sent_;
   const Reporter& received_;
-  const std::unique_ptr<Rail> rail_;
+  const Rails rails_;
   Messenger messenger_;
   ProgressThread* thread_ = nullptr;  // Once it has this task.
   // The thread does not poll for this task, and must be woken if work is left over.

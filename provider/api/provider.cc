@@ -28,11 +28,17 @@ void ReadSettings() {
   read_size("timeout_ms", &current_settings.timeout_ms,
             "How long to try to reach a peer, 1 to 600000");
 
-  int yield = 0;
-  fi_param_define(&provider, "yield", FI_PARAM_BOOL,
-                  "Yield the CPU after each empty poll, for more ranks than cores (default: no)");
-  fi_param_get(&provider, "yield", &yield);
-  current_settings.yield = yield != 0;
+  const auto read_flag = [](const char* name, bool* value, const char* help) {
+    int number = *value ? 1 : 0;
+    fi_param_define(&provider, name, FI_PARAM_BOOL, "%s (default: %s)", help,
+                    *value ? "yes" : "no");
+    fi_param_get(&provider, name, &number);
+    *value = number != 0;
+  };
+  read_flag("yield", &current_settings.yield,
+            "Yield the CPU after each empty poll, for more ranks than cores");
+  read_flag("shm", &current_settings.shared_memory,
+            "Reach the endpoints of this node through shared memory, not through the adapter");
 }
 
 Failure CheckRange(const char* variable, size_t value, size_t least, size_t most) {
@@ -83,9 +89,12 @@ Failure ProbeRail() {
   return failure;
 }
 
-Failure OpenRail(std::unique_ptr<Rail>& out) {
+Failure OpenRails(Rails& rails) {
   if (Failure failure = CheckSettings()) return failure;
-  return rail_driver.open(RailOptionsFromSettings(), out);
+  const RailOptions options = RailOptionsFromSettings();
+  if (Failure failure = rail_driver.open(options, rails)) return failure;
+  if (!current_settings.shared_memory || rail_driver.open_local == nullptr) return {};
+  return rail_driver.open_local(options, rails);
 }
 
 }  // namespace xrcm::ofi

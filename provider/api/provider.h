@@ -19,6 +19,7 @@ struct Settings {
   size_t unexpected_bytes = 64 << 20;
   size_t timeout_ms = 300'000;
   bool yield = false;
+  bool shared_memory = true;
 };
 
 // Reads the settings, and returns the provider's entry points for libfabric. Call it first.
@@ -29,7 +30,7 @@ const Settings& settings();
 // Why this process could not open a rail, if it could not.
 Failure ProbeRail();
 // It may wait for the daemon.
-Failure OpenRail(std::unique_ptr<Rail>& out);
+Failure OpenRails(Rails& rails);
 
 }  // namespace xrcm::ofi
 

@@ -21,7 +21,17 @@ std::chrono::milliseconds ProbeInterval(const ChannelOptions& options) {
 }  // namespace
 
 Channel::Channel(ChannelContext& context, uint64_t peer_id)
-    : context_(context), address_{.id = peer_id}, rail_(context.options.rails.front()) {}
+    : context_(context),
+      address_{.id = peer_id},
+      local_rail_(context.options.local_rail),
+      rail_(context.options.rails.front()) {}
+
+void Channel::SetAddress(const Address& address) {
+  address_ = address;
+  if (local_rail_ != nullptr && address.node_name() == local_rail_->address().node_name()) {
+    rail_ = local_rail_;
+  }
+}
 
 // Posting.
 
@@ -37,7 +47,7 @@ void Channel::PostOrQueue(T& request) {
 }
 
 void Channel::Submit(PacketRequest& packet) { PostOrQueue(packet); }
-void Channel::Submit(ReadRequest& read) { PostOrQueue(read); }
+void Channel::Submit(TransferRequest& transfer) { PostOrQueue(transfer); }
 
 // A packet gets its number when it is first posted, and keeps it. So an ack can pass the messages
 // that wait, and a cancelled message leaves no gap.
@@ -53,8 +63,23 @@ RailStatus Channel::Post(PacketRequest& packet) {
   return status;
 }
 
-RailStatus Channel::Post(ReadRequest& read) {
-  const RailStatus status = rail_->PostRead(route_, read.extent, read);
+std::optional<Extent> Channel::ExtentOnRail(const TransferRequest& transfer) const {
+  Extent extent = {transfer.local, transfer.remote_address, transfer.size};
+  if (is_local()) return extent;
+  const std::optional<uint32_t> rkey = transfer.remote_keys.On(0);
+  if (!rkey || (!transfer.region && transfer.size > kMaxBouncedSize)) return std::nullopt;
+  extent.rkey = *rkey;
+  if (transfer.region) extent.lkey = transfer.region->lkey;
+  return extent;
+}
+
+// One that lacks a key joins the backlog, and is ended from there.
+RailStatus Channel::Post(TransferRequest& transfer) {
+  const std::optional<Extent> extent = ExtentOnRail(transfer);
+  if (!extent) return RailStatus::kBusy;
+  const RailStatus status = transfer.type == Request::Type::kWrite
+                                ? rail_->PostWrite(route_, *extent, transfer)
+                                : rail_->PostRead(route_, *extent, transfer);
   if (status == RailStatus::kOk) NotePosted();
   return status;
 }
@@ -93,7 +118,12 @@ void Channel::PostBacklog() {
 
 RailStatus Channel::ConnectAndPost() {
   if (!connected_ && (reconnecting_ || probe_.due || !backlog_.empty())) {
-    const RailStatus status = rail_->Connect(address_, route_);
+    RailStatus status = rail_->Connect(address_, route_);
+    if (status == RailStatus::kFailed && is_local()) {
+      Disconnect();
+      rail_ = context_.options.rails.front();
+      status = rail_->Connect(address_, route_);
+    }
     if (status != RailStatus::kOk) return status;
     connected_ = true;
     reconnecting_ = false;
@@ -105,9 +135,13 @@ RailStatus Channel::ConnectAndPost() {
   }
   while (Request* const request = backlog_.front()) {
     if (!may_post()) return RailStatus::kBusy;
-    const RailStatus status = request->type == Request::Type::kPacket
-                                  ? Post(static_cast<PacketRequest&>(*request))
-                                  : Post(static_cast<ReadRequest&>(*request));
+    const bool is_packet = request->type == Request::Type::kPacket;
+    if (!is_packet && !ExtentOnRail(static_cast<TransferRequest&>(*request))) {
+      EndRequest(backlog_.PopFront(), {FI_ENOKEY});
+      continue;
+    }
+    const RailStatus status = is_packet ? Post(static_cast<PacketRequest&>(*request))
+                                        : Post(static_cast<TransferRequest&>(*request));
     if (status != RailStatus::kOk) return status;
     backlog_.PopFront();
   }
@@ -270,7 +304,7 @@ void Channel::Disconnect() {
 void Channel::MoveToNextRail() {
   rail_failed_ = false;
   const std::vector<Rail*>& rails = context_.options.rails;
-  if (rails.size() == 1) return;
+  if (rails.size() == 1 || is_local()) return;
   Disconnect();
   const auto next = std::ranges::find(rails, rail_) + 1;
   rail_ = next != rails.end() ? *next : rails.front();

@@ -32,6 +32,7 @@ inline constexpr std::chrono::milliseconds kNoTicks = std::chrono::milliseconds:
 struct ChannelOptions {
   // At least one. They all have the endpoint's address, and accept the same memory keys.
   std::vector<Rail*> rails;
+  Rail* local_rail = nullptr;  // For peers on this node, if it is not null.
   std::function<TimePoint()> clock;
   std::chrono::milliseconds timeout{0};  // How long a peer may stay out of reach.
   // The latest peers to have gone keep their channels, so that a send to one fails at once.
@@ -51,7 +52,9 @@ class Channel {
 
   // The table sets it before the protocol sees a packet or can submit one.
   const Address& address() const { return address_; }
-  void SetAddress(const Address& address) { address_ = address; }
+  void SetAddress(const Address& address);
+  // Whether it uses the local rail. It leaves that for good if it cannot connect there.
+  bool is_local() const { return rail_ == local_rail_; }
   // Once the peer is gone, it stays so, and `failure` says why.
   bool gone() const { return gone_; }
   const Failure& failure() const { return failure_; }
@@ -59,7 +62,7 @@ class Channel {
 
   // Any failure comes later, through the request's OnEnded.
   void Submit(PacketRequest& packet);
-  void Submit(ReadRequest& read);
+  void Submit(TransferRequest& transfer);
 
   // These count the answers that the protocol awaits from the peer. While there are any, the
   // channel probes a silent peer, so that one that is out of reach fails at the timeout.
@@ -121,7 +124,8 @@ class Channel {
   template <typename T>
   void PostOrQueue(T& request);
   RailStatus Post(PacketRequest& packet);
-  RailStatus Post(ReadRequest& read);
+  RailStatus Post(TransferRequest& transfer);
+  std::optional<Extent> ExtentOnRail(const TransferRequest& transfer) const;
   RailStatus PostIfDue(OwnRequest& request);
   void NotePosted();
   RailStatus ConnectAndPost();
@@ -148,6 +152,7 @@ class Channel {
   Address address_;
   ReorderBuffer arrivals_;
 
+  Rail* const local_rail_;
   Rail* rail_;
   Route route_;
   uint32_t last_sequence_ = 0;

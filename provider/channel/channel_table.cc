@@ -56,7 +56,9 @@ bool ChannelTable::CancelMessage(const void* context) {
 
 bool ChannelTable::Progress() {
   const std::vector<Rail*>& rails = context_.options.rails;
-  bool busy = rails.front()->Poll(*this);
+  Rail* const local_rail = context_.options.local_rail;
+  bool busy = local_rail != nullptr && local_rail->Poll(*this);
+  busy |= rails.front()->Poll(*this);
   for (auto rail = rails.begin() + 1; rail != rails.end(); ++rail) [[unlikely]] {
     busy |= (*rail)->Poll(*this);
   }
@@ -70,6 +72,7 @@ bool ChannelTable::Progress() {
 
 void ChannelTable::TakeEvents() {
   for (Rail* const rail : context_.options.rails) rail->TakeEvents(*this);
+  if (context_.options.local_rail != nullptr) context_.options.local_rail->TakeEvents(*this);
 }
 
 void ChannelTable::Tick() {

@@ -1,5 +1,5 @@
-// The work that a channel does for the protocol: sending a packet, or an RDMA read. Whoever submits
-// a request owns it, and keeps it until its OnEnded. Used under the domain's lock.
+// The work that a channel does for the protocol: sending a packet, or an RDMA read or write.
+// Whoever submits a request owns it, and keeps it until its OnEnded. Used under the domain's lock.
 
 #ifndef PROVIDER_CHANNEL_REQUEST_H_
 #define PROVIDER_CHANNEL_REQUEST_H_
@@ -43,7 +43,7 @@ enum class Lane : uint8_t {
 
 class Request : public RailRequest {
  public:
-  enum class Type : uint8_t { kPacket, kRead, kIntroduction, kProbe };
+  enum class Type : uint8_t { kPacket, kRead, kWrite, kIntroduction, kProbe };
 
   // Never called from within Submit. It may submit.
   virtual void OnEnded(const Failure& failure) = 0;
@@ -54,6 +54,7 @@ class Request : public RailRequest {
     switch (type) {
       case Type::kPacket:  // The receiver knows a repeat by its sequence number.
       case Type::kRead:    // The sender does not change its buffer until the read is acked.
+      case Type::kWrite:   // Nothing is ordered after a write until it has ended.
       case Type::kIntroduction:
       case Type::kProbe:
         return true;
@@ -63,7 +64,7 @@ class Request : public RailRequest {
 
   bool needs_receive_buffer() const { return type == Type::kPacket || type == Type::kIntroduction; }
 
-  const Type type;
+  Type type;
   const Lane lane;
   bool delays_close = true;  // Whether closing the endpoint waits for it.
   void* context = nullptr;   // What a cancel goes by.
@@ -117,13 +118,20 @@ class PacketRequest : public Request {
 
 static_assert(PacketRequest::kMaxHeadSize >= kMaxInlineSize);
 
-class ReadRequest : public Request {
+// An RDMA read or write, as `type` says. It ends with FI_ENOKEY if the channel's rail needs a key
+// that it lacks, and with FI_EIO if the peer refuses it.
+class TransferRequest : public Request {
  public:
-  ReadExtent extent;
+  char* local = nullptr;
+  uint32_t size = 0;
+  // Covers `local`. The local rail needs none, and no rail does up to kMaxBouncedSize.
+  Region region;
+  uint64_t remote_address = 0;  // With the remote region's offset.
+  RemoteKeys remote_keys;
 
  protected:
-  ReadRequest() : Request(Type::kRead, Lane::kControl) {}
-  ~ReadRequest() = default;
+  TransferRequest() : Request(Type::kRead, Lane::kControl) {}
+  ~TransferRequest() = default;
 };
 
 // An introduction or a probe. The channel posts these for itself, and they never join its backlog.

@@ -32,6 +32,9 @@ struct CountingDevice final : MemoryDevice {
     if (pinned + range.size() > 8 * kMiB) return nullptr;
     return std::make_shared<Counted>(*this, range.size());
   }
+  Region ExposeMemory(PageRange bytes, Access access, uint64_t) override {
+    return RegisterMemory(bytes, access);
+  }
 
   std::atomic<size_t> pinned = 0;
 };

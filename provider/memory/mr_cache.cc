@@ -48,6 +48,18 @@ Region MrCache::TryRegister(PageRange range, Access access, Hold hold) {
   return registration && needs_share ? HoldUntilMatched(registration) : registration;
 }
 
+Region MrCache::TryExpose(PageRange bytes, Access access, uint64_t remote_offset) {
+  const PageRange pages = PageRange::Around(reinterpret_cast<void*>(bytes.begin), bytes.size());
+  PinBudget::Claim claim = budget_.TryClaim(PinBudget::Use::kExposed, pages.size());
+  if (!claim) {
+    budget_.NoteSlowdown(pages.size());
+    return nullptr;
+  }
+  Region region = device_.ExposeMemory(bytes, access, remote_offset);
+  if (!region) return nullptr;
+  return std::make_shared<Registration>(pages, access, std::move(claim), std::move(region));
+}
+
 std::shared_ptr<MrCache::Registration> MrCache::FindCached(PageRange range, Access access) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(entries_, [&](const auto& entry) {

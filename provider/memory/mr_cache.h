@@ -36,6 +36,9 @@ class MrCache final : private PinBudget::Cache {
 
   // Null if the range cannot be pinned just now. That is no error: the caller copies instead.
   Region TryRegister(PageRange range, Access access, Hold hold);
+  // MemoryDevice::ExposeMemory, within the budget and outside the cache. Null if it cannot be
+  // pinned, which is no error either.
+  Region TryExpose(PageRange bytes, Access access, uint64_t remote_offset);
   // The most that one registration should cover.
   size_t largest_piece() const { return std::min(limits_.piece, budget_.largest_piece()); }
   // Deregisters it now, whoever else holds it.

@@ -33,7 +33,7 @@ bool PacketSlab::Allocate(MemoryDevice& device, size_t count, size_t buffer_size
 bool BouncePool::Grow() {
   using enum PinBudget::Use;
   PacketSlab slab;
-  if (!slab.Allocate(device_, kBounceBuffersPerSlab, buffer_size_, Access::kLocalRead,
+  if (!slab.Allocate(device_, kBounceBuffersPerSlab, buffer_size_, Access::kLocalWrite,
                      slabs_.empty() ? kEndpoint : kMoreBounceBuffers)) {
     return false;
   }

@@ -34,6 +34,8 @@ size_t PinBudget::ShareOf(Use use) const {
       return limit_ / 16;
     case Use::kMoreBounceBuffers:
       return limit_ / 4;
+    case Use::kExposed:
+      return spare() / 2;
     case Use::kUnmatchedMessages:
       return spare() / 4;
     default:
@@ -43,7 +45,7 @@ size_t PinBudget::ShareOf(Use use) const {
 
 size_t PinBudget::BytesOverCeiling(size_t wanted) const {
   for (const Use use : {Use::kEndpoint, Use::kSendQueues, Use::kMoreReceiveBuffers,
-                        Use::kMoreBounceBuffers, Use::kMessages}) {
+                        Use::kMoreBounceBuffers, Use::kExposed, Use::kMessages}) {
     wanted += claimed(use);
   }
   return wanted - std::min(wanted, ceiling());

@@ -28,6 +28,8 @@ class PinBudget {
     // Packet buffers that are added under load.
     kMoreReceiveBuffers,
     kMoreBounceBuffers,
+    // Memory that the application has opened to RMA. It stays until the application closes it.
+    kExposed,
     // The application's buffers, in use or cached.
     kMessages,
     // Those of kMessages that wait for a matching receive. They have been claimed once already, so

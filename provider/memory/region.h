@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "provider/common/io_vector.h"
 
@@ -31,7 +32,34 @@ struct PageRange {
 };
 
 // What the device may do with a region. It may always read it locally.
-enum class Access { kLocalRead, kLocalWrite, kRemoteRead };
+enum class Access { kLocalRead, kLocalWrite, kRemoteRead, kRemoteWrite, kRemoteReadAndWrite };
+
+inline bool AllowsRemoteRead(Access access) {
+  return access == Access::kRemoteRead || access == Access::kRemoteReadAndWrite;
+}
+inline bool AllowsRemoteWrite(Access access) {
+  return access == Access::kRemoteWrite || access == Access::kRemoteReadAndWrite;
+}
+
+inline constexpr size_t kMaxRails = 8;
+
+// The rkeys of one region: at most one for each rail, as the region's owner numbers its rails.
+// Packets carry it.
+class RemoteKeys {
+ public:
+  std::optional<uint32_t> On(size_t rail) const {
+    return (present_ >> rail & 1) != 0 ? std::optional(keys_[rail]) : std::nullopt;
+  }
+  void Set(size_t rail, uint32_t key) {
+    present_ |= uint64_t{1} << rail;
+    keys_[rail] = key;
+  }
+  bool operator==(const RemoteKeys&) const = default;
+
+ private:
+  uint64_t present_ = 0;
+  uint32_t keys_[kMaxRails] = {};
+};
 
 struct RegionKeys {
   // Deregisters it now. No later registration lets a peer reach memory with this key and its
@@ -39,8 +67,8 @@ struct RegionKeys {
   virtual void Revoke() = 0;
 
   uint32_t lkey = 0;
-  uint32_t rkey = 0;
-  // What a peer must add to an address, to read it through `rkey`.
+  RemoteKeys rkeys;
+  // What a peer must add to an address, to reach it through `rkeys`.
   uint64_t remote_offset = 0;
 
  protected:
@@ -55,6 +83,9 @@ class MemoryDevice {
  public:
   // Null, with errno set, if the device refuses.
   virtual Region RegisterMemory(PageRange range, Access access) = 0;
+  // For memory that the application opens to its peers. The range need not be whole pages, and the
+  // caller chooses the region's `remote_offset`, in whole pages.
+  virtual Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) = 0;
 
  protected:
   ~MemoryDevice() = default;

@@ -47,11 +47,11 @@ struct AckRequest {
   uint64_t cookie;  // Names the send, and is never 0.
 };
 
-// A registered piece of the sender's buffer.
+// A piece of the sender's buffer that its receiver may read. Over the local rail it has no keys.
 struct RemoteSegment {
   uint64_t address;
   uint64_t size;
-  uint64_t key;
+  RemoteKeys keys;
 };
 
 // Describes a payload that stays with its sender until a receive matches it.
@@ -69,7 +69,7 @@ inline constexpr size_t kEagerLimit = 16384;
 // The largest payload of FI_INJECT.
 inline constexpr size_t kInjectSize = 1024;
 
-static_assert(sizeof(Header) == 32 && sizeof(Envelope) == 32);
+static_assert(sizeof(Header) == 32 && sizeof(Envelope) == 64);
 static_assert(sizeof(Header) + sizeof(AckRequest) + kEagerLimit <= kMaxPacketSize);
 
 // Takes a `T` off the front of a packet's body. False if the body is too short.

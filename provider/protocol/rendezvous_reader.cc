@@ -51,6 +51,10 @@ void RendezvousReader::CopyThisPiece(Transfer& transfer) {
 bool RendezvousReader::RegisterNextPiece(Transfer& transfer) {
   const auto [start, size] = transfer.rest.segments().front();
   const auto begin = reinterpret_cast<uintptr_t>(start);
+  if (transfer.peer->is_local()) {
+    transfer.registered = {begin, begin + size};
+    return true;
+  }
   if (transfer.region && transfer.registered.Covers({begin, begin + 1})) return true;
   // The old piece goes before the next is registered, so that only one counts against the budget.
   transfer.region = nullptr;
@@ -66,23 +70,23 @@ void RendezvousReader::StartRead(Transfer& transfer) {
   const auto address = reinterpret_cast<uintptr_t>(into.iov_base);
   const uint64_t size = std::min(
       {into.iov_len, transfer.registered.end - address, transfer.offer.size, kLargestRead});
-  transfer.extent = {.local_address = address,
-                     .remote_address = transfer.offer.address,
-                     .size = static_cast<uint32_t>(size),
-                     .lkey = transfer.region->lkey,
-                     .rkey = static_cast<uint32_t>(transfer.offer.key)};
+  transfer.local = static_cast<char*>(into.iov_base);
+  transfer.size = static_cast<uint32_t>(size);
+  transfer.remote_address = transfer.offer.address;
+  transfer.remote_keys = transfer.offer.keys;
   transfer.peer->Submit(transfer);
 }
 
 void RendezvousReader::OnReadEnded(Transfer& transfer, const Failure& failure) {
   if (failure) [[unlikely]] {
-    if (failure.code != FI_EIO || transfer.peer->gone()) return End(transfer, failure);
-    // The read was refused, so its key has been revoked. Only the sender knows whether that was
+    const bool can_copy = failure.code == FI_EIO || failure.code == FI_ENOKEY;
+    if (!can_copy || transfer.peer->gone()) return End(transfer, failure);
+    // If the read was refused, its key has been revoked. Only the sender knows whether that was
     // because this send failed, or another one that shared the key.
     CopyThisPiece(transfer);
     return StartPull(transfer);
   }
-  const size_t size = transfer.extent.size;
+  const size_t size = transfer.size;
   transfer.offer.address += size;
   transfer.offer.size -= size;
   transfer.received += size;

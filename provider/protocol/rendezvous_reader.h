@@ -36,7 +36,7 @@ class RendezvousReader {
 
  private:
   // It has either one read in the channel, or one pull that awaits its turn or its answer.
-  struct Transfer final : ReadRequest, Pooled<Transfer> {
+  struct Transfer final : TransferRequest, Pooled<Transfer> {
     void OnEnded(const Failure& failure) override { owner->OnReadEnded(*this, failure); }
 
     RendezvousReader* owner = nullptr;
@@ -47,8 +47,7 @@ class RendezvousReader {
     size_t received = 0;
     size_t copy_until = 0;  // It asks for copies until it has received this much.
     RemoteSegment offer{};  // What is left of the sender's latest piece.
-    Region region;          // Of this side's latest piece.
-    PageRange registered;
+    PageRange registered;   // This side's latest piece.
   };
   struct Pull final : PacketRequest, Pooled<Pull> {
     Pull() : PacketRequest(Lane::kControl) {}

@@ -22,12 +22,13 @@ void RendezvousServer::MakeEnvelope(Send& send, Peer& peer, IoVector payload) {
 RemoteSegment RendezvousServer::OfferPiece(Send& send, const IoVector& rest, MrCache::Hold hold) {
   // A small payload is here only because its receiver throttles us. A copy is quicker for that.
   if (send.payload.size() <= kEagerLimit) return {};
+  const auto start = reinterpret_cast<uintptr_t>(rest.start());
+  if (send.peer->is_local()) return {start, rest.segments().front().iov_len};
   const size_t size = std::min(rest.segments().front().iov_len, mr_cache_.largest_piece());
   send.offered =
       mr_cache_.TryRegister(PageRange::Around(rest.start(), size), Access::kRemoteRead, hold);
   if (!send.offered) return {};
-  return {reinterpret_cast<uintptr_t>(rest.start()) + send.offered->remote_offset, size,
-          send.offered->rkey};
+  return {start + send.offered->remote_offset, size, send.offered->rkeys};
 }
 
 void RendezvousServer::OnPull(Peer& peer, const Header& header, Bytes body) {

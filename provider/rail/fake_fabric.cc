@@ -11,11 +11,15 @@ namespace {
 // An inbox of this many raises an event, as an SRQ does that runs low.
 constexpr size_t kInboxLimit = 4;
 
-bool Allows(const FakeFabric::Host& host, uint32_t key, uint64_t address, size_t size,
-            Access access) {
+// Null unless the key is good for these bytes.
+const FakeFabric::Registration* FindRegion(const FakeFabric::Host& host, uint32_t key,
+                                           uint64_t address, size_t size, bool is_remote) {
   const auto found = host.regions.find(key);
-  return found != host.regions.end() && found->second.access == access &&
-         found->second.range.Covers({address, address + size});
+  if (found == host.regions.end()) return nullptr;
+  if (is_remote) address -= found->second.remote_offset;
+  const bool covers =
+      address + size >= address && found->second.range.Covers({address, address + size});
+  return covers ? &found->second : nullptr;
 }
 
 }  // namespace
@@ -45,24 +49,36 @@ bool FakeFabric::ExecuteNext(Wire& wire) {
   if (!work.packet.empty()) {
     if (wire.to->out_of_buffers) return false;
     DeliverPacket(wire, work.packet);
-    if (work.request->wakes_peer) WakeUpIfArmed(*wire.to);
+    WakeUpIfArmed(*wire.to, work.request->wakes_peer ? WakeOn::kUrgentWork : WakeOn::kAnyWork);
     wire.last_packet = work.packet;
-  } else if (!work.is_probe && !ExecuteRead(wire, work.read)) {
+  } else if (!work.is_probe && !ExecuteTransfer(wire, work)) {
     return RefuseNext(wire, Verdict::kRejected);
   }
   ++wire.executed;
   return true;
 }
 
-bool FakeFabric::ExecuteRead(const Wire& wire, const ReadExtent& read) {
-  if (!Allows(*wire.from->host, read.lkey, read.local_address, read.size, Access::kLocalWrite)) {
-    throw std::logic_error("a read is in flight into memory that is not registered");
+bool FakeFabric::ExecuteTransfer(const Wire& wire, const Work& work) {
+  const Extent& extent = work.extent;
+  if (extent.lkey) {
+    const Registration* const local =
+        FindRegion(*wire.from->host, *extent.lkey, reinterpret_cast<uintptr_t>(extent.local),
+                   extent.size, /*is_remote=*/false);
+    if (local == nullptr || (!work.is_write && local->access != Access::kLocalWrite)) {
+      throw std::logic_error("a transfer is in flight on memory that is not registered for it");
+    }
+  } else if (extent.size > kMaxBouncedSize) {
+    throw std::logic_error("a transfer is too long for a bounce buffer");
   }
-  if (!Allows(*wire.to->host, read.rkey, read.remote_address, read.size, Access::kRemoteRead)) {
+  const Registration* const remote = FindRegion(*wire.to->host, extent.rkey, extent.remote_address,
+                                                extent.size, /*is_remote=*/true);
+  if (remote == nullptr ||
+      !(work.is_write ? AllowsRemoteWrite : AllowsRemoteRead)(remote->access)) {
     return false;
   }
-  std::memcpy(reinterpret_cast<void*>(read.local_address),
-              reinterpret_cast<const void*>(read.remote_address), read.size);
+  char* const there = reinterpret_cast<char*>(extent.remote_address - remote->remote_offset);
+  std::memmove(work.is_write ? there : extent.local, work.is_write ? extent.local : there,
+               extent.size);
   return true;
 }
 
@@ -131,13 +147,15 @@ void FakeFabric::GiveVerdict(Wire& wire, Verdict verdict) {
   wire.in_flight.pop_front();
   if (wire.executed != 0) --wire.executed;
   ++wire.unpolled_verdicts;
-  if (verdict == Verdict::kDelivered) return;
+  if (verdict == Verdict::kDelivered) return WakeUpIfArmed(*wire.from, WakeOn::kAnyWork);
   ++wire.unpolled_failures;
-  WakeUpIfArmed(*wire.from);
+  WakeUpIfArmed(*wire.from, WakeOn::kUrgentWork);
 }
 
-void FakeFabric::WakeUpIfArmed(Port& port) {
-  if (options_.automatic && std::exchange(port.wake_up_armed, false)) RaiseEvent(port);
+void FakeFabric::WakeUpIfArmed(Port& port, WakeOn work) {
+  if (!options_.automatic || port.armed_for < work) return;
+  port.armed_for = WakeOn::kNothing;
+  RaiseEvent(port);
 }
 
 void FakeFabric::RaiseEvent(Port& port) {

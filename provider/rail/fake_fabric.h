@@ -30,11 +30,12 @@ class FakeFabric {
   struct Host;
   struct Port;
 
-  // A request in flight: a packet, or a read or a probe if there are no bytes.
+  // A request in flight: a packet, or a read, a write or a probe if there are no bytes.
   struct Work {
     RailRequest* request = nullptr;
     std::string packet;
-    ReadExtent read;
+    Extent extent;
+    bool is_write = false;
     bool is_probe = false;
   };
 
@@ -73,7 +74,7 @@ class FakeFabric {
     std::map<uint64_t, Wire> wires;  // By the peer's id.
     bool link_up = true;
     bool out_of_buffers = false;  // Packets to it wait, and block their wires.
-    bool wake_up_armed = true;
+    WakeOn armed_for = WakeOn::kUrgentWork;
     bool has_events = false;
     bool drops_events = false;  // It reports deaths by OnEventsMissed only.
     Fd event_fd;
@@ -82,6 +83,7 @@ class FakeFabric {
   struct Registration {
     PageRange range;
     Access access;
+    uint64_t remote_offset = 0;
   };
 
   // One endpoint.
@@ -122,11 +124,11 @@ class FakeFabric {
   void KillHost(Host& host);
 
  private:
-  bool ExecuteRead(const Wire& wire, const ReadExtent& read);
+  bool ExecuteTransfer(const Wire& wire, const Work& work);
   void DeliverPacket(Wire& wire, const std::string& packet);
   void GiveVerdict(Wire& wire, Verdict verdict);
   void RaiseEvent(Port& port);
-  void WakeUpIfArmed(Port& port);
+  void WakeUpIfArmed(Port& port, WakeOn work);
 
   const Options options_;
   std::mutex mutex_;

@@ -23,12 +23,14 @@ struct FakeRegion final : RegionKeys {
 
 }  // namespace
 
-Failure FakeRail::Open(FakeFabric& fabric, std::unique_ptr<Rail>& out) {
+Failure FakeRail::Open(FakeFabric& fabric, Rails& rails) {
   Fd event_fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!event_fd) return FromErrno(errno, "eventfd");
+  // So that running out of memory never destroys a rail, which takes the mutex.
+  rails.fabric.reserve(1);
   const std::lock_guard lock(fabric.mutex());
   FakeFabric::Port& port = fabric.AddHost().ports.front();
-  out = std::make_unique<FakeRail>(fabric, port);
+  rails.fabric.push_back(std::make_unique<FakeRail>(fabric, port));
   port.event_fd = std::move(event_fd);
   return {};
 }
@@ -50,14 +52,20 @@ void FakeRail::StopTraffic() {
 }
 
 Region FakeRail::RegisterMemory(PageRange range, Access access) {
+  return ExposeMemory(range, access, 0);
+}
+
+Region FakeRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) {
   if (port_.host->refuses_to_pin) {
     errno = EFAULT;
     return nullptr;
   }
   auto region = std::make_shared<FakeRegion>(fabric_, *port_.host);
   const std::lock_guard lock(fabric_.mutex());
-  region->lkey = region->rkey = fabric_.NewKey();
-  port_.host->regions[region->lkey] = {range, access};
+  region->lkey = fabric_.NewKey();
+  region->rkeys.Set(0, region->lkey);
+  region->remote_offset = remote_offset;
+  port_.host->regions[region->lkey] = {bytes, access, remote_offset};
   return region;
 }
 
@@ -125,14 +133,14 @@ bool FakeRail::Cut(Route route) {
   return fabric_.CutWire(WireOf(route), /*late=*/1, Verdict::kCut);
 }
 
-void FakeRail::ArmWakeUp() {
+void FakeRail::ArmWakeUp(WakeOn work) {
   const std::lock_guard lock(fabric_.mutex());
-  port_.wake_up_armed = true;
+  port_.armed_for = std::max(port_.armed_for, work);
 }
 
-bool FakeRail::is_wake_up_armed() const {
+WakeOn FakeRail::armed_for() const {
   const std::lock_guard lock(fabric_.mutex());
-  return port_.wake_up_armed;
+  return port_.armed_for;
 }
 
 RailStatus FakeRail::PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) {
@@ -143,8 +151,12 @@ RailStatus FakeRail::PostSend(Route route, Bytes head, const IoVector& tail, Rai
   return Post(route, {.request = &request, .packet = std::move(packet)});
 }
 
-RailStatus FakeRail::PostRead(Route route, const ReadExtent& extent, RailRequest& request) {
-  return Post(route, {.request = &request, .read = extent});
+RailStatus FakeRail::PostRead(Route route, const Extent& extent, RailRequest& request) {
+  return Post(route, {.request = &request, .extent = extent});
+}
+
+RailStatus FakeRail::PostWrite(Route route, const Extent& extent, RailRequest& request) {
+  return Post(route, {.request = &request, .extent = extent, .is_write = true});
 }
 
 RailStatus FakeRail::PostProbe(Route route, RailRequest& request) {

@@ -16,9 +16,10 @@ class FakeRail final : public Rail {
   ~FakeRail() override;
 
   // Adds a host to an automatic fabric, and gives its first rail.
-  static Failure Open(FakeFabric& fabric, std::unique_ptr<Rail>& out);
+  static Failure Open(FakeFabric& fabric, Rails& rails);
 
   Region RegisterMemory(PageRange range, Access access) override;
+  Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
 
   const Address& address() const override { return port_.host->address; }
   RailStatus Connect(const Address& peer, Route& route) override;
@@ -29,13 +30,14 @@ class FakeRail final : public Rail {
   Blocking FindBlocking(Route route) override;
   bool Cut(Route route) override;
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
-  RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) override;
+  RailStatus PostRead(Route route, const Extent& extent, RailRequest& request) override;
+  RailStatus PostWrite(Route route, const Extent& extent, RailRequest& request) override;
   RailStatus PostProbe(Route route, RailRequest& request) override;
   const Failure& last_failure() const override { return last_failure_; }
   bool Poll(Listener& listener) override;
   std::vector<int> event_fds() const override { return {port_.event_fd.get()}; }
-  void ArmWakeUp() override;
-  bool is_wake_up_armed() const override;
+  void ArmWakeUp(WakeOn work) override;
+  WakeOn armed_for() const override;
   void TakeEvents(Listener& listener) override;
   void StopTraffic() override;
 

@@ -1,6 +1,6 @@
-// A rail is one way for an endpoint to reach its peers: it sends packets, reads remote memory, and
-// gives a verdict on each such request. An endpoint owns its rails, and uses them under the
-// domain's lock. No call blocks.
+// A rail is one way for an endpoint to reach its peers: it sends packets, reads and writes remote
+// memory, and gives a verdict on each such request. An endpoint owns its rails, and uses them under
+// the domain's lock. No call blocks.
 //
 // Every rail promises this for the requests to one peer:
 //   1. They take effect in the order of their posts, and get their verdicts in that order.
@@ -17,6 +17,8 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "provider/common/address.h"
@@ -32,6 +34,8 @@ inline constexpr uint32_t kProtocolVersion = 2;
 inline constexpr size_t kMaxPacketSize = 16384 + 128;
 // A packet of up to this size, given in one piece, needs no bounce buffer.
 inline constexpr size_t kMaxInlineSize = 192;
+// The longest read or write whose local buffer need not be registered.
+inline constexpr size_t kMaxBouncedSize = 16384;
 
 // A rail's handle for one peer. The caller keeps it, and only the rail looks inside.
 struct Route {
@@ -40,18 +44,27 @@ struct Route {
 
 // What the caller passes with a post, and gets back with the verdict.
 struct RailRequest {
-  PacketBuffer bounce;  // For the rail's use while the request is in flight.
+  // These two are for the rail's use while the request is in flight.
+  PacketBuffer bounce;
+  std::span<char> bounced_read;  // Where the bytes in `bounce` belong, once they are delivered.
   // The packet needs an answer even if its receiver is not polling.
   bool wakes_peer = false;
 };
 
-// One RDMA read.
-struct ReadExtent {
-  uint64_t local_address = 0;
+// One RDMA read or write.
+struct Extent {
+  char* local = nullptr;
   uint64_t remote_address = 0;
   uint32_t size = 0;
-  uint32_t lkey = 0;
   uint32_t rkey = 0;
+  std::optional<uint32_t> lkey;  // Without one, the rail copies through a bounce buffer.
+};
+
+// What raises the event that ArmWakeUp asks for. Each includes those before it.
+enum class WakeOn {
+  kNothing,
+  kUrgentWork,  // A request that fails, or a packet that has `wakes_peer`.
+  kAnyWork,     // Any verdict or packet.
 };
 
 // The answer to a connect or a post. For the last three, Rail::last_failure has the cause.
@@ -126,7 +139,9 @@ class Rail : public MemoryDevice {
   // The packet is `head` and then `tail`. Both are copied before the call returns.
   virtual RailStatus PostSend(Route route, Bytes head, const IoVector& tail,
                               RailRequest& request) = 0;
-  virtual RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) = 0;
+  virtual RailStatus PostRead(Route route, const Extent& extent, RailRequest& request) = 0;
+  // Delivered means that the bytes are in the peer's memory.
+  virtual RailStatus PostWrite(Route route, const Extent& extent, RailRequest& request) = 0;
   // A request that does nothing. The peer needs no receive buffer or CPU time for its delivery.
   virtual RailStatus PostProbe(Route route, RailRequest& request) = 0;
   virtual const Failure& last_failure() const = 0;
@@ -139,10 +154,10 @@ class Rail : public MemoryDevice {
   // receive buffers are running low, a connection needs work, or an armed wake-up has come. Call
   // TakeEvents then, and Poll until that gives false. They may stay readable after OnBroken.
   virtual std::vector<int> event_fds() const = 0;
-  // Asks for one event at the next request that fails, or packet that has `wakes_peer`. Poll
-  // afterwards, for those that came before.
-  virtual void ArmWakeUp() = 0;
-  virtual bool is_wake_up_armed() const = 0;
+  // Asks for one event at the next such work. Poll afterwards, for what came before.
+  virtual void ArmWakeUp(WakeOn work) = 0;
+  // The most that has been asked for since TakeEvents last found that event.
+  virtual WakeOn armed_for() const = 0;
   virtual void TakeEvents(Listener& listener) = 0;
 
   // Ends the requests in flight without a verdict, so that their memory can be deregistered. After
@@ -160,11 +175,28 @@ inline bool IsPortOutage(const Failure& failure) {
   return failure.code == ENETDOWN || failure.code == EADDRNOTAVAIL;
 }
 
-// How the provider gets rails of one kind. Any thread may call these, and both may block.
+// The rails of one endpoint. They all have its address.
+struct Rails {
+  // Calls `visit` with each.
+  template <typename Visit>
+  void ForEach(const Visit& visit) const {
+    for (const std::unique_ptr<Rail>& rail : fabric) visit(*rail);
+    if (local) visit(*local);
+  }
+
+  std::vector<std::unique_ptr<Rail>> fabric;  // Through the adapters. At least one.
+  // To the endpoints of this node, if there is one. It needs no registration and no keys.
+  std::unique_ptr<Rail> local;
+};
+
+// How the provider gets rails. Any thread may call these, and each may block.
 struct RailDriver {
   // Whether `open` could work. It leaves nothing open, and no thread running.
   Failure (*probe)(const RailOptions& options);
-  Failure (*open)(const RailOptions& options, std::unique_ptr<Rail>& out);
+  // Fills in `fabric`.
+  Failure (*open)(const RailOptions& options, Rails& rails);
+  // Then fills in `local`. It may be null.
+  Failure (*open_local)(const RailOptions& options, Rails& rails);
 };
 
 }  // namespace xrcm::ofi

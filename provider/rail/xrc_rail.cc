@@ -86,12 +86,12 @@ Verdict VerdictOfFailed(const xrcm_completion& completion) {
 
 Failure XrcRail::Probe(const RailOptions& options) { return XrcRail(options).OpenDomain(); }
 
-Failure XrcRail::Open(const RailOptions& options, std::unique_ptr<Rail>& out) {
+Failure XrcRail::Open(const RailOptions& options, Rails& rails) {
   std::unique_ptr<XrcRail> rail(new XrcRail(options));
   if (Failure failure = rail->OpenDomainOnceThePortIsUp()) return failure;
   if (Failure failure = rail->CreateQueues()) return failure;
   if (Failure failure = rail->PublishQueue()) return failure;
-  out = std::move(rail);
+  rails.fabric.push_back(std::move(rail));
   return {};
 }
 
@@ -160,7 +160,7 @@ Failure XrcRail::CreateQueues() {
   endpoint_.reset(endpoint);
   work_fd_ = xrcm_endpoint_fd(endpoint);
   if (work_fd_ < 0) return FromLibrary(EMFILE);
-  ArmWakeUp();
+  ArmWakeUp(WakeOn::kUrgentWork);
 
   if (!receive_buffers_.Stock(*this, queue, depth) || !bounce_buffers_.Grow()) {
     return FromErrno(errno, "cannot register the message buffers");
@@ -180,22 +180,26 @@ Failure XrcRail::PublishQueue() {
   return FromLibrary(code);
 }
 
+// A device may give a revoked key to the next registration, even one of the same buffer. So each
+// revocation moves the addresses by which peers know later regions, and a late read misses them.
 Region XrcRail::RegisterMemory(PageRange range, Access access) {
-  const int flags = (access == Access::kLocalWrite ? IBV_ACCESS_LOCAL_WRITE : 0) |
-                    (access == Access::kRemoteRead ? IBV_ACCESS_REMOTE_READ : 0);
+  return ExposeMemory(range, access, AllowsRemoteRead(access) ? uint64_t{revocations_} << 48 : 0);
+}
+
+Region XrcRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) {
+  int flags = AllowsRemoteRead(access) ? IBV_ACCESS_REMOTE_READ : 0;
+  if (access == Access::kLocalWrite) flags |= IBV_ACCESS_LOCAL_WRITE;
+  if (AllowsRemoteWrite(access)) flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   auto region = std::make_shared<VerbsRegion>(revocations_);
-  // A device may give a revoked key to the next registration, even one of the same buffer. So each
-  // revocation moves the addresses by which peers know later regions, and a late read misses them.
-  if (access == Access::kRemoteRead) region->remote_offset = uint64_t{revocations_} << 48;
+  region->remote_offset = remote_offset;
   ibv_pd* const pd = xrcm_pd(domain_.get());
-  void* const start = reinterpret_cast<void*>(range.begin);
-  region->mr =
-      region->remote_offset == 0
-          ? ibv_reg_mr(pd, start, range.size(), flags)
-          : ibv_reg_mr_iova(pd, start, range.size(), range.begin + region->remote_offset, flags);
+  void* const start = reinterpret_cast<void*>(bytes.begin);
+  region->mr = remote_offset == 0
+                   ? ibv_reg_mr(pd, start, bytes.size(), flags)
+                   : ibv_reg_mr_iova(pd, start, bytes.size(), bytes.begin + remote_offset, flags);
   if (region->mr == nullptr) return nullptr;
   region->lkey = region->mr->lkey;
-  region->rkey = region->mr->rkey;
+  region->rkeys.Set(0, region->mr->rkey);
   return region;
 }
 
@@ -310,15 +314,40 @@ RailStatus XrcRail::PostSend(Route route, Bytes head, const IoVector& tail, Rail
   return status;
 }
 
-RailStatus XrcRail::PostRead(Route route, const ReadExtent& extent, RailRequest& request) {
-  ibv_sge local = {extent.local_address, extent.size, extent.lkey};
+RailStatus XrcRail::PostRead(Route route, const Extent& extent, RailRequest& request) {
+  return PostTransfer(route, IBV_WR_RDMA_READ, extent, request);
+}
+
+RailStatus XrcRail::PostWrite(Route route, const Extent& extent, RailRequest& request) {
+  return PostTransfer(route, IBV_WR_RDMA_WRITE, extent, request);
+}
+
+RailStatus XrcRail::PostTransfer(Route route, ibv_wr_opcode opcode, const Extent& extent,
+                                 RailRequest& request) {
+  ibv_sge local = {reinterpret_cast<uintptr_t>(extent.local), extent.size, extent.lkey.value_or(0)};
   ibv_send_wr work = {.wr_id = reinterpret_cast<uintptr_t>(&request),
                       .sg_list = &local,
                       .num_sge = 1,
-                      .opcode = IBV_WR_RDMA_READ,
+                      .opcode = opcode,
                       .send_flags = IBV_SEND_SIGNALED};
   work.wr.rdma = {extent.remote_address, extent.rkey};
-  return Post(route, work);
+  const bool writes = opcode == IBV_WR_RDMA_WRITE;
+  const bool is_inline = writes && extent.size <= kMaxInlineSize;
+  if (is_inline) work.send_flags |= IBV_SEND_INLINE;
+  if (is_inline || extent.lkey) return Post(route, work);
+
+  const PacketBuffer bounce = bounce_buffers_.Take();
+  if (bounce.bytes == nullptr) return RailStatus::kBusy;
+  if (writes) std::memcpy(bounce.bytes, extent.local, extent.size);
+  local = {reinterpret_cast<uintptr_t>(bounce.bytes), extent.size, bounce.lkey};
+  const RailStatus status = Post(route, work);
+  if (status != RailStatus::kOk) {
+    bounce_buffers_.Give(bounce);
+    return status;
+  }
+  request.bounce = bounce;
+  if (!writes) request.bounced_read = {extent.local, extent.size};
+  return status;
 }
 
 // The responder checks no key for a write of no bytes.
@@ -395,7 +424,13 @@ void XrcRail::PassOnPacket(const ibv_wc& wc, Listener& listener) {
 
 void XrcRail::PassOnVerdict(const xrcm_completion& completion, Listener& listener) {
   RailRequest& request = *reinterpret_cast<RailRequest*>(completion.wc.wr_id);
-  if (request.bounce.bytes != nullptr) bounce_buffers_.Give(std::exchange(request.bounce, {}));
+  if (request.bounce.bytes != nullptr) {
+    const std::span<char> into = std::exchange(request.bounced_read, {});
+    if (completion.verdict == XRCM_VERDICT_DELIVERED) {
+      std::copy_n(request.bounce.bytes, into.size(), into.data());
+    }
+    bounce_buffers_.Give(std::exchange(request.bounce, {}));
+  }
   if (completion.verdict == XRCM_VERDICT_DELIVERED) [[likely]] {
     listener.OnDelivered(request);
   } else {
@@ -415,16 +450,16 @@ bool XrcRail::FollowUpEvents(Listener& listener) {
 
 // A failed completion counts as solicited. Only a failed device refuses, and that has its own
 // event.
-void XrcRail::ArmWakeUp() {
-  ibv_req_notify_cq(cq_.get(), /*solicited_only=*/1);
-  wake_up_armed_ = true;
+void XrcRail::ArmWakeUp(WakeOn work) {
+  armed_for_ = std::max(armed_for_, work);
+  ibv_req_notify_cq(cq_.get(), /*solicited_only=*/armed_for_ != WakeOn::kAnyWork);
 }
 
 void XrcRail::TakeEvents(Listener& listener) {
   ibv_cq* cq = nullptr;
   if (void* context = nullptr; ibv_get_cq_event(wake_ups_.get(), &cq, &context) == 0) {
     ibv_ack_cq_events(cq, 1);
-    wake_up_armed_ = false;
+    armed_for_ = WakeOn::kNothing;
   }
   xrcm_event event = {.size = sizeof(event)};
   while (xrcm_next_event(domain_.get(), &event) == 0) {

@@ -22,9 +22,10 @@ class XrcRail final : public Rail {
  public:
   // The two functions of a RailDriver.
   static Failure Probe(const RailOptions& options);
-  static Failure Open(const RailOptions& options, std::unique_ptr<Rail>& out);
+  static Failure Open(const RailOptions& options, Rails& rails);
 
   Region RegisterMemory(PageRange range, Access access) override;
+  Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
 
   const Address& address() const override { return address_; }
   RailStatus Connect(const Address& peer, Route& route) override;
@@ -35,13 +36,14 @@ class XrcRail final : public Rail {
   Blocking FindBlocking(Route route) override;
   bool Cut(Route route) override;
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
-  RailStatus PostRead(Route route, const ReadExtent& extent, RailRequest& request) override;
+  RailStatus PostRead(Route route, const Extent& extent, RailRequest& request) override;
+  RailStatus PostWrite(Route route, const Extent& extent, RailRequest& request) override;
   RailStatus PostProbe(Route route, RailRequest& request) override;
   const Failure& last_failure() const override { return last_failure_; }
   bool Poll(Listener& listener) override;
   std::vector<int> event_fds() const override { return {event_fd_, work_fd_, wake_ups_->fd}; }
-  void ArmWakeUp() override;
-  bool is_wake_up_armed() const override { return wake_up_armed_; }
+  void ArmWakeUp(WakeOn work) override;
+  WakeOn armed_for() const override { return armed_for_; }
   void TakeEvents(Listener& listener) override;
   void StopTraffic() override { endpoint_.reset(); }
 
@@ -66,6 +68,8 @@ class XrcRail final : public Rail {
   // `flags` are further ones for xrcm_resolve.
   RailStatus FindPeer(const Address& peer, int flags, Route& route);
 
+  RailStatus PostTransfer(Route route, ibv_wr_opcode opcode, const Extent& extent,
+                          RailRequest& request);
   RailStatus Post(Route route, ibv_send_wr& work);
   // Turns an errno of libxrcm into a status, and notes its cause.
   RailStatus StatusFor(int code);
@@ -80,7 +84,7 @@ class XrcRail final : public Rail {
   Address address_;
   int event_fd_ = -1;
   int work_fd_ = -1;
-  bool wake_up_armed_ = false;
+  WakeOn armed_for_ = WakeOn::kNothing;
   Failure last_failure_;
   uint16_t revocations_ = 0;
   bool holding_posts_ = false;  // While Poll passes on a batch with a failed request in it.

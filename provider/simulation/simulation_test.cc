@@ -193,7 +193,7 @@ TEST_F(TwoRanks, PacketsHaveTheirDocumentedLayout) {
   SendRecord& large = ledger.AddSend({.to = 1, .size = 16385});
   left.PostSend(large);
   const std::string rendezvous = CarryRequest(left, right);
-  EXPECT_EQ(rendezvous.size(), 32 + 8 + 8 + 24);
+  EXPECT_EQ(rendezvous.size(), 32 + 8 + 8 + 56);
   EXPECT_EQ(FieldAt<uint64_t>(rendezvous, 16), large.number);
   EXPECT_EQ(FieldAt<uint32_t>(rendezvous, 24), 2);
   EXPECT_EQ(FieldAt<uint16_t>(rendezvous, 28), 2);

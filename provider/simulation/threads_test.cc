@@ -73,10 +73,10 @@ int CountThreadsNamed(const std::string& wanted) {
 }
 
 fi_provider& Provider() {
-  static fi_provider* const record = InitProvider(
-      {.probe = [](const RailOptions&) { return Failure(); },
-       .open = [](const RailOptions&,
-                  std::unique_ptr<Rail>& out) { return FakeRail::Open(*fake_fabric, out); }});
+  static fi_provider* const record =
+      InitProvider({.probe = [](const RailOptions&) { return Failure(); },
+                    .open = [](const RailOptions&,
+                               Rails& rails) { return FakeRail::Open(*fake_fabric, rails); }});
   return *record;
 }
 
