@@ -8,6 +8,7 @@ provider_library(
     visibility = [
         "//provider/api:__pkg__",
         "//provider/channel:__pkg__",
+        "//provider/shm:__pkg__",
     ],
     deps = [
         "//provider/common",
