@@ -41,3 +41,9 @@ cc_library(
     srcs = ["memlock.cc"],
     hdrs = ["memlock.h"],
 )
+
+cc_library(
+    name = "thread",
+    srcs = ["thread.cc"],
+    hdrs = ["thread.h"],
+)

@@ -7,6 +7,7 @@ provider_library(
     visibility = ["//provider:__subpackages__"],
     deps = [
         "//base",
+        "//base:thread",
         "@fabric",
     ],
 )

@@ -11,14 +11,12 @@
 #include <memory>
 #include <string_view>
 
+#include "base/thread.h"
+
 namespace xrcm::ofi {
 
 // An environment variable's value. Empty if it is not set.
 std::string_view ReadVariable(const char* name);
-
-// Starts a thread with every signal blocked, so that it takes none of the application's. Returns 0
-// or an errno.
-int StartThread(const char* name, void* (*body)(void*), void* argument, pthread_t& thread);
 
 // Makes ProcessStamp notice forks from now on. Returns 0 or an errno.
 int WatchForks();

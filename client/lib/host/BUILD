@@ -6,5 +6,8 @@ cc_unity_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = ["//client/lib:__subpackages__"],
-    deps = ["//base"],
+    deps = [
+        "//base",
+        "//base:thread",
+    ],
 )

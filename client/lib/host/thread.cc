@@ -1,9 +1,9 @@
 #include "client/lib/host/thread.h"
 
-#include <csignal>
 #include <utility>
 
 #include "base/error.h"
+#include "base/thread.h"
 
 namespace xrcm::client {
 
@@ -13,20 +13,11 @@ Status Thread::Start(const char* name, std::function<void()> body) {
     static_cast<Thread*>(self)->body_();
     return nullptr;
   };
-  // A thread inherits its creator's mask, so there is no moment at which it could take a signal.
-  sigset_t blocked, before;
-  sigfillset(&blocked);
-  // A fault must still reach the application's crash handler.
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-  pthread_sigmask(SIG_BLOCK, &blocked, &before);
-  const int code = pthread_create(&thread_, nullptr, run, this);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (code != 0) {
+  if (const int code = StartThread(name, run, this, thread_)) {
     return SystemError(code, "start a thread",
                        "See the limits on processes and on memory (`ulimit -u`, `ulimit -v`)");
   }
   started_ = true;
-  pthread_setname_np(thread_, name);
   return {};
 }
 
