@@ -41,6 +41,18 @@ unsigned RemoveLastDigit(Number& number) {
 
 }  // namespace
 
+// Every process must compute the same id, so this is 64-bit FNV-1a and not std::hash.
+Address Address::ServiceName() const {
+  uint64_t hash = 0xcbf2'9ce4'8422'2325;
+  const auto add = [&hash](uint32_t byte) { hash = (hash ^ (byte & 0xff)) * 0x100'0000'01b3; };
+  for (const char c : node) add(static_cast<uint8_t>(c));
+  add(rank >> 8);
+  add(rank);
+  Address name = *this;
+  name.id = std::max<uint64_t>(hash, 1);
+  return name;
+}
+
 // Version 1 had no such field. In its place was padding, or the last character of a name.
 uint32_t Address::protocol_version() const {
   return version == 0 || version >= kAlphabet.front() ? 1 : version;

@@ -1,4 +1,8 @@
 // An endpoint's name, as fi_getname gives it and as packets carry it. A plain value.
+//
+// A *service* is a number like a TCP port. An endpoint that has one publishes its queue under that
+// rank. A *service name* is an address made of only a node and a service. It stands for whichever
+// endpoint has them at the time, and is what the application sees of such an endpoint.
 
 #ifndef PROVIDER_COMMON_ADDRESS_H_
 #define PROVIDER_COMMON_ADDRESS_H_
@@ -14,8 +18,10 @@
 namespace xrcm::ofi {
 
 struct Address {
+  static constexpr uint32_t kLastService = 65535;  // The daemon picks its own ranks far above.
+
   // Random, and never 0. It tells this endpoint from a later one with the same node and rank, which
-  // can exist once the domain has ended on that node.
+  // can exist once the domain has ended on that node. In a service name, a hash of those two.
   uint64_t id = 0;
   uint32_t rank = 0;
   char node[51] = {};   // Use node_name and SetNodeName: a long name is packed.
@@ -29,6 +35,12 @@ struct Address {
   }
 
   bool valid() const { return id != 0 && node[0] != '\0'; }
+  bool has_service() const { return rank != 0 && rank <= kLastService; }
+  // The address must have a service.
+  Address ServiceName() const;
+  bool is_service_name() const { return has_service() && id == ServiceName().id; }
+  // The form that the application sees.
+  Address PublicName() const { return has_service() ? ServiceName() : *this; }
   uint32_t protocol_version() const;
   std::string node_name() const;
   // Every name that the daemon accepts fits. False for one that does not.
