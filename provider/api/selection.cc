@@ -48,8 +48,9 @@ std::string_view ReadOpenMpiParameter(const char* name) {
 bool WasAskedFor(const fi_info& hints) {
   const char* const hinted = hints.fabric_attr != nullptr ? hints.fabric_attr->prov_name : nullptr;
   if (hinted != nullptr && ListsUs(hinted)) return true;
-  for (const char* variable : {"FI_PROVIDER", "OMPI_MCA_mtl_ofi_provider_include",
-                               "OMPI_MCA_opal_common_ofi_provider_include"}) {
+  for (const char* variable :
+       {"FI_PROVIDER", "I_MPI_OFI_PROVIDER", "OMPI_MCA_mtl_ofi_provider_include",
+        "OMPI_MCA_opal_common_ofi_provider_include"}) {
     if (ListsUs(ReadVariable(variable))) return true;
   }
   return ListsUs(ReadOpenMpiParameter("mtl_ofi_provider_include"));

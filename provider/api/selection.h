@@ -8,7 +8,8 @@
 
 namespace xrcm::ofi {
 
-// Looks at the hints, and at the settings of libfabric and Open MPI. MPICH has none of its own.
+// Looks at the hints, and at the settings of libfabric, Open MPI and Intel MPI. MPICH has none of
+// its own.
 bool WasAskedFor(const fi_info& hints);
 
 }  // namespace xrcm::ofi
