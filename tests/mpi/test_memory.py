@@ -5,7 +5,7 @@ import pathlib
 import subprocess
 
 import pytest
-from test_mpi import MPI, finish, spawn_mpi
+from test_mpi import ADAPTER_ONLY, MPI, finish, spawn_mpi
 from test_provider import EAGER, Peer, transfer
 
 MIB = 1 << 20
@@ -30,7 +30,8 @@ def memory_checks(tree):
 @pytest.mark.parametrize("limited", [True, False], ids=["8 MiB", "no limit"])
 def test_any_mpi_sends_from_any_memory(start_cluster, memory_checks, full, limited):
     cluster = start_cluster(2, no_memlock_limit=not limited)
-    job = spawn_mpi(cluster, memory_checks, 1024 if full else 32, ranks_per_node=1 + limited)
+    job = spawn_mpi(cluster, memory_checks, 1024 if full else 32, ranks_per_node=1 + limited,
+                    env=ADAPTER_ONLY)
     assert finish(cluster, job, 12 * MIB).splitlines() == [f"{name} ok" for name in CHECKS]
     assert job.stderr.count(ADVICE) == (len(cluster.nodes) if limited else 0)
 

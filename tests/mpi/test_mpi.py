@@ -15,6 +15,8 @@ import pytest
 HERE = pathlib.Path(__file__).parent
 MPI = pathlib.Path(os.environ.get("XRCM_TEST_MPI", "/usr"))
 LONG = 600
+# For tests that count what the device does for the ranks of one node, too.
+ADAPTER_ONLY = {"FI_XRCM_SHM": 0}
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +28,11 @@ def checks(tree):
     return program
 
 
-def spawn_mpi(cluster, *command, ranks_per_node=2, **how):
+def spawn_mpi(cluster, *command, ranks_per_node=2, env=None, **how):
     path = f"{MPI / 'bin'}:{cluster.env['PATH']}"
     # Open MPI leaks thousands of blocks of its own.
     return cluster.spawn_job(*command, mpi=True, ranks_per_node=ranks_per_node, find_leaks=False,
-                             env={"PATH": path}, **how)
+                             env={"PATH": path, **(env or {})}, **how)
 
 
 def finish(cluster, job, carried):
@@ -63,12 +65,12 @@ def test_any_mpi_passes_with_threads_on_roce(start_cluster, checks):
 def test_one_sided_calls_for_an_ordinary_user(cluster, checks):
     job = cluster.spawn_job(checks, "one-sided", "hosts", mpi=True, ranks_per_node=2, uid=65534,
                             env={"HOME": cluster.scratch})
-    assert finish(cluster, job, 1 << 20) == "one-sided ok\nhosts ok\n"
+    assert finish(cluster, job, 1 << 18) == "one-sided ok\nhosts ok\n"
 
 
 def test_a_ring_uses_one_qp_a_rank(start_cluster, checks):
     cluster = start_cluster(4)
-    job = spawn_mpi(cluster, checks, "token")
+    job = spawn_mpi(cluster, checks, "token", env=ADAPTER_ONLY)
     assert job.readline() == "token is back"
     assert all((node["send_qps"], node["recv_qps"]) == (2, 2)
                for node in cluster.objects().values())
@@ -86,7 +88,7 @@ def test_a_killed_rank_leaves_nothing(cluster, checks):
 
 def test_mpi4py(cluster):
     job = spawn_mpi(cluster, "/usr/bin/python3", HERE / "arrays.py")
-    assert finish(cluster, job, 2 << 20) == "sum 10\n"
+    assert finish(cluster, job, 1 << 20) == "sum 10\n"
 
 
 def test_netpipe_checks_integrity(cluster):
