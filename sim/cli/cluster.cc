@@ -10,7 +10,7 @@
 namespace sim {
 
 Cluster::Cluster(EventLoop& loop, const ClusterDir& dir, const ClusterOptions& options)
-    : loop_(loop), dir_(dir) {
+    : loop_(loop), dir_(dir), rails_(options.fabric.rails) {
   const int count = static_cast<int>(options.fabric.nodes.size());
   const std::string device = Installed("lib/libsofthca.so");
   Check(access(device.c_str(), R_OK), device);

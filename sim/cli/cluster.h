@@ -43,6 +43,7 @@ class Cluster {
 
   const ClusterDir& dir() const { return dir_; }
   const std::vector<Node>& nodes() const { return nodes_; }
+  int rails() const { return rails_; }
   const Network& network() const { return *network_; }
   softhca::NodeCounts Counts(const Node& node) { return fabric_->Counts(node.name); }
 
@@ -55,6 +56,7 @@ class Cluster {
 
   EventLoop& loop_;
   const ClusterDir dir_;
+  const int rails_;
   std::optional<softhca::Control> fabric_;
   std::optional<Network> network_;
   std::vector<Node> nodes_;

@@ -51,10 +51,12 @@ Json Status(Cluster& cluster) {
   for (const Cluster::Node& node : cluster.nodes()) {
     const int index = static_cast<int>(nodes.size());
     const softhca::NodeCounts counts = cluster.Counts(node);
-    Json status = {{"delivered_bytes", counts.delivered_bytes},
-                   {"pinned_bytes", counts.pinned_bytes},
-                   {"held_receives", counts.held_receives},
-                   {"lost_receives", counts.lost_receives}};
+    Json status = {
+        {"delivered_bytes", counts.delivered_bytes},
+        {"rail_bytes", std::vector(counts.rail_bytes, counts.rail_bytes + cluster.rails())},
+        {"pinned_bytes", counts.pinned_bytes},
+        {"held_receives", counts.held_receives},
+        {"lost_receives", counts.lost_receives}};
     if (const Service* daemon = node.daemon.get()) {
       std::vector<std::string> stored;
       for (const auto& entry : daemon->store().entries()) stored.push_back(entry.name);

@@ -31,6 +31,7 @@ struct ClusterFlags {
   int nodes = 0;
   std::string link = "ib";
   std::vector<std::string> mtu, read_depth, qp_limit, no_xrc, no_last_wqe, no_device, config;
+  std::vector<std::string> local_cpus;
   bool cost_model = false;
   std::optional<int> create_us, modify_us, destroy_us;
   int restart_delay_ms = 0, watchdog_ms = 0;
@@ -59,6 +60,11 @@ void AddClusterFlags(CLI::App& app, ClusterFlags& flags) {
       ->transform(CLI::IsMember({"ib", "infiniband", "roce"}, CLI::ignore_case));
   app.add_option("--rails", options.fabric.rails, "Devices on each node")
       ->check(CLI::Range(1, softhca::kMaxRails));
+  app.add_option("--bandwidth", options.fabric.bandwidth, "Model what each port carries (no limit)")
+      ->type_name("MB/S")
+      ->check(CLI::Range(1, 1'000'000));
+  Repeatable(app.add_option("--local-cpus", flags.local_cpus, "The CPUs near that rail's device"),
+             "RAIL=CPUS");
   app.add_flag("--no-ip{false}", options.fabric.ip, "librdmacm resolves no IP address");
   Repeatable(app.add_option("--mtu", flags.mtu, "The ports' MTU (4096)"), "[NODE=]BYTES");
   Repeatable(app.add_option("--read-depth", flags.read_depth, "Reads in flight on a QP (16)"),
@@ -161,6 +167,16 @@ ClusterOptions Interpret(const ClusterFlags& flags) {
   }
   for (const auto& name : flags.no_device) {
     nodes[NodeIndex("--no-device", name, count)].has_device = false;
+  }
+  for (const std::string& text : flags.local_cpus) {
+    const int rail = text.size() > 2 && text[1] == '=' ? text[0] - '0' : -1;
+    if (rail < 0 || rail >= options.fabric.rails ||
+        text.find_first_not_of("0123456789,-", 2) != std::string::npos) {
+      throw CLI::ValidationError("--local-cpus", "'" + text +
+                                                     "' is not the index of a rail and a list of "
+                                                     "CPUs, such as 0=0-3,8");
+    }
+    options.fabric.local_cpus[rail] = text.substr(2);
   }
   options.fabric.link = flags.link == "roce" ? softhca::Link::kRoce : softhca::Link::kInfiniBand;
 

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,7 +22,7 @@ inline constexpr char kSocketVariable[] = "SOFTHCA_SOCKET";  // The broker's soc
 inline constexpr char kNodeVariable[] = "SOFTHCA_NODE";      // A NodeSpec::name.
 
 inline constexpr int kMaxNodes = 512;
-inline constexpr int kMaxRails = 4;
+inline constexpr int kMaxRails = 8;
 inline constexpr int kAllRails = -1;
 
 enum class Link { kInfiniBand, kRoce };
@@ -63,6 +64,11 @@ struct FabricSpec {
   // once.
   std::optional<uint32_t> in_flight_seed;
   CostModel costs;
+  // What each port carries in each direction, in bytes a microsecond, which is MB/s. 0 is no limit.
+  uint32_t bandwidth = 0;
+  // By rail, the CPUs that are near its device, as sysfs lists them: "0-3,8". A device with none
+  // has no entry in sysfs.
+  std::map<int, std::string> local_cpus;
 };
 
 // Serves `fabric` on a Unix socket until SIGTERM or SIGINT, then removes the socket and returns.
@@ -85,6 +91,7 @@ struct NodeCounts {
   uint64_t pinned_bytes = 0;  // By the registrations and rings of all its processes.
   // Payload that was sent or written to this node, or read from it. A reboot does not reset it.
   uint64_t delivered_bytes = 0;
+  uint64_t rail_bytes[kMaxRails] = {};  // The same for each rail.
   // Receives of SRQs that a QP has taken for a message that has not arrived whole. They are lost if
   // that QP is destroyed or reset without having gone to ERR.
   uint64_t held_receives = 0;

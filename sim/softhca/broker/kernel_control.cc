@@ -42,10 +42,17 @@ Kernel::Kernel(const FabricSpec& spec, int backlog_epoll)
   fabric_.ip = spec.ip;
   fabric_.memlock_limit = spec.memlock_limit;
   fabric_.in_flight_seed = spec.in_flight_seed;
+  fabric_.bandwidth = spec.bandwidth;
   fabric_.rails = spec.rails;
   fabric_.pid_namespace = PidNamespace();
   devices_.reserve(spec.nodes.size() * spec.rails);
   for (const NodeSpec& node : spec.nodes) AddNode(node, fabric_.node_count++);
+  for (const auto& [rail, cpus] : spec.local_cpus) {
+    CheckRange("the rail that has local CPUs", rail, 0, spec.rails - 1);
+    for (int node = 0; node < fabric_.node_count; ++node) {
+      fabric_.nodes[node].devices[rail].in_sysfs = true;
+    }
+  }
 }
 
 void Kernel::AddNode(const NodeSpec& spec, int index) {
@@ -103,7 +110,6 @@ int Kernel::HandleControl(Call& call) {
         std::pair(Op::kLoseTail, &node.lose_tail)}) {
     if (request.op == op || request.op == Op::kReboot) *fault = request.op == op;
   }
-  for (const auto& counter : node.delivered) call.reply.counts.delivered_bytes += counter.bytes;
   for (int rail = 0; rail < fabric_.rails; ++rail) {
     if (request.rail == kAllRails || request.rail == rail) {
       ControlDevice(*FindDevice(found->second, rail), call);
@@ -174,6 +180,9 @@ void Kernel::AssignAddress(Device& device) {
 }
 
 void Kernel::Count(const Device& device, NodeCounts& counts) const {
+  uint64_t& bytes = counts.rail_bytes[device.record->rail];
+  for (const auto& counter : device.record->delivered) bytes += counter.bytes;
+  counts.delivered_bytes += bytes;
   counts.domains += device.domains.size();
   counts.lost_receives += device.lost_receives;
   for (const auto& [qpn, qp] : device.qps) {

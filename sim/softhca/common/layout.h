@@ -131,7 +131,15 @@ struct DeviceRecord {
   std::atomic<bool> cut;
   std::atomic<uint16_t> lid;
   std::atomic<uint32_t> ip;  // In host order.
+  bool in_sysfs;
   alignas(64) pthread_mutex_t atomics;
+  // With a bandwidth: until when each direction of the port is taken, in the ticks of Clock.
+  alignas(64) std::atomic<int64_t> sending_until;
+  std::atomic<int64_t> receiving_until;
+  // Senders spread over the counters, so that they seldom share a cache line.
+  struct alignas(64) {
+    std::atomic<uint64_t> bytes;
+  } delivered[8];
 };
 
 struct NodeRecord {
@@ -143,10 +151,6 @@ struct NodeRecord {
   std::atomic<bool> corrupt;
   std::atomic<bool> lose_ack;
   std::atomic<bool> lose_tail;
-  // Senders spread over the counters, so that they seldom share a cache line.
-  struct alignas(64) {
-    std::atomic<uint64_t> bytes;
-  } delivered[8];
   DeviceRecord devices[kMaxRails];
 };
 
@@ -156,6 +160,7 @@ struct FabricRecord {
   bool ip;
   bool memlock_limit;
   std::optional<uint32_t> in_flight_seed;
+  uint32_t bandwidth;
   int rails;
   int node_count;
   uint64_t pid_namespace;
@@ -211,6 +216,9 @@ class Arena {
  private:
   char* base_;
 };
+
+// What stands in for /sys/class/infiniband. The broker keeps it beside its socket.
+inline std::string SysfsDirectory(const std::string& socket_path) { return socket_path + ".sysfs"; }
 
 inline constexpr uint32_t MtuBytes(ibv_mtu mtu) { return 128U << mtu; }
 

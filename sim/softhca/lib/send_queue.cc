@@ -67,12 +67,14 @@ SendQueue::SendQueue(Context& context, Cq& cq, const Reply& created, const ibv_q
       record_(*context.arena().Qp(context.device(), created.number)),
       cap_(cap),
       signal_all_(signal_all),
+      has_bandwidth_(context.arena().fabric().bandwidth != 0),
       serial_(created.serial),
       progress_{created.number, 0},
       transport_(context, record_, created.number) {
   if (const std::optional<uint32_t> seed = context.arena().fabric().in_flight_seed) {
     plan_.emplace(*seed, context.device().node, context.NextSendQueue());
   }
+  runs_at_once_ = !plan_ && !has_bandwidth_;
 }
 
 int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
@@ -92,7 +94,7 @@ int SendQueue::Post(ibv_send_wr* wr, ibv_send_wr** bad_wr, bool all_or_none) {
       break;
     }
     ++posted_;
-    if (Idle() && !plan_ && State() == IBV_QPS_RTS) {
+    if (Idle() && runs_at_once_ && State() == IBV_QPS_RTS) {
       RunAtOnce(*wr);
     } else {
       Store(*wr);
@@ -177,7 +179,12 @@ bool SendQueue::DeliverNext(Clock::time_point now) {
     });
     return true;
   }
-  return NoteDelivery(next, Deliver(next.request.wr, &next.length));
+  if (!NoteDelivery(next, Deliver(next.request.wr, &next.length))) return false;
+  if (has_bandwidth_ && next.answer == IBV_WC_SUCCESS) {
+    next.due = std::max(
+        next.due, transport_.TakeBandwidth(next.length, Fetches(next.request.wr.opcode), now));
+  }
+  return true;
 }
 
 bool SendQueue::NoteDelivery(Pending& pending, ibv_wc_status answer) {
@@ -282,6 +289,8 @@ SendQueue::Pending& SendQueue::Store(const ibv_send_wr& wr) {
   if (plan_) {
     pending.flight = plan_->Next();
     pending.due = Clock::now() + pending.flight.to_arrive;
+  } else {
+    pending.flight.pipelined = has_bandwidth_;
   }
   return pending;
 }

@@ -2,7 +2,8 @@
 //
 // A request has two steps: it is delivered to the responder, and it completes when the answer is
 // back. Both happen inside the post that brings it, unless it must be retried, is behind one that
-// must, or the fabric is in its in-flight mode. Then it is stored, and the Retrier moves it on.
+// must, or the fabric has a bandwidth or is in its in-flight mode. Then it is stored, and the
+// Retrier moves it on.
 
 #ifndef SIM_SOFTHCA_LIB_SEND_QUEUE_H_
 #define SIM_SOFTHCA_LIB_SEND_QUEUE_H_
@@ -98,6 +99,8 @@ class SendQueue {
   QpRecord& record_;
   const ibv_qp_cap cap_;
   const bool signal_all_;
+  const bool has_bandwidth_;
+  bool runs_at_once_ = false;  // Requests take no time.
   SpinLock lock_;
   uint32_t serial_;
   uint32_t posted_ = 0;

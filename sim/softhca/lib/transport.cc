@@ -161,11 +161,25 @@ ibv_wc_status Transport::Respond(const Message& message, uint32_t packets) {
 
   const ibv_wc_status answer = IsSend(opcode) ? Send(target, message) : Rdma(target, message);
   if (answer == IBV_WC_SUCCESS) {
-    auto& counters = arena_.NodeOf(*device_).delivered;
+    auto& counters = device_->delivered;
     counters[context_.serial() % std::size(counters)].bytes.fetch_add(message.length,
                                                                       std::memory_order_relaxed);
   }
   return answer;
+}
+
+Clock::time_point Transport::TakeBandwidth(uint32_t length, bool fetches, Clock::time_point now) {
+  const std::chrono::nanoseconds time(uint64_t{length} * 1000 / arena_.fabric().bandwidth);
+  const auto take = [&](std::atomic<int64_t>& until) {
+    int64_t before = until, after = 0;
+    do {
+      after = std::max(before, now.time_since_epoch().count()) + Clock::duration(time).count();
+    } while (!until.compare_exchange_weak(before, after));
+    return Clock::time_point(Clock::duration(after));
+  };
+  DeviceRecord& from = fetches ? *device_ : context_.device();
+  DeviceRecord& to = fetches ? context_.device() : *device_;
+  return std::max(take(from.sending_until), take(to.receiving_until));
 }
 
 bool Transport::FindTarget(uint32_t srqn, Target& target) const {

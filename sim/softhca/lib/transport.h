@@ -50,6 +50,10 @@ class Transport {
   // the rest. False if nothing arrived: the request is one packet, or Deliver would not succeed.
   [[gnu::noinline]] bool DeliverHead(const Message& message, uint8_t part);
 
+  // For a request that has just been delivered, on a fabric with a bandwidth. It queues the bytes
+  // at both ports, and gives the time at which they have passed.
+  Clock::time_point TakeBandwidth(uint32_t length, bool fetches, Clock::time_point now);
+
   // Whether the responder's answers have stopped reaching this QP for good. A request does not name
   // its QP, so the responder answers whichever QP it was connected to.
   bool answers_lost() const { return acks_lost_ || !answers_us_; }
