@@ -7,6 +7,7 @@
 #include "client/lib/endpoint/endpoint.h"
 #include "client/lib/names.h"
 #include "client/lib/queue.h"
+#include "client/lib/rails.h"
 #include "proto/constants.h"
 #include "xrcm/xrcm.h"
 
@@ -84,6 +85,23 @@ int xrcm_default_domain(char* name, size_t size) {
     return {};
   };
   return Enter(__func__, body, name);
+}
+
+int xrcm_list_rails(const xrcm_options* options, xrcm_rail* rails, size_t capacity, size_t* count) {
+  const auto body = [&]() -> Status {
+    XRCM_ASSIGN_OR_RETURN(const xrcm_options chosen, ReadStruct(options));
+    const size_t stride = capacity != 0 ? rails->size : sizeof(xrcm_rail);
+    XRCM_RETURN_IF_ERROR(CheckStructSize(stride));
+    XRCM_ASSIGN_OR_RETURN(const std::vector<xrcm_rail> found, ListRails(chosen));
+    for (size_t i = 0; i < std::min(capacity, found.size()); ++i) {
+      auto* const out = reinterpret_cast<xrcm_rail*>(reinterpret_cast<char*>(rails) + i * stride);
+      out->size = stride;
+      XRCM_RETURN_IF_ERROR(WriteStruct(found[i], out));
+    }
+    *count = found.size();
+    return {};
+  };
+  return Enter(__func__, body, OrEmpty(rails, capacity), count);
 }
 
 int xrcm_open_domain(const char* name, int oflag, const xrcm_options* options, xrcm_domain** out) {

@@ -8,6 +8,7 @@
 #include "base/try.h"
 #include "client/lib/endpoint/endpoint.h"
 #include "client/lib/names.h"
+#include "client/lib/rails.h"
 #include "client/lib/rpc/sockets.h"
 #include "proto/constants.h"
 
@@ -16,10 +17,6 @@ namespace {
 
 constexpr Milliseconds kRecheckPause{1000};
 constexpr int kChecksForRemoval = 60;
-
-std::string OptionOrVariable(const char* option, const char* variable) {
-  return option != nullptr && *option != '\0' ? option : Environment(variable);
-}
 
 bool SamePort(const xrcm_port& a, const xrcm_port& b) {
   return a.active == b.active && a.lid == b.lid && std::memcmp(&a.gid, &b.gid, sizeof a.gid) == 0;
@@ -67,14 +64,11 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
       options.pd->context != options.context) {
     return Error{EINVAL, "open domain: the PD in the options belongs to another context"};
   }
-  const std::string rail = OptionOrVariable(options.rail, "XRCM_RAIL");
-  if (!rail.empty()) XRCM_RETURN_IF_ERROR(CheckName("rail", rail));
-  const std::string socket = OptionOrVariable(options.socket, "XRCM_SOCKET");
+  XRCM_ASSIGN_OR_RETURN(const std::string rail, ChooseRail(options));
 
   XRCM_ASSIGN_OR_RETURN(SharedThreads threads, SharedThreads::Acquire());
-  std::unique_ptr<Domain> domain(new Domain(std::move(threads), name,
-                                            socket.empty() ? protocol::kDefaultSocket : socket,
-                                            options.timeout_ms));
+  std::unique_ptr<Domain> domain(
+      new Domain(std::move(threads), name, SocketPath(options.socket), options.timeout_ms));
   const Deadline deadline = domain->DeadlineIn();
   XRCM_ASSIGN_OR_RETURN(const Attached attached,
                         domain->daemon_.Attach(name, rail, oflag, deadline));

@@ -57,5 +57,6 @@ XRCM_0.2 {
   global:
     xrcm_abandon_queue;
     xrcm_cut_connection;
+    xrcm_list_rails;
     xrcm_query_in_flight;
 } XRCM_0;

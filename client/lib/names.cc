@@ -12,6 +12,15 @@ std::string Environment(const char* variable) {
   return value == nullptr ? "" : value;
 }
 
+std::string OptionOrVariable(const char* option, const char* variable) {
+  return option != nullptr && *option != '\0' ? option : Environment(variable);
+}
+
+std::string SocketPath(const char* option) {
+  const std::string path = OptionOrVariable(option, "XRCM_SOCKET");
+  return path.empty() ? protocol::kDefaultSocket : path;
+}
+
 Result<std::string> DefaultDomainName() {
   for (const char* variable : {"XRCM_DOMAIN", "PMIX_NAMESPACE"}) {
     if (std::string name = Environment(variable); !name.empty()) return name;

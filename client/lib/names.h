@@ -12,6 +12,10 @@ namespace xrcm::client {
 
 // Empty if it is not set.
 std::string Environment(const char* variable);
+// The option, unless it is null or empty.
+std::string OptionOrVariable(const char* option, const char* variable);
+// The daemon's socket: the option, else $XRCM_SOCKET, else the default.
+std::string SocketPath(const char* option);
 // ENOENT outside a launch.
 Result<std::string> DefaultDomainName();
 // EINVAL unless the protocol can carry it. `kind` is "domain", "node" or "rail".

@@ -332,6 +332,26 @@ class Domain {
     return std::string(name);
   }
 
+  // The rails that `options.rail`, or else XRCM_RAIL, selects. See xrcm_list_rails.
+  static Result<std::vector<xrcm_rail>> ListRails(const DomainOptions& options = {}) {
+    if (Status text = internal::CheckName(options.socket + options.rail); !text) {
+      return text.error();
+    }
+    xrcm_options in{};
+    in.size = sizeof in;
+    in.socket = options.socket.c_str();
+    in.rail = options.rail.c_str();
+    in.timeout_ms = internal::Milliseconds(options.timeout);
+    std::vector<xrcm_rail> rails(XRCM_RAILS_MAX);
+    rails[0].size = sizeof(xrcm_rail);
+    size_t count = 0;
+    if (const int code = xrcm_list_rails(&in, rails.data(), rails.size(), &count)) {
+      return LastError(code);
+    }
+    if (count < rails.size()) rails.resize(count);
+    return rails;
+  }
+
   static Result<Domain> Open(const DomainOptions& options = {}) {
     const Result<std::string> name = options.name.empty() ? DefaultName() : options.name;
     if (!name) return name.error();

@@ -24,6 +24,7 @@ extern "C" {
 
 #define XRCM_NAME_MAX 255        /* Bytes in the name of a domain, a node or a rail. */
 #define XRCM_DATA_MAX 256        /* Bytes that a queue can publish. */
+#define XRCM_RAILS_MAX 64        /* Rails that a node can have. */
 #define XRCM_ANY_RANK UINT32_MAX /* For xrcm_publish: the daemon picks the rank. */
 
 struct xrcm_domain;
@@ -43,7 +44,9 @@ int xrcm_forked(void);
 struct xrcm_options {
   size_t size;
   const char* socket; /* Default: $XRCM_SOCKET, else /run/xrcm/xrcmd.sock. */
-  const char* rail;   /* Default: $XRCM_RAIL, else the daemon's first. */
+  /* Default: $XRCM_RAIL, else the daemon's first. Where that variable is "all" or a list, the
+   * default is the first rail that it names. */
+  const char* rail;
   /* The caller's own, on the rail's device. Its asynchronous events are left to the caller. */
   struct ibv_context* context;
   struct ibv_pd* pd;   /* The caller's own; it implies its context. */
@@ -68,6 +71,22 @@ struct xrcm_port {
 /* The launch's name: $XRCM_DOMAIN, else the PMIx namespace, else Slurm's job.step.restart.
  * ENOENT if there is none; ENAMETOOLONG if `size` is too small. */
 int xrcm_default_domain(char* name, size_t size);
+
+struct xrcm_rail {
+  size_t size;
+  char name[XRCM_NAME_MAX + 1];
+  char device[IBV_SYSFS_NAME_MAX]; /* Empty if there is an error. */
+  uint32_t port_num;
+  int error; /* Why it cannot be used just now, such as ENETDOWN or ENODEV; else 0. */
+};
+
+/* Lists the rails that `options.rail`, or else $XRCM_RAIL, selects: one name, or several with
+ * commas between them, in that order; or with "all" or no setting, all of the node's, in the
+ * daemon's order. It fills in up to `capacity` of them, and gives their full number in `count`. Set
+ * `size` in the first; `rails` may be null if `capacity` is 0. ENODEV for a name that the node
+ * lacks, EINVAL for one that is empty or repeated, ECONNREFUSED (no daemon). Since 0.2. */
+int xrcm_list_rails(const struct xrcm_options* options, struct xrcm_rail* rails, size_t capacity,
+                    size_t* count);
 
 /* `oflag` is 0, O_CREAT or O_CREAT | O_EXCL, as in open(2): ENOENT, EEXIST. Also ECONNREFUSED (no
  * daemon), ENODEV, ENOSYS (no XRC), ENETDOWN, EDQUOT, EBUSY (the node is draining). */
@@ -299,7 +318,8 @@ struct xrcm_in_flight {
   /* Whom the oldest is for. NULL if there is none, or the QP has failed. */
   struct xrcm_destination* oldest;
   enum ibv_wr_opcode oldest_opcode;
-  uint32_t reserved;
+  /* The attempts that have failed so far, while the connection is being made or repaired. */
+  uint32_t failed_connects;
 };
 
 /* A send to a queue that has no receive posted is retried for ever, and holds up all later requests

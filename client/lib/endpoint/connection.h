@@ -60,6 +60,8 @@ class Connection : public PostTarget {
   // Extends the deadline by the time during which the caller did not poll.
   void Postpone(Clock::duration absence) { deadline_ += absence; }
   Deadline deadline() const { return deadline_; }
+  // In a row, while it is still being made.
+  int failed_attempts() const { return is_being_made() ? failed_attempts_ : 0; }
   // Why the last attempt gave up, or null.
   const Error* failure() const { return failure_ ? &*failure_ : nullptr; }
   // After a connect gives up, posts return its error: at least once, and for one second. Then this

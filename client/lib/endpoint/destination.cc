@@ -38,6 +38,7 @@ xrcm_in_flight Destination::QueryInFlight() const {
     in_flight.oldest = ring.oldest().destination;
     in_flight.oldest_opcode = ring.oldest().opcode;
   }
+  in_flight.failed_connects = connection->failed_attempts();
   return in_flight;
 }
 

@@ -1,6 +1,7 @@
 load("//tools/bazel:unity.bzl", "cc_unity_library")
 
 PROTOS = [
+    "admin",
     "client",
     "types",
 ]

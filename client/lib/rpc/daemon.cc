@@ -7,6 +7,7 @@
 #include "base/try.h"
 #include "client/lib/rpc/conversions.h"
 #include "proto/constants.h"
+#include "xrcm/v1/admin.pb.h"
 
 #define XRCM_METHOD(name) "/xrcm.v1.Client/" name
 
@@ -65,6 +66,30 @@ std::vector<Result<T>> ItemsOf(const Status& status, const Reply& reply, size_t 
 }
 
 }  // namespace
+
+Result<std::vector<xrcm_rail>> AskForRails(std::string socket, EventLoop& loop, Deadline deadline) {
+  // These outlive the channel, and so its callbacks.
+  pb::Decoded<xrcm_v1_ListDevicesReply> reply;
+  Answer<void> answer;
+  Channel channel(std::move(socket), loop);
+  XRCM_RETURN_IF_ERROR(channel.Start());
+  channel.Send({.method = "/xrcm.v1.Admin/ListDevices",
+                .deadline = deadline,
+                .request = [](bool) { return std::string(); },
+                .on_message = [&reply](std::string_view bytes) { return reply.Parse(bytes); },
+                .on_end = [&answer](const Status& status) { answer.Set(status); }});
+  XRCM_RETURN_IF_ERROR(answer.Await(channel, deadline + Daemon::kGrace));
+
+  std::vector<xrcm_rail> rails;
+  for (const xrcm_v1_DeviceInfo& device : std::span(reply->devices, reply->devices_count)) {
+    xrcm_rail& rail = rails.emplace_back(xrcm_rail{.size = sizeof(xrcm_rail)});
+    pb::Text(device.port.rail).copy(rail.name, sizeof(rail.name) - 1);
+    pb::Text(device.port.device).copy(rail.device, sizeof(rail.device) - 1);
+    rail.port_num = device.port.port_num;
+    if (device.has_error) rail.error = pb::To(device.error).code;
+  }
+  return rails;
+}
 
 // The callbacks of one stream follow each other, so they share this without a lock.
 struct Daemon::Subscription {

@@ -32,6 +32,9 @@ class DaemonListener {
   ~DaemonListener() = default;
 };
 
+// Asks the Admin service, so it needs no domain. It waits for the answer.
+Result<std::vector<xrcm_rail>> AskForRails(std::string socket, EventLoop& loop, Deadline deadline);
+
 class Daemon {
  public:
   // One result for each item, in order.

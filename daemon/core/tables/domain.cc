@@ -1,5 +1,7 @@
 #include "daemon/core/tables/domain.h"
 
+#include <algorithm>
+
 #include "daemon/core/describe.h"
 #include "daemon/core/proto_convert.h"
 #include "daemon/core/records.pb.h"
@@ -39,12 +41,17 @@ Queue Domain::WithdrawQueue(QueueId id) {
 }
 
 Result<QueueKey> Domain::AssignRank(uint32_t index) {
+  // Each rail starts at a number of its own, so that a client can publish its queues on other rails
+  // under the rank that it got on this one.
+  constexpr uint32_t kRanksPerRail = 1 << 25;
+  const std::vector<std::string>& rails = env_.settings().rails;
+  const auto rail = static_cast<uint32_t>(std::ranges::find(rails, key_.rail) - rails.begin());
   QueueKey key{.index = index};
   do {
     if (assigned_ranks_ == protocol::kFirstAssignedRank) {
       return Error{EOVERFLOW, StrCat(Describe(key_), " has used up its assigned ranks")};
     }
-    key.rank = protocol::kFirstAssignedRank + assigned_ranks_++;
+    key.rank = protocol::kFirstAssignedRank | (rail * kRanksPerRail + assigned_ranks_++);
   } while (queues.by_key().contains(key));
   Save();
   return key;

@@ -1,0 +1,22 @@
+// Which rails an option or XRCM_RAIL selects. Any thread may call these, and both may wait for the
+// daemon.
+#ifndef CLIENT_LIB_RAILS_H_
+#define CLIENT_LIB_RAILS_H_
+
+#include <string>
+#include <vector>
+
+#include "xrcm/result.h"
+#include "xrcm/xrcm.h"
+
+namespace xrcm::client {
+
+// As xrcm_list_rails.
+Result<std::vector<xrcm_rail>> ListRails(const xrcm_options& options);
+
+// The rail on which to open a domain. Empty for the daemon's first.
+Result<std::string> ChooseRail(const xrcm_options& options);
+
+}  // namespace xrcm::client
+
+#endif  // CLIENT_LIB_RAILS_H_
