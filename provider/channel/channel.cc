@@ -66,10 +66,10 @@ RailStatus Channel::Post(PacketRequest& packet) {
 std::optional<Extent> Channel::ExtentOnRail(const TransferRequest& transfer) const {
   Extent extent = {transfer.local, transfer.remote_address, transfer.size};
   if (is_local()) return extent;
-  const std::optional<uint32_t> rkey = transfer.remote_keys.On(0);
+  const std::optional<uint32_t> rkey = transfer.remote_keys.On({});
   if (!rkey || (!transfer.region && transfer.size > kMaxBouncedSize)) return std::nullopt;
   extent.rkey = *rkey;
-  if (transfer.region) extent.lkey = transfer.region->lkey;
+  if (transfer.region) extent.lkey = transfer.region->lkeys.On({});
   return extent;
 }
 

@@ -60,6 +60,9 @@ class Channel {
   const Failure& failure() const { return failure_; }
   size_t waiting_messages() const { return backlog_.messages(); }
 
+  // The rails on which a transfer's local region should be registered.
+  RailSet transfer_rails() const { return SetOf(rail_->rail_id()); }
+
   // Any failure comes later, through the request's OnEnded.
   void Submit(PacketRequest& packet);
   void Submit(TransferRequest& transfer);

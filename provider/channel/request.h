@@ -128,6 +128,8 @@ class TransferRequest : public Request {
   Region region;
   uint64_t remote_address = 0;  // With the remote region's offset.
   RemoteKeys remote_keys;
+  // The channel may split it over its rails. It then keeps no order with other requests.
+  bool may_stripe = false;
 
  protected:
   TransferRequest() : Request(Type::kRead, Lane::kControl) {}

@@ -1,90 +1,132 @@
 #include "provider/memory/mr_cache.h"
 
+#include <bit>
 #include <cerrno>
 #include <utility>
 
 namespace xrcm::ofi {
 
-// A region of the device, with its claim on the budget.
+// The same pages on one or more devices, with their claim on the budget.
 struct MrCache::Registration final : RegionKeys {
-  Registration(PageRange pages, Access allowed, PinBudget::Claim granted, Region registered)
-      : RegionKeys(*registered),
-        range(pages),
-        access(allowed),
-        claim(std::move(granted)),
-        region(std::move(registered)) {}
+  Registration(PageRange pages, Access allowed, size_t pinned_bytes, PinBudget::Claim granted)
+      : range(pages), access(allowed), pinned(pinned_bytes), claim(std::move(granted)) {}
 
+  void Add(RailId rail, Region region) {
+    lkeys.Set(rail, region->lkeys.On(rail).value_or(0));
+    rkeys.Set(rail, region->rkeys.On(rail).value_or(0));
+    regions[rail.index] = std::move(region);
+  }
   void Revoke() override {
-    region->Revoke();
+    for (const Region& region : regions) {
+      if (region) region->Revoke();
+    }
     claim = {};
   }
 
   const PageRange range;
   const Access access;
+  const size_t pinned;
   PinBudget::Claim claim;
-  const Region region;
+  Region regions[kMaxRails];
   // What HoldUntilMatched gave out. Sends from one buffer share it, so that it counts once.
   std::weak_ptr<RegionKeys> unmatched;
 };
 
-MrCache::MrCache(MemoryDevice& device, Limits limits, PinBudget& budget)
-    : device_(device), limits_(limits), budget_(budget) {
+MrCache::MrCache(std::vector<MemoryDevice*> devices, Limits limits, PinBudget& budget)
+    : devices_(std::move(devices)), limits_(limits), budget_(budget) {
   budget_.AddCache(*this);
 }
 
-Region MrCache::TryRegister(PageRange range, Access access, Hold hold) {
+RailSet MrCache::OpenRailsAmong(RailSet rails) const {
+  RailSet open = 0;
+  for (const MemoryDevice* const device : devices_) {
+    if (const RailId rail = device->rail_id(); rail.generation != 0) open |= SetOf(rail);
+  }
+  return open & rails;
+}
+
+size_t MrCache::largest_piece(RailSet rails) const {
+  const int count = std::max(std::popcount(OpenRailsAmong(rails)), 1);
+  return std::min(limits_.piece, budget_.largest_piece(count));
+}
+
+Region MrCache::TryRegister(PageRange range, Access access, Hold hold, RailSet rails) {
+  rails = OpenRailsAmong(rails);
+  if (rails == 0) return nullptr;
   if (watch_ == nullptr && limits_.regions != 0 && limits_.bytes != 0) watch_ = MemoryWatch::Get();
   const bool trust_cache = watch_ != nullptr && watch_->IsUpToDate();
   EvictStale();
   const bool needs_share = hold == Hold::kUntilMatched && budget_.limit() != PinBudget::kNoLimit;
-  std::shared_ptr<Registration> registration = trust_cache ? FindCached(range, access) : nullptr;
+  std::shared_ptr<Registration> registration =
+      trust_cache ? FindCached(range, access, rails) : nullptr;
   if (!registration) {
     // Do not evict and register for a region that would then be refused.
-    if (needs_share && !budget_.TryClaim(PinBudget::Use::kUnmatchedMessages, range.size())) {
+    const size_t pinned = range.size() * std::popcount(rails);
+    if (needs_share && !budget_.TryClaim(PinBudget::Use::kUnmatchedMessages, pinned))
       return nullptr;
-    }
-    registration = Register(range, access);
+    registration = Register(range, access, rails);
   }
   return registration && needs_share ? HoldUntilMatched(registration) : registration;
 }
 
 Region MrCache::TryExpose(PageRange bytes, Access access, uint64_t remote_offset) {
-  const PageRange pages = PageRange::Around(reinterpret_cast<void*>(bytes.begin), bytes.size());
-  PinBudget::Claim claim = budget_.TryClaim(PinBudget::Use::kExposed, pages.size());
-  if (!claim) {
-    budget_.NoteSlowdown(pages.size());
-    return nullptr;
-  }
-  Region region = device_.ExposeMemory(bytes, access, remote_offset);
-  if (!region) return nullptr;
-  return std::make_shared<Registration>(pages, access, std::move(claim), std::move(region));
+  return ClaimAndRegister(PinBudget::Use::kExposed, bytes, access, OpenRailsAmong(kAllRails),
+                          remote_offset);
 }
 
-std::shared_ptr<MrCache::Registration> MrCache::FindCached(PageRange range, Access access) {
+std::shared_ptr<MrCache::Registration> MrCache::FindCached(PageRange range, Access access,
+                                                           RailSet rails) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(entries_, [&](const auto& entry) {
-    return entry->access == access && entry->range.Covers(range);
+    return entry->access == access && entry->range.Covers(range) &&
+           std::ranges::all_of(devices_, [&](const MemoryDevice* device) {
+             const RailId rail = device->rail_id();
+             return (rails & SetOf(rail)) == 0 || entry->lkeys.On(rail);
+           });
   });
   if (found == entries_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found);
   return *found;
 }
 
-std::shared_ptr<MrCache::Registration> MrCache::Register(PageRange range, Access access) {
-  PinBudget::Claim claim = budget_.TryClaim(PinBudget::Use::kMessages, range.size());
-  Region region = claim ? budget_.RegisterClaimed(device_, range, access) : nullptr;
-  if (!region) {
-    // Any other errno is for memory that Linux never pins, where a higher limit would not help.
-    if (!claim || errno == ENOMEM) budget_.NoteSlowdown(range.size());
+// A device may give a revoked key to the next registration, even one of the same buffer. So each
+// revocation moves the addresses by which peers know later regions, and a late read misses them.
+std::shared_ptr<MrCache::Registration> MrCache::Register(PageRange range, Access access,
+                                                         RailSet rails) {
+  const uint64_t remote_offset = AllowsRemoteRead(access) ? uint64_t{revocations_} << 48 : 0;
+  auto made = ClaimAndRegister(PinBudget::Use::kMessages, range, access, rails, remote_offset);
+  if (made) Insert(made);
+  return made;
+}
+
+std::shared_ptr<MrCache::Registration> MrCache::ClaimAndRegister(PinBudget::Use use,
+                                                                 PageRange bytes, Access access,
+                                                                 RailSet rails,
+                                                                 uint64_t remote_offset) {
+  const PageRange pages = PageRange::Around(reinterpret_cast<void*>(bytes.begin), bytes.size());
+  const size_t pinned = pages.size() * std::popcount(rails);
+  PinBudget::Claim claim = budget_.TryClaim(use, pinned);
+  if (!claim) {
+    budget_.NoteSlowdown(pinned);
     return nullptr;
   }
-  auto made = std::make_shared<Registration>(range, access, std::move(claim), std::move(region));
-  Insert(made);
+  auto made = std::make_shared<Registration>(pages, access, pinned, std::move(claim));
+  made->remote_offset = remote_offset;
+  for (MemoryDevice* const device : devices_) {
+    if ((rails & SetOf(device->rail_id())) == 0) continue;
+    Region region = budget_.RegisterClaimed(*device, bytes, access, remote_offset);
+    if (!region) {
+      // Any other errno is for memory that Linux never pins, where a higher limit would not help.
+      if (errno == ENOMEM) budget_.NoteSlowdown(pinned);
+      return nullptr;
+    }
+    made->Add(device->rail_id(), std::move(region));
+  }
   return made;
 }
 
 void MrCache::Insert(const std::shared_ptr<Registration>& registration) {
-  const size_t size = registration->range.size();
+  const size_t size = registration->pinned;
   if (watch_ == nullptr || size > limits_.bytes || !watch_->Watch(registration->range)) return;
   const std::lock_guard lock(mutex_);
   while (entries_.size() >= limits_.regions || cached_bytes_ + size > limits_.bytes) {
@@ -98,7 +140,7 @@ void MrCache::Insert(const std::shared_ptr<Registration>& registration) {
 Region MrCache::HoldUntilMatched(const std::shared_ptr<Registration>& registration) {
   if (Region shared = registration->unmatched.lock()) return shared;
   PinBudget::Claim claim =
-      budget_.TryClaim(PinBudget::Use::kUnmatchedMessages, registration->range.size());
+      budget_.TryClaim(PinBudget::Use::kUnmatchedMessages, registration->pinned);
   if (!claim) return nullptr;
   Region held(std::make_shared<std::pair<Region, PinBudget::Claim>>(registration, std::move(claim)),
               registration.get());
@@ -112,6 +154,7 @@ void MrCache::Revoke(const Region& region) {
       std::ranges::find_if(entries_, [&](const auto& each) { return each == region; });
   if (entry != entries_.end()) Evict(entry);
   region->Revoke();
+  ++revocations_;
 }
 
 // Nobody can take a reference to an entry without the mutex, so one that has none stays idle.
@@ -134,7 +177,7 @@ void MrCache::EvictChangedRanges() {
 }
 
 MrCache::Entries::iterator MrCache::Evict(Entries::iterator entry) {
-  cached_bytes_ -= (*entry)->range.size();
+  cached_bytes_ -= (*entry)->pinned;
   return entries_.erase(entry);
 }
 

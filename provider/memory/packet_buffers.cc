@@ -26,7 +26,7 @@ bool PacketSlab::Allocate(MemoryDevice& device, size_t count, size_t buffer_size
   region_ = budget.RegisterClaimed(device, PageRange::Around(memory_.get(), size), access);
   if (!region_) return false;
   buffer_size_ = buffer_size;
-  lkey_ = region_->lkey;
+  lkey_ = region_->lkeys.On(device.rail_id()).value_or(0);
   return true;
 }
 

@@ -22,9 +22,10 @@ size_t PinBudget::spare() const {
 
 // Four pieces fit, so that a rank can send and receive with two in flight each way. A power of two
 // seldom changes as connections are added, so a buffer that is sent again meets its cached pieces.
-size_t PinBudget::largest_piece() const {
+size_t PinBudget::largest_piece(size_t rails) const {
   constexpr size_t kSmallestPiece = 64 << 10;
-  return limit_ == kNoLimit ? kNoLimit : std::bit_floor(std::max(spare() / 4, kSmallestPiece));
+  return limit_ == kNoLimit ? kNoLimit
+                            : std::bit_floor(std::max(spare() / 4 / rails, kSmallestPiece));
 }
 
 // What cannot be evicted, and may stay for long, gets only a part of the budget.
@@ -95,10 +96,11 @@ bool PinBudget::EvictAllIdle() {
   return EvictIdle(SIZE_MAX) != 0;
 }
 
-Region PinBudget::RegisterClaimed(MemoryDevice& device, PageRange range, Access access) {
-  Region region = device.RegisterMemory(range, access);
+Region PinBudget::RegisterClaimed(MemoryDevice& device, PageRange range, Access access,
+                                  uint64_t remote_offset) {
+  Region region = device.ExposeMemory(range, access, remote_offset);
   if (region || errno != ENOMEM) return region;
-  if (EvictAllIdle()) return device.RegisterMemory(range, access);
+  if (EvictAllIdle()) return device.ExposeMemory(range, access, remote_offset);
   errno = ENOMEM;
   return nullptr;
 }

@@ -82,8 +82,8 @@ class PinBudget {
   size_t claimed(Use use) const { return claimed_[static_cast<size_t>(use)]; }
   // What the endpoints and their send queues leave for all other uses.
   size_t spare() const;
-  // The most that one registration of a message should cover.
-  size_t largest_piece() const;
+  // The most that one registration of a message should cover, if each of so many rails pins it.
+  size_t largest_piece(size_t rails = 1) const;
 
   // Call the rest without any lock that a cache's EvictIdle takes.
 
@@ -96,7 +96,8 @@ class PinBudget {
   bool EvictAllIdle();
   // Registers a range that has been claimed. Null, with errno set, if the device refuses even with
   // the caches emptied.
-  Region RegisterClaimed(MemoryDevice& device, PageRange range, Access access);
+  Region RegisterClaimed(MemoryDevice& device, PageRange range, Access access,
+                         uint64_t remote_offset = 0);
 
   // Records that the limit kept so many bytes of a message from being pinned, or from staying
   // pinned. Once that adds up to more than an accident, the user is told, once.

@@ -43,31 +43,44 @@ inline bool AllowsRemoteWrite(Access access) {
 
 inline constexpr size_t kMaxRails = 8;
 
-// The rkeys of one region: at most one for each rail, as the region's owner numbers its rails.
-// Packets carry it.
-class RemoteKeys {
- public:
-  std::optional<uint32_t> On(size_t rail) const {
-    return (present_ >> rail & 1) != 0 ? std::optional(keys_[rail]) : std::nullopt;
-  }
-  void Set(size_t rail, uint32_t key) {
-    present_ |= uint64_t{1} << rail;
-    keys_[rail] = key;
-  }
-  bool operator==(const RemoteKeys&) const = default;
-
- private:
-  uint64_t present_ = 0;
-  uint32_t keys_[kMaxRails] = {};
+// One of an endpoint's rails, as the endpoint numbers them.
+struct RailId {
+  uint8_t index = 0;
+  // It changes each time that the rail is opened again, as after its device has been away, since
+  // the keys from before are then worthless. It is 0 while the rail is not open.
+  uint8_t generation = 1;
 };
 
+// Bit N stands for the rail with index N.
+using RailSet = uint8_t;
+inline constexpr RailSet kAllRails = UINT8_MAX;
+inline RailSet SetOf(RailId rail) { return static_cast<RailSet>(1U << rail.index); }
+
+// The keys of one region: at most one for each of its owner's rails. Packets carry it.
+class RailKeys {
+ public:
+  std::optional<uint32_t> On(RailId rail) const {
+    const bool has_key = rail.generation != 0 && generations_[rail.index] == rail.generation;
+    return has_key ? std::optional(keys_[rail.index]) : std::nullopt;
+  }
+  void Set(RailId rail, uint32_t key) {
+    generations_[rail.index] = rail.generation;
+    keys_[rail.index] = key;
+  }
+  bool operator==(const RailKeys&) const = default;
+
+ private:
+  uint8_t generations_[kMaxRails] = {};
+  uint32_t keys_[kMaxRails] = {};
+};
+using RemoteKeys = RailKeys;
+
 struct RegionKeys {
-  // Deregisters it now. No later registration lets a peer reach memory with this key and its
-  // addresses, although devices reuse keys.
+  // Deregisters it now.
   virtual void Revoke() = 0;
 
-  uint32_t lkey = 0;
-  RemoteKeys rkeys;
+  RailKeys lkeys;
+  RailKeys rkeys;
   // What a peer must add to an address, to reach it through `rkeys`.
   uint64_t remote_offset = 0;
 
@@ -81,11 +94,14 @@ using Region = std::shared_ptr<RegionKeys>;
 // Registers memory. It must outlive its regions. One thread at a time.
 class MemoryDevice {
  public:
-  // Null, with errno set, if the device refuses.
-  virtual Region RegisterMemory(PageRange range, Access access) = 0;
-  // For memory that the application opens to its peers. The range need not be whole pages, and the
-  // caller chooses the region's `remote_offset`, in whole pages.
+  // Its regions have their keys under this id.
+  virtual RailId rail_id() const { return {}; }
+  // The range need not be whole pages, but `remote_offset` must. Null, with errno set, if the
+  // device refuses.
   virtual Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) = 0;
+  virtual Region RegisterMemory(PageRange range, Access access) {
+    return ExposeMemory(range, access, 0);
+  }
 
  protected:
   ~MemoryDevice() = default;

@@ -14,11 +14,12 @@ struct FakeRegion final : RegionKeys {
   ~FakeRegion() { Revoke(); }
   void Revoke() override {
     const std::lock_guard lock(fabric.mutex());
-    host.regions.erase(lkey);
+    host.regions.erase(key);
   }
 
   FakeFabric& fabric;
   FakeFabric::Host& host;
+  uint32_t key = 0;
 };
 
 }  // namespace
@@ -51,10 +52,6 @@ void FakeRail::StopTraffic() {
   }
 }
 
-Region FakeRail::RegisterMemory(PageRange range, Access access) {
-  return ExposeMemory(range, access, 0);
-}
-
 Region FakeRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) {
   if (port_.host->refuses_to_pin) {
     errno = EFAULT;
@@ -62,10 +59,11 @@ Region FakeRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_of
   }
   auto region = std::make_shared<FakeRegion>(fabric_, *port_.host);
   const std::lock_guard lock(fabric_.mutex());
-  region->lkey = fabric_.NewKey();
-  region->rkeys.Set(0, region->lkey);
+  region->key = fabric_.NewKey();
+  region->lkeys.Set(rail_id(), region->key);
+  region->rkeys.Set(rail_id(), region->key);
   region->remote_offset = remote_offset;
-  port_.host->regions[region->lkey] = {bytes, access, remote_offset};
+  port_.host->regions[region->key] = {bytes, access, remote_offset};
   return region;
 }
 

@@ -18,7 +18,6 @@ class FakeRail final : public Rail {
   // Adds a host to an automatic fabric, and gives its first rail.
   static Failure Open(FakeFabric& fabric, Rails& rails);
 
-  Region RegisterMemory(PageRange range, Access access) override;
   Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
 
   const Address& address() const override { return port_.host->address; }

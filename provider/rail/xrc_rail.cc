@@ -31,17 +31,11 @@ struct Greeting {
 };
 
 struct VerbsRegion final : RegionKeys {
-  explicit VerbsRegion(uint16_t& rail_revocations) : revocations(rail_revocations) {}
-  ~VerbsRegion() {
-    if (mr != nullptr) ibv_dereg_mr(mr);
-  }
+  ~VerbsRegion() { Revoke(); }
   void Revoke() override {
-    if (mr == nullptr) return;
-    ibv_dereg_mr(std::exchange(mr, nullptr));
-    ++revocations;
+    if (mr != nullptr) ibv_dereg_mr(std::exchange(mr, nullptr));
   }
 
-  uint16_t& revocations;
   ibv_mr* mr = nullptr;
 };
 
@@ -180,17 +174,11 @@ Failure XrcRail::PublishQueue() {
   return FromLibrary(code);
 }
 
-// A device may give a revoked key to the next registration, even one of the same buffer. So each
-// revocation moves the addresses by which peers know later regions, and a late read misses them.
-Region XrcRail::RegisterMemory(PageRange range, Access access) {
-  return ExposeMemory(range, access, AllowsRemoteRead(access) ? uint64_t{revocations_} << 48 : 0);
-}
-
 Region XrcRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) {
   int flags = AllowsRemoteRead(access) ? IBV_ACCESS_REMOTE_READ : 0;
   if (access == Access::kLocalWrite) flags |= IBV_ACCESS_LOCAL_WRITE;
   if (AllowsRemoteWrite(access)) flags |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-  auto region = std::make_shared<VerbsRegion>(revocations_);
+  auto region = std::make_shared<VerbsRegion>();
   region->remote_offset = remote_offset;
   ibv_pd* const pd = xrcm_pd(domain_.get());
   void* const start = reinterpret_cast<void*>(bytes.begin);
@@ -198,8 +186,8 @@ Region XrcRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_off
                    ? ibv_reg_mr(pd, start, bytes.size(), flags)
                    : ibv_reg_mr_iova(pd, start, bytes.size(), bytes.begin + remote_offset, flags);
   if (region->mr == nullptr) return nullptr;
-  region->lkey = region->mr->lkey;
-  region->rkeys.Set(0, region->mr->rkey);
+  region->lkeys.Set(rail_id(), region->mr->lkey);
+  region->rkeys.Set(rail_id(), region->mr->rkey);
   return region;
 }
 

@@ -24,7 +24,6 @@ class XrcRail final : public Rail {
   static Failure Probe(const RailOptions& options);
   static Failure Open(const RailOptions& options, Rails& rails);
 
-  Region RegisterMemory(PageRange range, Access access) override;
   Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
 
   const Address& address() const override { return address_; }
@@ -86,7 +85,6 @@ class XrcRail final : public Rail {
   int work_fd_ = -1;
   WakeOn armed_for_ = WakeOn::kNothing;
   Failure last_failure_;
-  uint16_t revocations_ = 0;
   bool holding_posts_ = false;  // While Poll passes on a batch with a failed request in it.
   uint32_t empty_polls_ = 0;
   // What events have left for the next empty poll.
