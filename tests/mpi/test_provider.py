@@ -67,30 +67,37 @@ def receive(sender, receivers, size, count):
 
 
 @pytest.mark.asan
-@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*:Process.*:Failures.*"])
-def test_the_man_pages_hold(start_cluster, suites):
+@pytest.mark.parametrize("shm", [0, 1], ids=["adapter", "shm"])
+@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*:Process.*:Failures.*"],
+                         ids=["messages", "objects"])
+def test_the_man_pages_hold(start_cluster, suites, shm):
+    if shm and suites.startswith("-"):
+        suites += ":Registration.*"  # Nothing is registered for a message within a node.
     cluster = start_cluster(1, no_memlock_limit=True)
     run = cluster.run("n0", "provider_test", "--gtest_brief=1", f"--gtest_filter={suites}",
-                      timeout=600)
-    assert int(re.search(r"PASSED +\] (\d+) tests", run.stdout)[1]) >= 20
+                      env={"FI_XRCM_SHM": shm}, timeout=600)
+    assert int(re.search(r"PASSED +\] (\d+) tests", run.stdout)[1]) >= 19
     cluster.wait_until_empty()
 
 
-@pytest.mark.parametrize("case", [
-    "HasTwoIdleProviderThreadsForSeventyEndpoints",
-    "KeepsNoThreadOrDescriptorFromGetInfo",
-    "CanForkAChildThatOpensItsOwnEndpoints",
-    "RecoversFromRunningOutOfDescriptors",
+# The thread that watches memory starts only for a large message through the adapter.
+@pytest.mark.parametrize("case, shm", [
+    ("HasTwoIdleProviderThreadsForSeventyEndpoints", 0),
+    ("KeepsNoThreadOrDescriptorFromGetInfo", 1),
+    ("CanForkAChildThatOpensItsOwnEndpoints", 0),
+    ("RecoversFromRunningOutOfDescriptors", 1),
 ])
-def test_the_host_process(start_cluster, case):
+def test_the_host_process(start_cluster, case, shm):
     cluster = start_cluster(1, no_memlock_limit=True)
-    run = cluster.run("n0", "provider_test", f"--gtest_filter=Process.{case}")
+    run = cluster.run("n0", "provider_test", f"--gtest_filter=Process.{case}",
+                      env={"FI_XRCM_SHM": shm})
     assert "PASSED  ] 1 test" in run.stdout
     cluster.wait_until_empty()
 
 
 def test_a_process_can_have_two_endpoints_under_the_default_memlock_limit(start_cluster):
-    start_cluster(1).run("n0", "provider_test", "--gtest_filter=Messages.GoByEveryFormOfSend")
+    start_cluster(1).run("n0", "provider_test", "--gtest_filter=Messages.GoByEveryFormOfSend",
+                         env={"FI_XRCM_SHM": 0})
 
 
 def test_a_message_can_be_larger_than_the_memlock_limit(cluster):
