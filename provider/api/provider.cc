@@ -83,7 +83,8 @@ Failure ProbeRail() {
   if (available) return {};
   if (Clock::now() < silent_until.load()) return {FI_ETIMEDOUT, "xrcmd did not answer just now"};
   Failure failure = CheckSettings();
-  if (!failure) failure = rail_driver.probe(RailOptionsFromSettings());
+  Address own;
+  if (!failure) failure = rail_driver.probe(RailOptionsFromSettings(), own);
   if (failure.code == FI_ETIMEDOUT) silent_until = Clock::now() + std::chrono::seconds(5);
   available = !failure;
   return failure;

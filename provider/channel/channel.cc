@@ -206,7 +206,7 @@ void Channel::Tick(TimePoint now) {
 
 // The watch starts at a tick, because most channels have connected by then and need none.
 void Channel::WatchPeer() {
-  if (gone_ || connected_) return;
+  if (gone_ || connected_ || address_.is_service_name()) return;
   watch_.Start();
   if (watch_.is_starting()) RequestTicks(kTickWhileWatchStarts);
 }

@@ -101,11 +101,13 @@ class Channel {
 
   void OnDelivered(Request& request);
   void OnUndelivered(Request& request, Verdict verdict, const char* detail);
+  void MarkFailed(int code, const std::string& reason);
   void MarkGone(int code = FI_EHOSTUNREACH, const std::string& reason = kPeerEnded);
   void CheckWhetherGone();
   // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
   bool CancelMessage(const void* context);
 
+  bool has_backlog() const { return !backlog_.empty(); }
   // Whether the channel has failed, and every request that was in flight has come back.
   bool has_failure_to_report() const { return failure_unreported_ && in_flight_ == 0; }
   // Ends the backlog with the failure, and returns it. Unless the peer is gone, the next request
@@ -149,7 +151,6 @@ class Channel {
   // Starts the timeout, unless it is running, and fails the channel if it has run out.
   void NoteTrouble(const Failure& cause);
   void FailIfTimedOut();
-  void MarkFailed(int code, const std::string& reason);
 
   ChannelContext& context_;
   Address address_;

@@ -24,7 +24,9 @@ Introduction IntroductionOf(const Address& address) {
 }  // namespace
 
 ChannelTable::ChannelTable(const ChannelOptions& options, Listener& listener)
-    : context_{options, IntroductionOf(options.rails.front()->address())}, listener_(listener) {}
+    : context_{options, IntroductionOf(options.rails.front()->address())},
+      listener_(listener),
+      services_(*options.rails.front()) {}
 
 Channel& ChannelTable::ChannelTo(const Address& address) {
   Channel* const channel = FindChannel(address.id);
@@ -37,10 +39,26 @@ Channel* ChannelTable::FindChannel(uint64_t id) {
   return found != channels_.end() ? latest_ = found->second.get() : nullptr;
 }
 
+Channel* ChannelTable::FindServiceChannel(const Address& address) {
+  if (address.is_service_name()) return services_.FindLive(address);
+  auto placeholder = channels_.extract(address.ServiceName().id);
+  if (!placeholder) return nullptr;
+  placeholder.key() = address.id;
+  Channel& channel = *channels_.insert(std::move(placeholder)).position->second;
+  channel.SetAddress(address);
+  services_.Add(channel);
+  return &channel;
+}
+
 Channel& ChannelTable::CreateChannel(const Address& address) {
+  if (Channel* const found = address.has_service() ? FindServiceChannel(address) : nullptr) {
+    return *found;
+  }
   Channel& channel =
       *channels_.emplace(address.id, listener_.CreateChannel(context_, address.id)).first->second;
   channel.SetAddress(address);
+  services_.Add(channel);
+  if (address.has_service()) listener_.OnServiceChannel(channel);
   // A rail that has broken may still pass on packets that had arrived before.
   if (broken_) channel.MarkGone(broken_.code, broken_.message);
   return channel;
@@ -90,7 +108,11 @@ void ChannelTable::ServeWaitingChannels(bool rails_are_empty) {
   for (int served = 0; channel != nullptr && served < kChannelsPerProgress; ++served) {
     // A peer may have sent an ack just before it closed, so a failure waits for empty rails.
     if (rails_are_empty && channel->has_failure_to_report()) ReportFailure(*channel);
-    channel->PostBacklog();
+    if (!channel->address().is_service_name()) [[likely]] {
+      channel->PostBacklog();
+    } else if (const std::optional<Address> found = services_.LookUp(*channel)) {
+      ChannelTo(*found).PostBacklog();
+    }
     std::exchange(channel, channel->waiting_link.next)->StopWaitingIfIdle();
   }
   // The next call starts where this one stopped. If it served them all, the first goes last: the
@@ -116,6 +138,7 @@ void ChannelTable::ForgetGonePeers() {
   const auto forget = [this](Channel* channel) {
     if (!channel->is_finished() || channel->IsReferenced()) return false;
     channel->StopTicks();
+    services_.Remove(*channel);
     channels_.erase(uint64_t{channel->address().id});
     return true;
   };

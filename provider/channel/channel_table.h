@@ -11,6 +11,7 @@
 #include <unordered_map>
 
 #include "provider/channel/channel.h"
+#include "provider/channel/service_table.h"
 
 namespace xrcm::ofi {
 
@@ -21,6 +22,8 @@ class ChannelTable final : private Rail::Listener {
    public:
     // The protocol keeps its own state for a peer in a subclass of Channel.
     virtual std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) = 0;
+    // The channel that was just created is to a peer with a service, and now has its address.
+    virtual void OnServiceChannel(Channel&) {}
     // `body` is what follows the header. It lasts for the call.
     virtual void OnPacket(Channel& channel, const Header& header, Bytes body) = 0;
     // No ack is to be expected from this peer. All that arrived from it has been passed on.
@@ -35,8 +38,10 @@ class ChannelTable final : private Rail::Listener {
   ChannelTable(const ChannelOptions& options, Listener& listener);
 
   const Address& own_address() const { return context_.options.rails.front()->address(); }
-  // Creates the channel if there is none.
+  // Creates the channel if there is none. The address may be a service name.
   Channel& ChannelTo(const Address& address);
+  // Null if there is none.
+  Channel* FindChannel(uint64_t id);
 
   // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
   bool CancelMessage(const void* context);
@@ -65,9 +70,9 @@ class ChannelTable final : private Rail::Listener {
   void OnEventsMissed() override;
   void OnBroken(const Failure& failure) override;
 
-  // Null if there is none.
-  Channel* FindChannel(uint64_t id);
   Channel& CreateChannel(const Address& address);
+  // The channel that an address with a service leads to, if there is one under another id.
+  Channel* FindServiceChannel(const Address& address);
   void OnIntroduction(Bytes packet);
   void ReportFailure(Channel& channel);
   void ForgetGonePeers();
@@ -79,6 +84,7 @@ class ChannelTable final : private Rail::Listener {
   ChannelContext context_;
   Listener& listener_;
   std::unordered_map<uint64_t, std::unique_ptr<Channel>> channels_;
+  ServiceTable services_;
   Channel* latest_ = nullptr;  // Saves the look-up in a run of packets to or from one peer.
   // The channels that have held a packet since the rails were last empty.
   std::forward_list<Channel*> holding_;

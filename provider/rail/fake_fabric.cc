@@ -26,8 +26,9 @@ const FakeFabric::Registration* FindRegion(const FakeFabric::Host& host, uint32_
 
 FakeFabric::Host& FakeFabric::AddHost() {
   Host& host = hosts_.emplace_back();
-  host.address = {
-      .id = hosts_.size(), .rank = static_cast<uint32_t>(hosts_.size()), .node = "fake"};
+  host.address = {.id = hosts_.size(),
+                  .rank = Address::kLastService + static_cast<uint32_t>(hosts_.size()),
+                  .node = "fake"};
   for (size_t rail = 0; rail < options_.rails; ++rail) {
     host.ports.push_back({.host = &host, .rail = rail});
   }

@@ -130,6 +130,12 @@ class Rail : public MemoryDevice {
   // for OnPeerGone and IsPeerGone.
   virtual RailStatus Watch(const Address& peer, Route& route) = 0;
   virtual void Unwatch(Route& route) = 0;
+  // Like Watch, for a service name. With kOk, `address` has become that of the endpoint. If there
+  // is none yet, it can `wait` for one, up to the timeout. Only a rail with a directory offers
+  // this.
+  virtual RailStatus LookUpService(Address& /*address*/, bool /*wait*/, Route&) {
+    return RailStatus::kFailed;
+  }
 
   // These two take a route that has requests in flight.
   virtual Blocking FindBlocking(Route route) = 0;
@@ -168,6 +174,7 @@ class Rail : public MemoryDevice {
 struct RailOptions {
   size_t receive_buffers = 0;
   std::chrono::milliseconds timeout{0};  // For reaching a peer.
+  uint32_t service = 0;  // The rank to publish under, or 0 for any. FI_EADDRINUSE if it is taken.
 };
 
 // Whether a probe or an open failed only because the port is down, or has no address yet.
@@ -191,8 +198,9 @@ struct Rails {
 
 // How the provider gets rails. Any thread may call these, and each may block.
 struct RailDriver {
-  // Whether `open` could work. It leaves nothing open, and no thread running.
-  Failure (*probe)(const RailOptions& options);
+  // Whether `open` could work. It leaves nothing open, and no thread running. `own` gets this
+  // node's name and the protocol's version.
+  Failure (*probe)(const RailOptions& options, Address& own);
   // Fills in `fabric`.
   Failure (*open)(const RailOptions& options, Rails& rails);
   // Then fills in `local`. It may be null.

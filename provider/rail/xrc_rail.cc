@@ -78,7 +78,12 @@ Verdict VerdictOfFailed(const xrcm_completion& completion) {
 
 // Opening.
 
-Failure XrcRail::Probe(const RailOptions& options) { return XrcRail(options).OpenDomain(); }
+Failure XrcRail::Probe(const RailOptions& options, Address& own) {
+  XrcRail rail(options);
+  Failure failure = rail.OpenDomain();
+  own = rail.address_;
+  return failure;
+}
 
 Failure XrcRail::Open(const RailOptions& options, Rails& rails) {
   std::unique_ptr<XrcRail> rail(new XrcRail(options));
@@ -168,7 +173,11 @@ Failure XrcRail::PublishQueue() {
   }
   const Greeting greeting = {.id = address_.id};
   xrcm_address published = {};
-  int code = xrcm_publish(queue_.get(), XRCM_ANY_RANK, 0, &greeting, sizeof(greeting));
+  const uint32_t rank = options_.service != 0 ? options_.service : XRCM_ANY_RANK;
+  int code = xrcm_publish(queue_.get(), rank, 0, &greeting, sizeof(greeting));
+  if (code == EEXIST) {
+    return {FI_EADDRINUSE, "another endpoint of this node has service " + std::to_string(rank)};
+  }
   if (code == 0) code = xrcm_queue_address(queue_.get(), &published);
   address_.rank = published.rank;
   return FromLibrary(code);
@@ -204,7 +213,40 @@ RailStatus XrcRail::Watch(const Address& peer, Route& route) {
   return status == RailStatus::kOk && IsPeerGone(route) ? StatusFor(EPIPE) : status;
 }
 
+RailStatus XrcRail::LookUpService(Address& address, bool wait, Route& route) {
+  uint64_t id = 0;
+  const RailStatus status = ReadGreeting(address, wait ? 0 : XRCM_MUST_EXIST, route, id);
+  if (status == RailStatus::kPeerGone ||
+      (status == RailStatus::kLinkDown && last_failure_.code == ETIMEDOUT)) {
+    last_failure_ = {FI_EHOSTUNREACH,
+                     "no endpoint has that service in domain " +
+                         Quote(xrcm_domain_name(domain_.get())) +
+                         "; start the server as this user, with the same XRCM_DOMAIN"};
+  }
+  if (status != RailStatus::kOk) return status;
+  if (id != 0) {
+    address.id = id;
+    return status;
+  }
+  last_failure_ = {EPROTO, "the queue with that rank is not an endpoint of this release"};
+  return RailStatus::kFailed;
+}
+
 RailStatus XrcRail::FindPeer(const Address& peer, int flags, Route& route) {
+  uint64_t id = 0;
+  // A peer publishes before it has an address to give out, so a missing queue is a dead one.
+  const RailStatus status = ReadGreeting(peer, flags | XRCM_MUST_EXIST, route, id);
+  if (status != RailStatus::kOk) return status;
+  if (id != peer.id) {
+    last_failure_ = PeerNotFound(domain_.get());
+    return RailStatus::kPeerGone;
+  }
+  static_assert(sizeof(void*) == sizeof(peer.id));
+  xrcm_set_user_data(DestinationOf(route), reinterpret_cast<void*>(peer.id));
+  return RailStatus::kOk;
+}
+
+RailStatus XrcRail::ReadGreeting(const Address& peer, int flags, Route& route, uint64_t& id) {
   if (peer.protocol_version() != kProtocolVersion) {
     last_failure_ = VersionMismatch(peer);
     return RailStatus::kPeerGone;
@@ -213,8 +255,7 @@ RailStatus XrcRail::FindPeer(const Address& peer, int flags, Route& route) {
   if (destination == nullptr) {
     const std::string node = peer.node_name();
     const xrcm_address where = {node.c_str(), peer.rank, 0};
-    // A peer publishes before it has an address to give out, so a missing queue is a dead one.
-    const int code = xrcm_resolve(endpoint_.get(), &where, 1, XRCM_NOWAIT | XRCM_MUST_EXIST | flags,
+    const int code = xrcm_resolve(endpoint_.get(), &where, 1, XRCM_NOWAIT | flags,
                                   static_cast<uint32_t>(options_.timeout.count()), &destination);
     route.handle = destination;
     if (code != 0) return StatusFor(code);
@@ -229,13 +270,9 @@ RailStatus XrcRail::FindPeer(const Address& peer, int flags, Route& route) {
     Release(route);
     return status;
   }
-  const Greeting expected = {.id = peer.id};
-  if (size != sizeof(expected) || std::memcmp(published, &expected, size) != 0) {
-    last_failure_ = PeerNotFound(domain_.get());
-    return RailStatus::kPeerGone;
-  }
-  static_assert(sizeof(void*) == sizeof(peer.id));
-  xrcm_set_user_data(destination, reinterpret_cast<void*>(peer.id));
+  Greeting greeting;
+  if (size == sizeof(greeting)) std::memcpy(&greeting, published, size);
+  id = greeting.protocol == kProtocol && greeting.version == kProtocolVersion ? greeting.id : 0;
   return RailStatus::kOk;
 }
 

@@ -21,7 +21,7 @@ namespace xrcm::ofi {
 class XrcRail final : public Rail {
  public:
   // The two functions of a RailDriver.
-  static Failure Probe(const RailOptions& options);
+  static Failure Probe(const RailOptions& options, Address& own);
   static Failure Open(const RailOptions& options, Rails& rails);
 
   Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
@@ -32,6 +32,7 @@ class XrcRail final : public Rail {
   bool IsPeerGone(Route route) const override;
   RailStatus Watch(const Address& peer, Route& route) override;
   void Unwatch(Route& route) override { Release(route); }
+  RailStatus LookUpService(Address& address, bool wait, Route& route) override;
   Blocking FindBlocking(Route route) override;
   bool Cut(Route route) override;
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
@@ -64,7 +65,9 @@ class XrcRail final : public Rail {
   Failure CreateQueues();
   Failure PublishQueue();
 
-  // `flags` are further ones for xrcm_resolve.
+  // `flags` are further ones for xrcm_resolve. With kOk, `id` is that in the peer's greeting, or 0
+  // if it is not a greeting of this version.
+  RailStatus ReadGreeting(const Address& peer, int flags, Route& route, uint64_t& id);
   RailStatus FindPeer(const Address& peer, int flags, Route& route);
 
   RailStatus PostTransfer(Route route, ibv_wr_opcode opcode, const Extent& extent,

@@ -74,7 +74,7 @@ int CountThreadsNamed(const std::string& wanted) {
 
 fi_provider& Provider() {
   static fi_provider* const record =
-      InitProvider({.probe = [](const RailOptions&) { return Failure(); },
+      InitProvider({.probe = [](const RailOptions&, Address&) { return Failure(); },
                     .open = [](const RailOptions&,
                                Rails& rails) { return FakeRail::Open(*fake_fabric, rails); }});
   return *record;
