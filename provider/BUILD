@@ -13,6 +13,7 @@ provider_library(
     deps = [
         "//provider/api",
         "//provider/rail:xrc",
+        "//provider/shm",
     ],
     alwayslink = True,
 )

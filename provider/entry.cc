@@ -2,8 +2,12 @@
 
 #include "provider/api/provider.h"
 #include "provider/rail/xrc_rail.h"
+#include "provider/shm/driver.h"
 
 extern "C" FI_EXT_INI {
-  using xrcm::ofi::XrcRail;
-  return xrcm::ofi::InitProvider({.probe = XrcRail::Probe, .open = XrcRail::Open});
+  using namespace xrcm::ofi;
+  fi_provider* const result = InitProvider(
+      {.probe = XrcRail::Probe, .open = XrcRail::Open, .open_local = shm::OpenLocalRail});
+  shm::ReadSettings();
+  return result;
 }
