@@ -1,18 +1,17 @@
 #include "provider/api/calls.h"
 
-#include <rdma/fi_atomic.h>
 #include <rdma/fi_collective.h>
-#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
 #include "provider/api/endpoint.h"
 #include "provider/api/info.h"
+#include "provider/api/rma_calls.h"
 
 namespace xrcm::ofi {
 namespace {
 
 // FI_MORE is a hint, and is ignored.
-constexpr uint64_t kSendMsgFlags = kSendOpFlags | FI_REMOTE_CQ_DATA | FI_MORE;
+constexpr uint64_t kSendMsgFlags = kSendOpFlags | FI_REMOTE_CQ_DATA | FI_FENCE | FI_MORE;
 constexpr uint64_t kReceiveMsgFlags = kReceiveOpFlags | FI_MORE;
 constexpr uint64_t kTaggedReceiveMsgFlags =
     FI_COMPLETION | FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MORE;
@@ -148,24 +147,6 @@ fi_ops_tagged tagged_calls = {
     .injectdata = Inject < FI_TAGGED | FI_REMOTE_CQ_DATA >,
 };
 
-fi_ops_rma no_rma = {sizeof(fi_ops_rma), NotOffered, NotOffered, NotOffered, NotOffered,
-                     NotOffered,         NotOffered, NotOffered, NotOffered, NotOffered};
-
-fi_ops_atomic no_atomics = {sizeof(fi_ops_atomic),
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered,
-                            NotOffered};
-
 fi_ops_collective no_collectives = {sizeof(fi_ops_collective),
                                     NotOffered,
                                     NotOffered,
@@ -184,8 +165,8 @@ fi_ops_collective no_collectives = {sizeof(fi_ops_collective),
 void SetTransferCalls(fid_ep& handle) {
   handle.msg = &untagged_calls;
   handle.tagged = &tagged_calls;
-  handle.rma = &no_rma;
-  handle.atomic = &no_atomics;
+  handle.rma = &rma_calls;
+  handle.atomic = &atomic_calls;
   handle.collective = &no_collectives;
 }
 

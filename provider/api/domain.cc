@@ -7,54 +7,21 @@
 #include "provider/api/counter.h"
 #include "provider/api/endpoint.h"
 #include "provider/api/info.h"
+#include "provider/api/memory_region.h"
 #include "provider/api/provider.h"
+#include "provider/api/rma_calls.h"
 #include "provider/api/wait.h"
 
 namespace xrcm::ofi {
 namespace {
 
-// The provider registers what it needs by itself, but portable programs register their message
-// buffers anyway. Such a region pins nothing, and its descriptor is ignored.
-class LocalRegion : public fid_mr, public Parent {
- public:
-  using Fid = fid_mr;
-
-  static int Open(struct fid* domain, const fi_mr_attr* attr, uint64_t flags, fid_mr** out) {
-    if (flags != 0) return -FI_EBADFLAGS;
-    if (attr == nullptr || attr->iov_count > 1) return -FI_EINVAL;
-    if ((attr->access & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0) {
-      FI_WARN(&provider, FI_LOG_MR, "remote access needs FI_RMA, which is not offered\n");
-      return -FI_EOPNOTSUPP;
-    }
-    return Guarded([&] {
-      *out = new LocalRegion(ObjectOf<Domain>(domain), *attr);
-      return 0;
-    });
-  }
-
-  static int OpenVector(struct fid* domain, const iovec* iov, size_t count, uint64_t access,
-                        uint64_t offset, uint64_t key, uint64_t flags, fid_mr** out,
-                        void* context) {
-    const fi_mr_attr attr = {iov, count, access, offset, key, context};
-    return Open(domain, &attr, flags, out);
-  }
-
-  static int OpenBuffer(struct fid* domain, const void* buffer, size_t size, uint64_t access,
-                        uint64_t offset, uint64_t key, uint64_t flags, fid_mr** out,
-                        void* context) {
-    const iovec iov = {const_cast<void*>(buffer), size};
-    return OpenVector(domain, &iov, 1, access, offset, key, flags, out, context);
-  }
-
- private:
-  LocalRegion(Domain* domain, const fi_mr_attr& attr) : domain_(domain) {
-    fid = {FI_CLASS_MR, attr.context, &closing_ops<LocalRegion>};
-    mem_desc = this;
-    key = attr.requested_key;
-  }
-
-  const Use<Domain> domain_;
-};
+RegionTable RegionTableFor(const fi_info& info) {
+  const int mode = info.domain_attr != nullptr ? info.domain_attr->mr_mode : 0;
+  const bool is_direct = mode == FI_MR_BASIC || (mode & kDirectMrMode) == kDirectMrMode;
+  using enum RegionTable::Naming;
+  return {is_direct ? kProviderKeyAndAddress : kRequestedKeyAndOffset,
+          (info.caps & FI_RMA_EVENT) != 0};
+}
 
 }  // namespace
 
@@ -62,12 +29,21 @@ int Domain::Open(fid_fabric* fabric, fi_info* info, fid_domain** out, void* cont
   if (info == nullptr || !CanSatisfy(fabric->api_version, *info)) return -FI_EINVAL;
   if (const int code = WatchForks()) return -code;
   return Guarded([&] {
-    *out = new Domain(static_cast<Fabric*>(fabric), context);
+    *out = new Domain(static_cast<Fabric*>(fabric), *info, context);
     return 0;
   });
 }
 
-Domain::Domain(Fabric* fabric, void* context) : fabric_(fabric), always_yield_(settings().yield) {
+Domain::Domain(Fabric* fabric, const fi_info& info, void* context)
+    : fabric_(fabric), always_yield_(settings().yield), regions_(RegionTableFor(info)) {
+  static fi_ops object_operations = {
+      .size = sizeof(fi_ops),
+      .close = closing_ops<Domain>.close,
+      .bind = NotOffered,
+      .control = [](struct fid*, int command,
+                    void* argument) { return ControlRawKeys(command, argument); },
+      .ops_open = NotOffered,
+  };
   static fi_ops_domain operations = {
       .size = sizeof(fi_ops_domain),
       .av_open = AddressVector::Open,
@@ -78,22 +54,16 @@ Domain::Domain(Fabric* fabric, void* context) : fabric_(fabric), always_yield_(s
       .poll_open = NotOffered,
       .stx_ctx = NotOffered,
       .srx_ctx = NotOffered,
-      .query_atomic = NotOffered,
+      .query_atomic = QueryAtomic,
       .query_collective = NotOffered,
       .endpoint2 =
           [](fid_domain* domain, fi_info* info, fid_ep** endpoint, uint64_t flags, void* user) {
             return flags != 0 ? -FI_EBADFLAGS : Endpoint::Open(domain, info, endpoint, user);
           },
   };
-  static fi_ops_mr region_operations = {
-      .size = sizeof(fi_ops_mr),
-      .reg = LocalRegion::OpenBuffer,
-      .regv = LocalRegion::OpenVector,
-      .regattr = LocalRegion::Open,
-  };
-  fid = {FI_CLASS_DOMAIN, context, &closing_ops<Domain>};
+  fid = {FI_CLASS_DOMAIN, context, &object_operations};
   ops = &operations;
-  mr = &region_operations;
+  mr = &memory_region_calls;
 }
 
 bool Domain::Progress() {

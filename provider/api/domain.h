@@ -12,6 +12,7 @@
 
 #include "provider/api/fabric.h"
 #include "provider/common/process.h"
+#include "provider/protocol/region_table.h"
 
 namespace xrcm::ofi {
 
@@ -40,6 +41,8 @@ class Domain : public fid_domain, public Parent {
   // These need the lock.
   void Add(Engine* engine) { engines_.push_back(engine); }
   void Remove(Engine* engine) { std::erase(engines_, engine); }
+  const std::vector<Engine*>& engines() const { return engines_; }
+  RegionTable& regions() { return regions_; }
   // Advances every endpoint that was added. True if any of them has failed.
   bool Progress();
   // Engine::FinalError for the endpoints that are bound to this queue or counter. It is -FI_EAGAIN
@@ -51,7 +54,7 @@ class Domain : public fid_domain, public Parent {
   void YieldIfContended() const;
 
  private:
-  Domain(Fabric* fabric, void* context);
+  Domain(Fabric* fabric, const fi_info& info, void* context);
   void WaitForLock();
 
   const Use<Fabric> fabric_;
@@ -60,6 +63,7 @@ class Domain : public fid_domain, public Parent {
   std::atomic<bool> held_ = false;
   std::atomic<int> waiting_ = 0;
   std::vector<Engine*> engines_;
+  RegionTable regions_;
 };
 
 }  // namespace xrcm::ofi

@@ -41,6 +41,13 @@ int Endpoint::Open(fid_domain* domain, fi_info* info, fid_ep** out, void* contex
   auto* const parent = static_cast<Domain*>(domain);
   if (parent->inherited()) return -ECHILD;
   if (info == nullptr || !CanSatisfy(parent->api_version(), *info)) return -FI_EINVAL;
+  if ((info->caps & FI_RMA_EVENT) != 0) {
+    const std::lock_guard lock(*parent);
+    if (!parent->regions().StartCounting()) {
+      FI_WARN(&provider, FI_LOG_EP_CTRL, "ask for FI_RMA_EVENT before registering memory\n");
+      return -FI_EINVAL;
+    }
+  }
   return Guarded([&] {
     *out = new Endpoint(parent, *info, context);
     return 0;
@@ -51,7 +58,8 @@ Endpoint::Endpoint(Domain* domain, const fi_info& info, void* context)
     : Handle(),
       domain_(domain),
       caps_(GrantedCaps(info.caps)),
-      backlog_limit_(std::max(info.tx_attr != nullptr ? info.tx_attr->size : 0, kWaitingInjects)) {
+      backlog_limit_(std::max(info.tx_attr != nullptr ? info.tx_attr->size : 0, kWaitingInjects)),
+      orders_rma_((OrdersWantedBy(info) & kCostlyOrders) != 0) {
   static fi_ops object_operations = {.size = sizeof(fi_ops),
                                      .close = Close,
                                      .bind = Bind,
@@ -101,13 +109,36 @@ int Endpoint::Close(struct fid* handle) {
   return 0;
 }
 
-template <typename T>
-int Endpoint::BindDirections(Use<T> Reporter::* slot, T* object, uint64_t flags) {
+int Endpoint::BindQueue(CompletionQueue* queue, uint64_t flags) {
+  const uint64_t directions = flags & ~FI_SELECTIVE_COMPLETION;
+  if (directions == 0 || (directions & ~(FI_SEND | FI_RECV)) != 0) return -FI_EBADFLAGS;
+  if (queue->domain() != domain_.get()) return -FI_EDOMAIN;
   const bool send = (flags & FI_SEND) != 0, receive = (flags & FI_RECV) != 0;
-  if (object->domain() != domain_.get()) return -FI_EDOMAIN;
-  if ((send && sent_.*slot) || (receive && received_.*slot)) return -FI_EINVAL;
-  if (send) (sent_.*slot).Set(object);
-  if (receive) (received_.*slot).Set(object);
+  if ((send && sent_.queue) || (receive && received_.queue)) return -FI_EINVAL;
+  for (Reporter* const reporter : {send ? &sent_ : nullptr, receive ? &received_ : nullptr}) {
+    if (reporter == nullptr) continue;
+    reporter->queue.Set(queue);
+    reporter->selective = flags != directions;
+  }
+  return 0;
+}
+
+int Endpoint::BindCounter(Counter* counter, uint64_t flags) {
+  const std::pair<uint64_t, Use<Counter>&> slots[] = {
+      {FI_SEND, sent_.counter},        {FI_RECV, received_.counter},
+      {FI_READ, initiated_.reads},     {FI_WRITE, initiated_.writes},
+      {FI_REMOTE_READ, served_.reads}, {FI_REMOTE_WRITE, served_.writes}};
+  // MPICH binds a counter for reads and writes even when it makes none.
+  uint64_t allowed = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
+  if ((caps_ & FI_RMA_EVENT) != 0) allowed |= FI_REMOTE_READ | FI_REMOTE_WRITE;
+  if ((flags & ~allowed) != 0) return -FI_EBADFLAGS;
+  if (counter->domain() != domain_.get()) return -FI_EDOMAIN;
+  for (const auto& [flag, slot] : slots) {
+    if ((flags & flag) != 0 && slot) return -FI_EINVAL;
+  }
+  for (const auto& [flag, slot] : slots) {
+    if ((flags & flag) != 0) slot.Set(counter);
+  }
   return 0;
 }
 
@@ -125,19 +156,9 @@ int Endpoint::Bind(struct fid* handle, struct fid* other, uint64_t flags) {
     return 0;
   }
   if (other->ops == &closing_ops<CompletionQueue>) {
-    const uint64_t directions = flags & ~FI_SELECTIVE_COMPLETION;
-    if (directions == 0 || (directions & ~(FI_SEND | FI_RECV)) != 0) return -FI_EBADFLAGS;
-    const int result =
-        self.BindDirections(&Reporter::queue, ObjectOf<CompletionQueue>(other), flags);
-    if (result == 0 && (flags & FI_SEND) != 0) self.sent_.selective = flags != directions;
-    if (result == 0 && (flags & FI_RECV) != 0) self.received_.selective = flags != directions;
-    return result;
+    return self.BindQueue(ObjectOf<CompletionQueue>(other), flags);
   }
-  if (other->ops == &closing_ops<Counter>) {
-    // MPICH binds a counter for reads and writes even when it makes none.
-    if ((flags & ~(FI_SEND | FI_RECV | FI_READ | FI_WRITE)) != 0) return -FI_EBADFLAGS;
-    return self.BindDirections(&Reporter::counter, ObjectOf<Counter>(other), flags);
-  }
+  if (other->ops == &closing_ops<Counter>) return self.BindCounter(ObjectOf<Counter>(other), flags);
   if (other->ops != &closing_ops<EventQueue> || self.events_) return -FI_EINVAL;
   self.events_.Set(ObjectOf<EventQueue>(other));
   return 0;
@@ -147,13 +168,16 @@ int Endpoint::Enable() {
   if (domain_->inherited()) return -ECHILD;
   if (engine_) return 0;
   if (!addresses_) return -FI_ENOAV;
-  if (((caps_ & FI_SEND) != 0 && !sent_.queue) || ((caps_ & FI_RECV) != 0 && !received_.queue)) {
+  if (((caps_ & (FI_SEND | FI_READ | FI_WRITE)) != 0 && !sent_.queue) ||
+      ((caps_ & FI_RECV) != 0 && !received_.queue)) {
     return -FI_ENOCQ;
   }
   if ((caps_ & FI_SOURCE) != 0) received_.sources = addresses_.get();
   // This waits for the daemon, so it must not hold the lock that other endpoints' traffic needs.
   std::unique_ptr<Engine> engine;
-  if (const Failure failure = Engine::Open({*domain_, sent_, received_, backlog_limit_}, engine)) {
+  const Engine::Setup setup = {*domain_, sent_,          received_, initiated_,
+                               served_,  backlog_limit_, caps_,     orders_rma_};
+  if (const Failure failure = Engine::Open(setup, engine)) {
     FI_WARN(&provider, FI_LOG_EP_CTRL, "%s\n", failure.message.c_str());
     TellUser({failure.code, "cannot enable an endpoint: " + failure.message});
     return -failure.code;
@@ -231,6 +255,22 @@ ssize_t Endpoint::Send(Operation& operation) {
   const std::lock_guard lock(*domain_);
   const Address* const destination = addresses_->Find(operation.peer);
   return destination != nullptr ? engine_->Send(*destination, operation) : -FI_EINVAL;
+}
+
+ssize_t Endpoint::Access(RmaOperation& operation) {
+  if (!engine_) return -FI_EOPBADSTATE;
+  if ((operation.flags & (FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE) & ~caps_) != 0) {
+    return -FI_EOPNOTSUPP;
+  }
+  if (operation.has(kSilent)) {
+    operation.context = fid.context;
+  } else if (!sent_.selective) {
+    operation.flags |= FI_COMPLETION;
+  }
+  if (domain_->inherited()) return -ECHILD;
+  const std::lock_guard lock(*domain_);
+  const Address* const target = addresses_->Find(operation.peer);
+  return target != nullptr ? engine_->Access(*target, operation) : -FI_EINVAL;
 }
 
 ssize_t Endpoint::Receive(Operation& operation) {

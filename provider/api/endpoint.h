@@ -32,6 +32,7 @@ class Endpoint : public Handle, public Parent {
   // These take the lock, and return 0 or a negative errno.
   ssize_t Send(Operation& operation);
   ssize_t Receive(Operation& operation);
+  ssize_t Access(RmaOperation& operation);
 
  private:
   struct Alias;
@@ -48,16 +49,18 @@ class Endpoint : public Handle, public Parent {
   static int SetOption(struct fid* handle, int level, int name, const void* value, size_t size);
 
   int Enable();
-  template <typename T>
-  int BindDirections(Use<T> Reporter::* slot, T* object, uint64_t flags);
+  int BindQueue(CompletionQueue* queue, uint64_t flags);
+  int BindCounter(Counter* counter, uint64_t flags);
 
   const Use<Domain> domain_;
   const uint64_t caps_;
   const size_t backlog_limit_;
+  const bool orders_rma_;
   size_t min_multi_receive_room_ = 64;
   Use<AddressVector> addresses_;
   Use<EventQueue> events_;
   Reporter sent_, received_;
+  RmaReporter initiated_{sent_}, served_{received_};
   std::unique_ptr<Engine> engine_;  // Once it is enabled.
 };
 

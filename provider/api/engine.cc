@@ -48,11 +48,17 @@ Engine::Engine(const Setup& setup, Rails rails)
     : domain_(setup.domain),
       sent_(setup.sent),
       received_(setup.received),
+      initiated_(setup.initiated),
+      served_(setup.served),
       rails_(std::move(rails)),
       messenger_({.channels = ChannelOptionsFor(rails_),
                   .mr_cache = {settings().cached_registrations, settings().cached_bytes},
                   .backlog_limit = setup.backlog_limit,
-                  .unexpected_bytes = settings().unexpected_bytes},
+                  .unexpected_bytes = settings().unexpected_bytes,
+                  .rma_initiator = {domain_.regions().has_provider_keys(), &setup.initiated},
+                  .rma_server = {setup.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE),
+                                 &domain_.regions(), &setup.served},
+                  .orders_rma = setup.orders_rma},
                  setup.sent, setup.received) {}
 
 Engine::~Engine() {
@@ -117,6 +123,15 @@ int Engine::Send(const Address& destination, const Operation& operation) {
     const int result = messenger_.Send(destination, operation);
     if (result != 0 && !messenger_.broken()) [[unlikely]]
       ExplainRefusedSend(destination, -result);
+    return result;
+  });
+}
+
+int Engine::Access(const Address& target, const RmaOperation& operation) {
+  return CallMessenger([&] {
+    const int result = messenger_.Access(target, operation);
+    if (result != 0 && !messenger_.broken()) [[unlikely]]
+      ExplainRefusedSend(target, -result);
     return result;
   });
 }

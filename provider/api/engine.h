@@ -24,7 +24,11 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
     Domain& domain;
     Reporter& sent;
     Reporter& received;
+    RmaReporter& initiated;
+    RmaReporter& served;
     size_t backlog_limit;
+    uint64_t caps;
+    bool orders_rma;
   };
 
   // It may wait for the daemon.
@@ -37,11 +41,15 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   // These return 0 or a negative errno. Messenger explains their arguments.
   int Send(const Address& destination, const Operation& operation);
   int Receive(const Address* source, const Operation& operation, size_t min_room);
+  int Access(const Address& target, const RmaOperation& operation);
   int Cancel(const void* context);
   int Progress();
 
+  RmaServer& rma_server() { return messenger_.rma_server(); }
+
   bool ReportsTo(const Parent& queue_or_counter) const {
-    return sent_.ReportsTo(queue_or_counter) || received_.ReportsTo(queue_or_counter);
+    return sent_.ReportsTo(queue_or_counter) || received_.ReportsTo(queue_or_counter) ||
+           initiated_.ReportsTo(queue_or_counter) || served_.ReportsTo(queue_or_counter);
   }
   // 0 while the endpoint works. Once it has failed: -FI_EAGAIN until its operations have all been
   // reported, and then its error.
@@ -63,6 +71,8 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   Domain& domain_;
   const Reporter& sent_;
   const Reporter& received_;
+  const RmaReporter& initiated_;
+  const RmaReporter& served_;
   const Rails rails_;
   Messenger messenger_;
   ProgressThread* thread_ = nullptr;  // Once it has this task.

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "provider/api/completion_queue.h"
+#include "provider/api/memory_region.h"
 #include "provider/api/provider.h"
 #include "provider/api/selection.h"
 #include "provider/common/address.h"
@@ -19,9 +20,12 @@ namespace {
 
 constexpr uint64_t kMessageCaps = FI_MSG | FI_TAGGED;
 constexpr uint64_t kDomainCaps = FI_LOCAL_COMM | FI_REMOTE_COMM;
-constexpr uint64_t kSendCaps = kMessageCaps | FI_SEND;
-constexpr uint64_t kReceiveCaps =
-    kMessageCaps | FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE;
+constexpr uint64_t kOneSidedCaps = FI_RMA | FI_ATOMIC;
+constexpr uint64_t kInitiatorCaps = FI_READ | FI_WRITE;
+constexpr uint64_t kTargetCaps = FI_REMOTE_READ | FI_REMOTE_WRITE;
+constexpr uint64_t kSendCaps = kMessageCaps | FI_SEND | kOneSidedCaps | kInitiatorCaps | FI_FENCE;
+constexpr uint64_t kReceiveCaps = kMessageCaps | FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV |
+                                  FI_SOURCE | kOneSidedCaps | kTargetCaps | FI_RMA_EVENT;
 constexpr uint64_t kAllCaps = kSendCaps | kReceiveCaps | kDomainCaps;
 
 constexpr size_t kMaxMessageSize = std::numeric_limits<ssize_t>::max();
@@ -45,17 +49,17 @@ class Demands {
   void Check(const fi_tx_attr& tx) {
     RequireSubset(tx.caps, kAllCaps, "tx_attr.caps");
     RequireSubset(tx.op_flags, kSendOpFlags, "tx_attr.op_flags");
-    RequireSubset(tx.msg_order, FI_ORDER_SAS, "tx_attr.msg_order");
+    RequireSubset(tx.msg_order, kFreeOrders | kCostlyOrders, "tx_attr.msg_order");
     Require(tx.comp_order == 0, "tx_attr.comp_order");
     Require(tx.inject_size <= kInjectSize, "tx_attr.inject_size");
     Require(tx.iov_limit <= kMaxSegments, "tx_attr.iov_limit");
-    Require(tx.rma_iov_limit == 0, "tx_attr.rma_iov_limit");
+    Require(tx.rma_iov_limit <= 1, "tx_attr.rma_iov_limit");
   }
 
   void Check(const fi_rx_attr& rx) {
     RequireSubset(rx.caps, kAllCaps, "rx_attr.caps");
     RequireSubset(rx.op_flags, kReceiveOpFlags, "rx_attr.op_flags");
-    RequireSubset(rx.msg_order, FI_ORDER_SAS, "rx_attr.msg_order");
+    RequireSubset(rx.msg_order, kFreeOrders | kCostlyOrders, "rx_attr.msg_order");
     Require(rx.comp_order == 0, "rx_attr.comp_order");
     Require(rx.iov_limit <= kMaxSegments, "rx_attr.iov_limit");
   }
@@ -65,8 +69,6 @@ class Demands {
     Require(ep.protocol == FI_PROTO_UNSPEC || ep.protocol == kProtocol, "ep_attr.protocol");
     Require(ep.protocol_version <= kProtocolVersion, "ep_attr.protocol_version");
     Require(ep.max_msg_size <= kMaxMessageSize, "ep_attr.max_msg_size");
-    Require((ep.max_order_raw_size | ep.max_order_war_size | ep.max_order_waw_size) == 0,
-            "ep_attr.max_order_*_size");
     Require(ep.tx_ctx_cnt <= 1 && ep.rx_ctx_cnt <= 1, "ep_attr.tx_ctx_cnt or rx_ctx_cnt");
     Require(ep.auth_key_size == 0, "ep_attr.auth_key");
     // From 2.0, small values name special ways to match, such as FI_TAG_MPI.
@@ -117,15 +119,20 @@ uint64_t TagFormat(uint64_t wanted) {
   return wanted == 0 ? kUnstructuredTag : wanted | ~(std::bit_floor(wanted) - 1);
 }
 
-fi_domain_attr DomainAttributes(const fi_domain_attr& wanted) {
-  const bool old_mr_mode = wanted.mr_mode == FI_MR_BASIC || wanted.mr_mode == FI_MR_SCALABLE;
+int MrModeFor(uint64_t caps, int allowed) {
+  if (allowed == FI_MR_BASIC || allowed == FI_MR_SCALABLE) return allowed;
+  const bool is_direct = (caps & kOneSidedCaps) != 0 && (allowed & kDirectMrMode) == kDirectMrMode;
+  return is_direct ? kDirectMrMode : 0;
+}
+
+fi_domain_attr DomainAttributes(uint64_t caps, const fi_domain_attr& wanted) {
   return {.name = Duplicate(kProviderName, sizeof(kProviderName)),
           .threading = OrElse(wanted.threading, FI_THREAD_SAFE),
           .control_progress = OrElse(wanted.control_progress, FI_PROGRESS_AUTO),
           .data_progress = FI_PROGRESS_MANUAL,
           .resource_mgmt = FI_RM_ENABLED,
           .av_type = wanted.av_type,
-          .mr_mode = old_mr_mode ? wanted.mr_mode : 0,
+          .mr_mode = MrModeFor(caps, wanted.mr_mode),
           .mr_key_size = sizeof(uint64_t),
           .cq_data_size = sizeof(Header::data),
           .cq_cnt = std::max(wanted.cq_cnt, kPlenty),
@@ -148,25 +155,34 @@ fi_info* Offer(const fi_info& hints) {
   const fi_tx_attr tx = OrBlank(hints.tx_attr);
   const fi_rx_attr rx = OrBlank(hints.rx_attr);
   info->caps = GrantedCaps(hints.caps | tx.caps | rx.caps);
+  const bool is_one_sided = (info->caps & kOneSidedCaps) != 0;
+  const uint64_t orders = (is_one_sided ? kFreeOrders : FI_ORDER_SAS) | OrdersWantedBy(hints);
+  const size_t ordered_size = is_one_sided ? SIZE_MAX : 0;
   *info->tx_attr = {.caps = info->caps & kSendCaps,
                     .op_flags = tx.op_flags,
-                    .msg_order = FI_ORDER_SAS,
+                    .msg_order = orders,
                     .inject_size = kInjectSize,
                     .size = std::max(tx.size, kDefaultBacklog),
-                    .iov_limit = kMaxSegments};
+                    .iov_limit = kMaxSegments,
+                    .rma_iov_limit = is_one_sided ? 1U : 0U};
   *info->rx_attr = {.caps = info->caps & kReceiveCaps,
                     .op_flags = rx.op_flags,
-                    .msg_order = FI_ORDER_SAS,
+                    .msg_order = orders,
                     .size = std::max(rx.size, kPlenty),
                     .iov_limit = kMaxSegments};
   *info->ep_attr = {.type = FI_EP_RDM,
                     .protocol = kProtocol,
                     .protocol_version = kProtocolVersion,
                     .max_msg_size = kMaxMessageSize,
+                    .max_order_raw_size = ordered_size,
+                    .max_order_war_size = ordered_size,
+                    .max_order_waw_size = ordered_size,
                     .mem_tag_format = TagFormat(OrBlank(hints.ep_attr).mem_tag_format),
                     .tx_ctx_cnt = 1,
                     .rx_ctx_cnt = 1};
-  *info->domain_attr = DomainAttributes(OrBlank(hints.domain_attr));
+  *info->domain_attr = DomainAttributes(info->caps, hints.domain_attr != nullptr
+                                                        ? *hints.domain_attr
+                                                        : fi_domain_attr{.mr_mode = kDirectMrMode});
   info->fabric_attr->name = Duplicate(kProviderName, sizeof(kProviderName));
   if (hints.dest_addr != nullptr) {
     info->dest_addr = Duplicate(hints.dest_addr, sizeof(Address));
@@ -178,11 +194,24 @@ fi_info* Offer(const fi_info& hints) {
 }  // namespace
 
 uint64_t GrantedCaps(uint64_t wanted) {
-  if (wanted == 0) return kAllCaps;
-  if ((wanted & kMessageCaps) == 0) wanted |= kMessageCaps;
-  if ((wanted & (FI_SEND | FI_RECV)) == 0) wanted |= FI_SEND | FI_RECV;
+  // With FI_RMA_EVENT, each read and write costs the target a packet.
+  if (wanted == 0) return kAllCaps & ~FI_RMA_EVENT;
+  if ((wanted & (kInitiatorCaps | kTargetCaps | FI_RMA_EVENT)) != 0 &&
+      (wanted & kOneSidedCaps) == 0) {
+    wanted |= kOneSidedCaps;
+  }
+  if ((wanted & kOneSidedCaps) != 0 && (wanted & (kInitiatorCaps | kTargetCaps)) == 0) {
+    wanted |= kInitiatorCaps | kTargetCaps;
+  }
+  if ((wanted & (kMessageCaps | kOneSidedCaps)) == 0) wanted |= kMessageCaps;
+  if ((wanted & kMessageCaps) != 0 && (wanted & (FI_SEND | FI_RECV)) == 0)
+    wanted |= FI_SEND | FI_RECV;
   if ((wanted & FI_RECV) != 0 && (wanted & FI_MSG) != 0) wanted |= FI_MULTI_RECV;
   return wanted | kDomainCaps;
+}
+
+uint64_t OrdersWantedBy(const fi_info& info) {
+  return OrBlank(info.tx_attr).msg_order | OrBlank(info.rx_attr).msg_order;
 }
 
 bool CanSatisfy(uint32_t version, const fi_info& wanted) {
@@ -194,6 +223,11 @@ bool CanSatisfy(uint32_t version, const fi_info& wanted) {
   demands.Require(wanted.dest_addr == nullptr || wanted.dest_addrlen == sizeof(Address),
                   "dest_addr");
   demands.RequireOurName(OrBlank(wanted.fabric_attr).name, "fabric_attr.name");
+  // MPICH tries this mode first, and takes the provider's own if it is refused. It would otherwise
+  // have every read and write served by the target's CPU.
+  demands.Require(
+      (wanted.caps & FI_RMA) == 0 || OrBlank(wanted.domain_attr).mr_mode != FI_MR_ENDPOINT,
+      "FI_RMA with no mr_mode but FI_MR_ENDPOINT");
   demands.Check(OrBlank(wanted.tx_attr));
   demands.Check(OrBlank(wanted.rx_attr));
   demands.Check(OrBlank(wanted.ep_attr), version);

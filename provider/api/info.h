@@ -16,6 +16,16 @@ inline constexpr uint64_t kSendLevels =
 inline constexpr uint64_t kSendOpFlags = FI_COMPLETION | FI_INJECT | kSendLevels;
 inline constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
 
+// The orders that an endpoint always keeps, and those that it keeps only if asked, since each
+// operation then waits for the one-sided operations before it.
+inline constexpr uint64_t kFreeOrders = FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
+                                        FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+inline constexpr uint64_t kCostlyOrders =
+    FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_WAW | FI_ORDER_SAR | FI_ORDER_SAW |
+    FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW;
+
+uint64_t OrdersWantedBy(const fi_info& info);
+
 int GetInfo(uint32_t version, const char* node, const char* service, uint64_t flags,
             const fi_info* hints, fi_info** out);
 

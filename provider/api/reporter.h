@@ -15,6 +15,12 @@ namespace xrcm::ofi {
 struct Reporter final : CompletionSink {
   void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
                       bool wanted) override {
+    ReportUncounted(entry, source_id, failure, wanted);
+    if (counter && !closing) counter->Count(!failure);
+  }
+
+  void ReportUncounted(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
+                       bool wanted) {
     // A cancel or a truncation is the application's own doing.
     if (failure && failure.code != FI_ECANCELED && failure.code != FI_ETRUNC) [[unlikely]]
       TellUser(failure);
@@ -25,7 +31,6 @@ struct Reporter final : CompletionSink {
     } else if (wanted || failure) {
       ReportNotice(entry, source_id, failure);
     }
-    if (counter && !closing) counter->Count(!failure);
   }
 
   void ReportNotice(const fi_cq_tagged_entry& entry, uint64_t source_id,
@@ -48,6 +53,30 @@ struct Reporter final : CompletionSink {
   const AddressVector* sources = nullptr;  // Only for receives, with FI_SOURCE.
   bool selective = false;
   bool closing = false;  // The application wants to hear no more.
+};
+
+// The same for the one-sided operations that an endpoint starts, or for those that it serves. They
+// share the queue of its sends or of its receives, and have counters of their own.
+struct RmaReporter final : CompletionSink {
+  explicit RmaReporter(Reporter& of_direction) : direction(of_direction) {}
+
+  void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
+                      bool wanted) override {
+    if (direction.queue) direction.ReportUncounted(entry, source_id, failure, wanted);
+    const Use<Counter>& counter = (entry.flags & (FI_READ | FI_REMOTE_READ)) != 0 ? reads : writes;
+    if (counter && !direction.closing) counter->Count(!failure);
+  }
+  void ReportNotice(const fi_cq_tagged_entry& entry, uint64_t source_id,
+                    const Failure& failure) override {
+    direction.ReportNotice(entry, source_id, failure);
+  }
+
+  bool ReportsTo(const Parent& object) const {
+    return reads.get() == &object || writes.get() == &object;
+  }
+
+  Reporter& direction;
+  Use<Counter> reads, writes;
 };
 
 }  // namespace xrcm::ofi

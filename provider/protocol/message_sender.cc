@@ -35,6 +35,7 @@ int MessageSender::StartSend(Peer& peer, const Operation& operation) {
       KeepPayloadBack(send, peer);
   }
   send.packets_in_channel = 1;
+  ++peer.open_sends;
   peer.Submit(send);
   return 0;
 }

@@ -9,7 +9,10 @@ Messenger::Messenger(const Options& options, CompletionSink& sent, CompletionSin
       mr_cache_(*options.channels.rails.front(), options.mr_cache),
       channels_(options.channels, *this),
       sender_(mr_cache_, control_, sent),
-      receiver_(mr_cache_, control_, received, options.unexpected_bytes) {}
+      receiver_(mr_cache_, control_, received, options.unexpected_bytes),
+      rma_initiator_(options.rma_initiator, mr_cache_),
+      rma_server_(options.rma_server, channels_.own_address(), mr_cache_),
+      fences_(options.orders_rma, sender_, sent, rma_initiator_) {}
 
 int Messenger::Send(const Address& destination, const Operation& operation) {
   if (broken()) [[unlikely]]
@@ -17,12 +20,34 @@ int Messenger::Send(const Address& destination, const Operation& operation) {
   Peer& peer = PeerAt(destination);
   // Only injects are refused, since the application's own buffers limit its other sends. Empty ones
   // are exempt: Open MPI may ack a synchronous send with one, and recurses on FI_EAGAIN.
-  if (peer.waiting_messages() >= backlog_limit_ && operation.has(FI_INJECT) &&
+  if (peer.waiting_messages() + peer.fenced >= backlog_limit_ && operation.has(FI_INJECT) &&
       std::ranges::any_of(operation.segments, &iovec::iov_len)) [[unlikely]] {
     Progress();
     return -FI_EAGAIN;
   }
+  if (fences_.Blocks(peer, operation.flags)) [[unlikely]]
+    return fences_.Add(peer, operation);
   return sender_.StartSend(peer, operation);
+}
+
+int Messenger::Access(const Address& target, const RmaOperation& operation) {
+  if (broken()) [[unlikely]]
+    return -broken().code;
+  if (operation.has(FI_INJECT) && operation.source.size() > kInjectSize) return -FI_EMSGSIZE;
+  Peer& peer = PeerAt(target);
+  // An inject has no context by which its caller could know an error entry, so it fails here.
+  if (peer.gone() && operation.has(kSilent)) return -peer.failure().code;
+  // One buffer can serve any number of these, so nothing else limits them.
+  if (peer.open_accesses + peer.fenced >= backlog_limit_) [[unlikely]] {
+    Progress();
+    return -FI_EAGAIN;
+  }
+  if (fences_.Blocks(peer, operation.flags)) {
+    fences_.Add(peer, operation);
+  } else {
+    rma_initiator_.Start(peer, operation);
+  }
+  return 0;
 }
 
 int Messenger::Receive(const Address* source, const Operation& operation, size_t min_room) {
@@ -34,11 +59,15 @@ int Messenger::Receive(const Address* source, const Operation& operation, size_t
 }
 
 void Messenger::Cancel(const void* context) {
-  if (!receiver_.CancelReceive(context)) channels_.CancelMessage(context);
+  if (receiver_.CancelReceive(context)) return;
+  if (!fences_.Cancel(context)) channels_.CancelMessage(context);
+  fences_.StartUnblocked();
 }
 
 bool Messenger::Progress() {
   const bool busy = channels_.Progress();
+  if (!fences_.empty()) [[unlikely]]
+    fences_.StartUnblocked();
   if (busy) {
     was_busy_ = true;
   } else {
@@ -53,12 +82,15 @@ void Messenger::ReleaseIdleMemory() {
   sender_.sends().ReleaseIdleMemory();
   sender_.server().ReleaseIdleMemory();
   receiver_.ReleaseIdleMemory();
+  rma_initiator_.ReleaseIdleMemory();
+  rma_server_.ReleaseIdleMemory();
 }
 
 // A close waits until its throttled injects are pulled. Two closing endpoints could wait for each
 // other, so one that holds any refuses its own unexpected messages.
 void Messenger::BeginClose() {
   closing_ = true;
+  rma_server_.StopPinning();
   if (sender_.sends().keeps_injects()) receiver_.RefuseUnexpected();
 }
 
@@ -81,6 +113,10 @@ void Messenger::OnPacket(Channel& channel, const Header& header, Bytes body) {
     sender_.server().OnPull(peer, header, body);
   } else if (header.kind == PacketKind::kThrottle) {
     sender_.OnThrottle(peer, header.data != 0);
+  } else if (header.kind == PacketKind::kRmaRequest) {
+    rma_server_.OnRequest(peer, header, body);
+  } else if (header.kind == PacketKind::kRmaReply) {
+    rma_initiator_.OnReply(peer, header, body);
   } else if (header.kind <= PacketKind::kAbort) {
     receiver_.reader().OnAnswer(peer, header, body);
   }
@@ -89,6 +125,7 @@ void Messenger::OnPacket(Channel& channel, const Header& header, Bytes body) {
 void Messenger::OnPeerFailed(Channel& channel, const Failure& failure) {
   sender_.sends().OnPeerFailed(static_cast<Peer&>(channel), failure);
   receiver_.reader().OnPeerFailed(static_cast<Peer&>(channel), failure);
+  rma_initiator_.OnPeerFailed(static_cast<Peer&>(channel), failure);
 }
 
 void Messenger::OnBroken(const Failure& failure) { receiver_.FailPostedReceives(failure); }

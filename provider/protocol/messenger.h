@@ -9,8 +9,10 @@
 
 #include "provider/channel/channel_table.h"
 #include "provider/memory/mr_cache.h"
+#include "provider/protocol/fence_queue.h"
 #include "provider/protocol/message_receiver.h"
 #include "provider/protocol/message_sender.h"
+#include "provider/protocol/rma_server.h"
 
 namespace xrcm::ofi {
 
@@ -21,6 +23,9 @@ class Messenger final : private ChannelTable::Listener {
     MrCache::Limits mr_cache;
     size_t backlog_limit = 0;  // With this many messages waiting for a peer, injects are refused.
     size_t unexpected_bytes = 64 << 20;
+    RmaInitiator::Options rma_initiator;
+    RmaServer::Options rma_server;
+    bool orders_rma = false;  // See FenceQueue.
   };
 
   // The rails and the sinks must outlive it. Stop the rails' traffic before destroying it.
@@ -30,6 +35,7 @@ class Messenger final : private ChannelTable::Listener {
   // FI_OPT_MIN_MULTI_RECV.
   int Send(const Address& destination, const Operation& operation);
   int Receive(const Address* source, const Operation& operation, size_t min_room);
+  int Access(const Address& target, const RmaOperation& operation);
   // An operation that is past cancelling completes in its own time.
   void Cancel(const void* context);
 
@@ -42,6 +48,7 @@ class Messenger final : private ChannelTable::Listener {
   void Tick() { channels_.Tick(); }
   // There is work that only another call of Progress will do, and that no event will announce.
   bool needs_progress() const { return channels_.needs_progress(); }
+  RmaServer& rma_server() { return rma_server_; }
   size_t peer_count() const { return channels_.channel_count(); }
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return channels_.broken(); }
@@ -50,7 +57,8 @@ class Messenger final : private ChannelTable::Listener {
   // ack has no completion that the application could have waited for.
   void BeginClose();
   bool can_close() const {
-    return (!channels_.has_requests_delaying_close() && !sender_.sends().keeps_injects()) ||
+    return (!channels_.has_requests_delaying_close() && !sender_.sends().keeps_injects() &&
+            !rma_initiator_.has_silent_operations()) ||
            broken();
   }
 
@@ -69,6 +77,9 @@ class Messenger final : private ChannelTable::Listener {
   ControlSender control_;
   MessageSender sender_;
   MessageReceiver receiver_;
+  RmaInitiator rma_initiator_;
+  RmaServer rma_server_;
+  FenceQueue fences_;
   bool closing_ = false;
   bool was_busy_ = false;  // Since the last empty poll.
 };

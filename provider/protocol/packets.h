@@ -34,6 +34,8 @@ enum class PacketKind : uint16_t {
   kData,
   kAbort,
   kThrottle,
+  kRmaRequest,  // rma_packets.h has these two.
+  kRmaReply,
 };
 
 // Header::flags.
@@ -41,7 +43,9 @@ inline constexpr uint16_t kIsTagged = 1;
 inline constexpr uint16_t kHasData = 2;
 inline constexpr uint16_t kAckOnMatch = 4;  // Without it, a kEagerAcked is acked on arrival.
 inline constexpr uint16_t kWantsCopy = 8;   // A kPull that must be answered with kData.
-inline constexpr uint16_t kEndsBatch = 16;  // The last kData that answers a kPull.
+inline constexpr uint16_t kEndsBatch =
+    16;  // The last kData for a kPull, or kRmaRequest of its operation.
+inline constexpr uint16_t kAsksForKeys = 32;  // In a kRmaReply: it has the keys.
 
 struct AckRequest {
   uint64_t cookie;  // Names the send, and is never 0.

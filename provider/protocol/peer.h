@@ -6,6 +6,7 @@
 
 #include "provider/channel/channel.h"
 #include "provider/protocol/matcher.h"
+#include "provider/protocol/rma_access.h"
 
 namespace xrcm::ofi {
 
@@ -14,14 +15,20 @@ struct Peer final : Channel {
 
   SourceQueues& QueuesFor(bool is_tagged) { return is_tagged ? tagged : untagged; }
   bool IsReferenced() const override {
-    return references != 0 || unacked_sends != 0 || we_throttle_it || !untagged.receives.empty() ||
-           !tagged.receives.empty();
+    return references != 0 || unacked_sends != 0 || open_accesses != 0 || fenced != 0 ||
+           we_throttle_it || !untagged.receives.empty() || !tagged.receives.empty();
   }
 
   SourceQueues untagged, tagged;
   // The unexpected messages and the transfers that point to it.
   size_t references = 0;
   size_t unacked_sends = 0;
+  // The sends and one-sided operations that have started and not completed, and those of either
+  // kind that the FenceQueue keeps back.
+  uint32_t open_sends = 0;
+  uint32_t open_accesses = 0;
+  uint32_t fenced = 0;
+  std::unique_ptr<RmaTarget> rma;  // From the first one-sided operation on.
   // Our pulls that it has yet to answer, and the transfers that wait for their turn to pull.
   size_t pulls = 0;
   RequestList waiting_to_pull;

@@ -88,6 +88,7 @@ void SendTable::EndWaitForAck(Send& send, const Failure& failure) {
 
 void SendTable::CompleteIfDone(Send& send) {
   if (send.packets_in_channel != 0 || send.cookie != 0) return;
+  --static_cast<Peer*>(send.channel)->open_sends;
   sink_.ReportTransfer({send.context, FI_SEND | (send.flags & (FI_MSG | FI_TAGGED))}, kNoSource,
                        send.outcome, (send.flags & FI_COMPLETION) != 0);
   send.outcome.code = 0;

@@ -19,11 +19,13 @@ TEST(GetInfo, OffersOneReliableDatagramEndpointWithNoModes) {
   ASSERT_TRUE(info);
   EXPECT_EQ(info->next, nullptr);
   EXPECT_EQ(info->caps, FI_MSG | FI_TAGGED | FI_SEND | FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV |
-                            FI_SOURCE | FI_LOCAL_COMM | FI_REMOTE_COMM);
+                            FI_SOURCE | FI_LOCAL_COMM | FI_REMOTE_COMM | FI_RMA | FI_ATOMIC |
+                            FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_FENCE);
   EXPECT_EQ(info->mode, 0U);
   EXPECT_EQ(info->domain_attr->mr_mode, 0);
   EXPECT_EQ(info->domain_attr->threading, FI_THREAD_SAFE);
-  EXPECT_EQ(info->tx_attr->msg_order, FI_ORDER_SAS);
+  EXPECT_EQ(info->tx_attr->msg_order, FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
+                                          FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW);
 }
 
 TEST(GetInfo, GrantsOnlyThePrimaryCapabilitiesAskedFor) {
@@ -47,8 +49,8 @@ TEST(GetInfo, KeepsTheCallersChoices) {
 }
 
 TEST(GetInfo, RefusesWhatItDoesNotDo) {
-  for (const uint64_t cap : {FI_RMA, FI_ATOMIC, FI_HMEM, FI_TRIGGER, FI_FENCE, FI_MULTICAST,
-                             FI_COLLECTIVE, FI_SHARED_AV, FI_SOURCE_ERR, FI_NAMED_RX_CTX}) {
+  for (const uint64_t cap : {FI_HMEM, FI_TRIGGER, FI_MULTICAST, FI_COLLECTIVE, FI_SHARED_AV,
+                             FI_SOURCE_ERR, FI_NAMED_RX_CTX}) {
     EXPECT_FALSE(GetInfo(Hints(FI_MSG | cap))) << cap;
   }
   void (*const demands[])(fi_info&) = {
@@ -58,7 +60,7 @@ TEST(GetInfo, RefusesWhatItDoesNotDo) {
       [](fi_info& hints) { hints.addr_format = FI_SOCKADDR_IN; },
       [](fi_info& hints) { hints.tx_attr->inject_size = 1025; },
       [](fi_info& hints) { hints.tx_attr->iov_limit = 5; },
-      [](fi_info& hints) { hints.tx_attr->msg_order = FI_ORDER_RAW; },
+      [](fi_info& hints) { hints.tx_attr->msg_order = FI_ORDER_RAS; },
       [](fi_info& hints) { hints.tx_attr->op_flags = FI_COMMIT_COMPLETE; },
       [](fi_info& hints) { hints.rx_attr->comp_order = FI_ORDER_STRICT; },
       [](fi_info& hints) { hints.domain_attr->data_progress = FI_PROGRESS_AUTO; },
@@ -108,20 +110,19 @@ TEST_F(Objects, RefuseBadArgumentsAndWhatIsNotOffered) {
   EXPECT_EQ(fi_recv(ep, bytes.data(), 1, nullptr, to_receiver + 1, nullptr), -FI_EINVAL);
   EXPECT_EQ(fi_sendv(ep, five, nullptr, 5, to_receiver, nullptr), -FI_EINVAL);
   EXPECT_EQ(fi_recvv(ep, five, nullptr, 5, FI_ADDR_UNSPEC, nullptr), -FI_EINVAL);
-  EXPECT_EQ(fi_sendmsg(ep, &message, FI_FENCE), -FI_EBADFLAGS);
+  EXPECT_EQ(fi_sendmsg(ep, &message, FI_TRIGGER), -FI_EBADFLAGS);
   EXPECT_EQ(fi_recvmsg(ep, &message, FI_PEEK), -FI_EBADFLAGS);
-  EXPECT_EQ(fi_read(ep, bytes.data(), 1, nullptr, to_receiver, 0, 0, nullptr), -FI_ENOSYS);
-  EXPECT_EQ(fi_inject_atomic(ep, bytes.data(), 1, to_receiver, 0, 0, FI_INT8, FI_SUM), -FI_ENOSYS);
+  EXPECT_EQ(fi_read(ep, bytes.data(), 1, nullptr, to_receiver, 0, 0, nullptr), -FI_EOPNOTSUPP);
+  EXPECT_EQ(fi_inject_atomic(ep, bytes.data(), 1, to_receiver, 0, 0, FI_INT8, FI_SUM),
+            -FI_EOPNOTSUPP);
   fid_cq* cq = nullptr;
   fi_cq_attr attr = {.wait_obj = FI_WAIT_FD};
   EXPECT_EQ(fi_cq_open(sender->domain, &attr, &cq, nullptr), -FI_ENOSYS);
 }
 
-TEST_F(Objects, RegisterLocalMemoryOnly) {
+TEST_F(Objects, AcceptTheDescriptorsOfLocalMemory) {
   std::string bytes = Pattern(kSmall);
   fid_mr* mr = nullptr;
-  EXPECT_EQ(fi_mr_reg(sender->domain, bytes.data(), kSmall, FI_REMOTE_READ, 0, 0, 0, &mr, nullptr),
-            -FI_EOPNOTSUPP);
   ASSERT_EQ(fi_mr_reg(sender->domain, bytes.data(), kSmall, FI_SEND, 0, 7, 0, &mr, nullptr), 0);
   EXPECT_EQ(fi_mr_key(mr), 7U);
   ASSERT_EQ(fi_send(sender->ep, bytes.data(), kSmall, fi_mr_desc(mr), to_receiver, &bytes), 0);
