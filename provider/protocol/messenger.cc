@@ -6,7 +6,7 @@ namespace xrcm::ofi {
 
 Messenger::Messenger(const Options& options, CompletionSink& sent, CompletionSink& received)
     : backlog_limit_(options.backlog_limit),
-      mr_cache_(*options.channels.rails.front(), options.mr_cache),
+      mr_cache_({options.channels.rails.begin(), options.channels.rails.end()}, options.mr_cache),
       channels_(options.channels, *this),
       sender_(mr_cache_, control_, sent),
       receiver_(mr_cache_, control_, received, options.unexpected_bytes),

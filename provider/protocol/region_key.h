@@ -24,11 +24,12 @@ struct RegionKey {
   uint64_t remote_offset() const { return (uint64_t{1} << kSerialBits | serial) << 48; }
 
   // Each endpoint of a domain has its own protection domain, and the key has room for one rkey.
+  // That is the first rail's which has not been opened anew.
   void SetRkey(const Address& endpoint, const RemoteKeys& keys) {
-    for (size_t number = 0; number < kMaxRails && !has_rkey; ++number) {
-      if (const std::optional<uint32_t> found = keys.On(number)) {
+    for (uint8_t index = 0; index < kMaxRails && !has_rkey; ++index) {
+      if (const std::optional<uint32_t> found = keys.On(RailId{index})) {
         rkey = *found;
-        rail = number;
+        rail = index;
         has_rkey = true;
         endpoint_tag = TagOf(endpoint);
       }
@@ -37,7 +38,8 @@ struct RegionKey {
   // Empty unless the rkey is that endpoint's.
   RemoteKeys KeysAt(const Address& endpoint) const {
     RemoteKeys keys;
-    if (has_rkey && endpoint_tag == TagOf(endpoint)) keys.Set(rail, rkey);
+    if (has_rkey && endpoint_tag == TagOf(endpoint))
+      keys.Set(RailId{static_cast<uint8_t>(rail)}, rkey);
     return keys;
   }
 

@@ -125,13 +125,14 @@ void RmaInitiator::IssueDirectPiece(RmaAccess& access) {
   RmaAccess::Progress& progress = access.progress;
   const bool reads = operation.has(FI_READ);
   const IoVector rest = (reads ? operation.result : operation.source).Slice(progress.issued);
-  size_t size =
-      std::min({rest.segments().front().iov_len, mr_cache_.largest_piece(), kLargestDirectPiece});
+  const RailSet rails = access.peer->transfer_rails();
+  size_t size = std::min(
+      {rest.segments().front().iov_len, mr_cache_.largest_piece(rails), kLargestDirectPiece});
   DirectPiece& piece = *direct_pieces_.Take();
   if (size > kMaxBouncedSize && progress.issued >= progress.bounce_until) {
     piece.region = mr_cache_.TryRegister(PageRange::Around(rest.start(), size),
                                          reads ? Access::kLocalWrite : Access::kLocalRead,
-                                         MrCache::Hold::kForTransfer);
+                                         MrCache::Hold::kForTransfer, rails);
     if (!piece.region) progress.bounce_until = progress.issued + size;
   }
   if (!piece.region) size = std::min(size, kMaxBouncedSize);
@@ -139,6 +140,7 @@ void RmaInitiator::IssueDirectPiece(RmaAccess& access) {
   piece.access = &access;
   piece.offset = progress.issued;
   piece.type = reads ? Request::Type::kRead : Request::Type::kWrite;
+  piece.may_stripe = true;
   piece.local = rest.start();
   piece.size = static_cast<uint32_t>(size);
   piece.remote_address =
