@@ -1,12 +1,9 @@
 #include "provider/api/completion_queue.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <functional>
 #include <utility>
-
-#include "provider/api/wait.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -28,32 +25,21 @@ size_t EntrySize(fi_cq_format format) {
 // From API version 1.20, the source address follows the fields that older headers declare.
 constexpr size_t kErrorSourceOffset = offsetof(fi_cq_err_entry, err_data_size) + sizeof(size_t);
 
-const char* DescribeFailure(fid_cq*, int code, const void* data, char* buffer, size_t size) {
-  const auto* sentence = static_cast<const char*>(data);
-  if (sentence == nullptr || *sentence == '\0') sentence = fi_strerror(code);
-  if (buffer == nullptr || size == 0) return sentence;
-  std::snprintf(buffer, size, "%s", sentence);
-  return buffer;
-}
-
 }  // namespace
 
 int CompletionQueue::Open(fid_domain* domain, fi_cq_attr* attr, fid_cq** out, void* context) {
   if (attr == nullptr || attr->format > FI_CQ_FORMAT_TAGGED) return -FI_EINVAL;
   if ((attr->flags & ~FI_AFFINITY) != 0) return -FI_EBADFLAGS;
-  if (!IsOffered(attr->wait_obj)) return -FI_ENOSYS;
   // The smallest, so that it fits whatever the caller reads into.
   if (attr->format == FI_CQ_FORMAT_UNSPEC) attr->format = FI_CQ_FORMAT_CONTEXT;
   return Guarded([&] {
-    *out = new CompletionQueue(static_cast<Domain*>(domain), *attr, context);
-    return 0;
+    return OpenWaitable(new CompletionQueue(static_cast<Domain*>(domain), *attr, context),
+                        attr->wait_obj, attr->wait_set, out);
   });
 }
 
 CompletionQueue::CompletionQueue(Domain* domain, const fi_cq_attr& attr, void* context)
-    : domain_(domain),
-      entry_size_(EntrySize(attr.format)),
-      waitable_(attr.wait_obj != FI_WAIT_NONE) {
+    : domain_(domain), entry_size_(EntrySize(attr.format)), wait_(domain) {
   static fi_ops_cq operations = {
       .size = sizeof(fi_ops_cq),
       .read = [](fid_cq* cq, void* buffer,
@@ -66,7 +52,7 @@ CompletionQueue::CompletionQueue(Domain* domain, const fi_cq_attr& attr, void* c
           },
       .sreadfrom = WaitAndRead,
       .signal = Signal,
-      .strerror = DescribeFailure,
+      .strerror = ErrorData::Describe,
   };
   fid = {FI_CLASS_CQ, context, &closing_ops<CompletionQueue>};
   ops = &operations;
@@ -74,14 +60,23 @@ CompletionQueue::CompletionQueue(Domain* domain, const fi_cq_attr& attr, void* c
 
 void CompletionQueue::Push(const fi_cq_tagged_entry& fields, fi_addr_t source,
                            const Failure& failure) {
+  PushError(fields, source, {failure});
+}
+
+void CompletionQueue::PushUnknownSource(const fi_cq_tagged_entry& fields, const Address& sender) {
+  PushError(fields, FI_ADDR_NOTAVAIL, {{FI_EADDRNOTAVAIL}, sender});
+}
+
+void CompletionQueue::PushError(const fi_cq_tagged_entry& fields, fi_addr_t source, Error error) {
   // The two lists must stay in step even if memory runs out.
   entries_.push_back({fields, source, true});
   try {
-    failures_.push_back(failure);
+    errors_.push_back(std::move(error));
   } catch (...) {
     entries_.pop_back();
     throw;
   }
+  wait_.WakeIfArmed();
 }
 
 ssize_t CompletionQueue::Take(char* buffer, size_t count, fi_addr_t* sources) {
@@ -123,18 +118,38 @@ int CompletionQueue::TakeError(size_t count) {
   return -std::exchange(error_without_entry_, 0);
 }
 
+bool CompletionQueue::IsReadable(bool any_failed) const {
+  if (!entries_.empty() || error_without_entry_ != 0) return true;
+  const int error = any_failed ? domain_->FinalErrorFor(*this) : 0;
+  return error != 0 && error != -FI_EAGAIN;
+}
+
+int CompletionQueue::ArmUnlessReadable() {
+  if (domain_->inherited()) return -ECHILD;
+  const std::lock_guard lock(*domain_);
+  if (IsReadable(domain_->PrepareForSleeper())) return -FI_EAGAIN;
+  wait_.Arm();
+  return 0;
+}
+
+int CompletionQueue::ArmUnlessReady() {
+  return signal_unheard_.exchange(false) ? -FI_EAGAIN : ArmUnlessReadable();
+}
+
 // The man page lets a provider ignore the condition.
 ssize_t CompletionQueue::WaitAndRead(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources,
                                      const void*, int timeout_ms) {
   auto& self = *static_cast<CompletionQueue*>(cq);
-  if (!self.waitable_) return -FI_EINVAL;
+  if (!self.wait_.allows_blocking()) return -FI_EINVAL;
   const uint64_t signals = self.signals_;
   ssize_t result = 0;
-  WaitUntil(timeout_ms, [&] {
+  const auto read = [&] {
     result = Read(cq, buffer, count, sources);
     if (result != -FI_EAGAIN) return true;
     return self.signal_unheard_.exchange(false) || self.signals_ != signals;
-  });
+  };
+  self.wait_.Block(timeout_ms, WaitObject::OnSignal::kReturn, read,
+                   [&] { return self.ArmUnlessReadable() == 0; });
   return result;
 }
 
@@ -142,9 +157,10 @@ ssize_t CompletionQueue::WaitAndRead(fid_cq* cq, void* buffer, size_t count, fi_
 // comes just before a wait is not lost.
 int CompletionQueue::Signal(fid_cq* cq) {
   auto& self = *static_cast<CompletionQueue*>(cq);
-  if (!self.waitable_) return -FI_EINVAL;
+  if (self.wait_.kind() == FI_WAIT_NONE) return -FI_EINVAL;
   self.signal_unheard_ = true;
   ++self.signals_;
+  self.wait_.Wake();
   return 0;
 }
 
@@ -152,32 +168,26 @@ ssize_t CompletionQueue::ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t) {
   auto& self = *static_cast<CompletionQueue*>(cq);
   if (self.domain_->inherited()) return -ECHILD;
   const std::lock_guard lock(*self.domain_);
-  if (self.failures_.empty()) return -FI_EAGAIN;
+  if (self.errors_.empty()) return -FI_EAGAIN;
   const auto unread = self.entries_.begin() + static_cast<ptrdiff_t>(self.taken_);
   const auto entry = std::find_if(unread, self.entries_.end(), std::mem_fn(&Entry::failed));
-  Failure& failure = self.failures_.front();
+  const auto& [failure, unknown_source] = self.errors_.front();
 
   std::memcpy(out, &entry->fields, sizeof(entry->fields));
   out->olen = failure.overflow;
   out->err = out->prov_errno = failure.code;
-  self.last_message_ = std::move(failure.message);
-  if (self.last_message_.size() >= kMaxErrorData) self.last_message_.resize(kMaxErrorData - 1);
-  if (out->err_data_size == 0 || out->err_data == nullptr) {
-    out->err_data = self.last_message_.data();
-    // A size other than 0 means that the caller supplies the buffer. If we set one, a caller that
-    // reuses the entry would pass our own string back to be written to.
-    out->err_data_size = 0;
+  if (unknown_source) {
+    out->prov_errno = ErrorData::kHoldsAddress;
+    self.error_data_.GiveAddress(*unknown_source, out->err_data, out->err_data_size);
   } else {
-    out->err_data_size = std::min(out->err_data_size, self.last_message_.size() + 1);
-    std::snprintf(static_cast<char*>(out->err_data), out->err_data_size, "%s",
-                  self.last_message_.c_str());
+    self.error_data_.GiveSentence(failure.message, out->err_data, out->err_data_size);
   }
   if (self.domain_->api_version() >= FI_VERSION(1, 20)) {
     std::memcpy(reinterpret_cast<char*>(out) + kErrorSourceOffset, &entry->source,
                 sizeof(entry->source));
   }
 
-  self.failures_.pop_front();
+  self.errors_.pop_front();
   std::move_backward(unread, entry, entry + 1);
   ++self.taken_;
   self.DropTaken();

@@ -6,10 +6,12 @@
 
 #include <atomic>
 #include <deque>
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "provider/api/domain.h"
+#include "provider/api/error_data.h"
+#include "provider/api/wait_object.h"
 #include "provider/common/failure.h"
 
 namespace xrcm::ofi {
@@ -18,18 +20,30 @@ class CompletionQueue : public fid_cq, public Parent {
  public:
   using Fid = fid_cq;
 
-  static constexpr size_t kMaxErrorData = 512;
-
   static int Open(fid_domain* domain, fi_cq_attr* attr, fid_cq** out, void* context);
 
   const Domain* domain() const { return domain_.get(); }
 
   void Push(const fi_cq_tagged_entry& fields, fi_addr_t source) {
     entries_.push_back({fields, source, false});
+    wait_.WakeIfArmed();
   }
   void Push(const fi_cq_tagged_entry& fields, fi_addr_t source, const Failure& failure);
+  // For FI_SOURCE_ERR: a success that is reported as an error, with its sender's address.
+  void PushUnknownSource(const fi_cq_tagged_entry& fields, const Address& sender);
   // Makes one read fail with this code, once the entries have been read.
-  void PushErrorWithoutEntry(int code) { error_without_entry_ = code; }
+  void PushErrorWithoutEntry(int code) {
+    error_without_entry_ = code;
+    wait_.WakeIfArmed();
+  }
+  // Whether a read would give anything but -FI_EAGAIN. It needs the lock too, and takes the result
+  // of Domain::Progress.
+  bool IsReadable(bool any_failed) const;
+
+  WaitObject& wait_object() { return wait_; }
+  int Control(int command, void* argument) { return wait_.Control(command, argument); }
+  // -FI_EAGAIN if there is something to read, or a signal that no wait has returned for.
+  int ArmUnlessReady();
 
  private:
   struct Entry {
@@ -37,15 +51,22 @@ class CompletionQueue : public fid_cq, public Parent {
     fi_addr_t source;
     bool failed;
   };
+  struct Error {
+    Failure failure;
+    std::optional<Address> unknown_source;
+  };
 
   CompletionQueue(Domain* domain, const fi_cq_attr& attr, void* context);
 
-  static ssize_t Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources);
+  // Every poll comes through here, and Domain::Progress has too many callers to be inlined unasked.
+  [[gnu::flatten]] static ssize_t Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources);
   static ssize_t WaitAndRead(fid_cq* cq, void* buffer, size_t count, fi_addr_t* sources,
                              const void* condition, int timeout_ms);
   static ssize_t ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t flags);
   static int Signal(fid_cq* cq);
 
+  void PushError(const fi_cq_tagged_entry& fields, fi_addr_t source, Error error);
+  int ArmUnlessReadable();
   // There must be an unread entry. Out of line, to keep an empty read short.
   [[gnu::noinline]] ssize_t Take(char* buffer, size_t count, fi_addr_t* sources);
   // What a read of `count` entries gives when there is none: an error, or -FI_EAGAIN.
@@ -56,14 +77,14 @@ class CompletionQueue : public fid_cq, public Parent {
 
   const Use<Domain> domain_;
   const size_t entry_size_;
-  const bool waitable_;
   std::vector<Entry> entries_;
-  size_t taken_ = 0;              // Entries at the front that have been read.
-  std::deque<Failure> failures_;  // One for each failed entry.
-  std::string last_message_;      // Lent out as err_data.
+  size_t taken_ = 0;          // Entries at the front that have been read.
+  std::deque<Error> errors_;  // One for each failed entry.
   int error_without_entry_ = 0;
   std::atomic<uint64_t> signals_ = 0;
   std::atomic<bool> signal_unheard_ = false;
+  ErrorData error_data_;
+  WaitObject wait_;
 };
 
 }  // namespace xrcm::ofi

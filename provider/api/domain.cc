@@ -8,6 +8,7 @@
 #include "provider/api/endpoint.h"
 #include "provider/api/info.h"
 #include "provider/api/memory_region.h"
+#include "provider/api/poll_set.h"
 #include "provider/api/provider.h"
 #include "provider/api/rma_calls.h"
 #include "provider/api/wait.h"
@@ -35,15 +36,11 @@ int Domain::Open(fid_fabric* fabric, fi_info* info, fid_domain** out, void* cont
 }
 
 Domain::Domain(Fabric* fabric, const fi_info& info, void* context)
-    : fabric_(fabric), always_yield_(settings().yield), regions_(RegionTableFor(info)) {
-  static fi_ops object_operations = {
-      .size = sizeof(fi_ops),
-      .close = closing_ops<Domain>.close,
-      .bind = NotOffered,
-      .control = [](struct fid*, int command,
-                    void* argument) { return ControlRawKeys(command, argument); },
-      .ops_open = NotOffered,
-  };
+    : fabric_(fabric),
+      always_yield_(settings().yield),
+      automatic_progress_(info.domain_attr != nullptr &&
+                          info.domain_attr->data_progress == FI_PROGRESS_AUTO),
+      regions_(RegionTableFor(info)) {
   static fi_ops_domain operations = {
       .size = sizeof(fi_ops_domain),
       .av_open = AddressVector::Open,
@@ -51,7 +48,7 @@ Domain::Domain(Fabric* fabric, const fi_info& info, void* context)
       .endpoint = Endpoint::Open,
       .scalable_ep = NotOffered,
       .cntr_open = Counter::Open,
-      .poll_open = NotOffered,
+      .poll_open = PollSet::Open,
       .stx_ctx = NotOffered,
       .srx_ctx = NotOffered,
       .query_atomic = QueryAtomic,
@@ -61,9 +58,35 @@ Domain::Domain(Fabric* fabric, const fi_info& info, void* context)
             return flags != 0 ? -FI_EBADFLAGS : Endpoint::Open(domain, info, endpoint, user);
           },
   };
-  fid = {FI_CLASS_DOMAIN, context, &object_operations};
+  fid = {FI_CLASS_DOMAIN, context, &closing_ops<Domain>};
   ops = &operations;
   mr = &memory_region_calls;
+}
+
+int Domain::Control(int command, void* argument) { return ControlRawKeys(command, argument); }
+
+int Domain::Bind(struct fid* other, uint64_t flags) {
+  if (flags != 0) return flags == FI_REG_MR ? -FI_ENOSYS : -FI_EBADFLAGS;
+  if (inherited()) return -ECHILD;
+  const std::lock_guard lock(*this);
+  if (other == nullptr || !Is<EventQueue>(*other) || events_) return -FI_EINVAL;
+  events_.Set(ObjectOf<EventQueue>(other));
+  return 0;
+}
+
+void Domain::Add(Engine* engine) {
+  engines_.push_back(engine);
+  if (automatic_progress_ || has_sleepers()) engine->PrepareForSleeper();
+}
+
+bool Domain::PrepareForSleeper() {
+  bool any_failed = false;
+  for (Engine* engine : engines_) any_failed |= engine->PrepareForSleeper() != 0;
+  return any_failed;
+}
+
+void Domain::WakeSleepers() {
+  while (has_sleepers()) sleepers_.front()->WakeIfArmed();
 }
 
 bool Domain::Progress() {
@@ -80,6 +103,20 @@ int Domain::FinalErrorFor(const Parent& queue_or_counter) {
     if (error != 0) result = error;
   }
   return result;
+}
+
+// The holder may be a rank on the same core, which this thread has preempted. After a yield the
+// thread would wait for the rest of that rank's time slice, but after a nap it preempts it again.
+void Domain::LockFromBackground() {
+  constexpr int kTriesPerNap = 2000;
+  constexpr std::chrono::microseconds kNap(20);
+  ++waiting_;
+  for (int tries = 1;
+       held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire);
+       ++tries) {
+    if (tries % kTriesPerNap == 0) std::this_thread::sleep_for(kNap);
+  }
+  --waiting_;
 }
 
 void Domain::WaitForLock() {

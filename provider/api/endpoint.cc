@@ -4,6 +4,7 @@
 
 #include "provider/api/calls.h"
 #include "provider/api/info.h"
+#include "provider/api/node_and_service.h"
 #include "provider/api/provider.h"
 
 namespace xrcm::ofi {
@@ -49,8 +50,11 @@ int Endpoint::Open(fid_domain* domain, fi_info* info, fid_ep** out, void* contex
     }
   }
   return Guarded([&] {
-    *out = new Endpoint(parent, *info, context);
-    return 0;
+    std::unique_ptr<Endpoint> endpoint(new Endpoint(parent, *info, context));
+    const int result =
+        info->src_addr != nullptr ? SetName(&endpoint->fid, info->src_addr, info->src_addrlen) : 0;
+    if (result == 0) *out = endpoint.release();
+    return result;
   });
 }
 
@@ -74,7 +78,7 @@ Endpoint::Endpoint(Domain* domain, const fi_info& info, void* context)
                                  .rx_size_left = NotOffered,
                                  .tx_size_left = NotOffered};
   static fi_ops_cm name_operations = {.size = sizeof(fi_ops_cm),
-                                      .setname = NotOffered,
+                                      .setname = SetName,
                                       .getname = GetName,
                                       .getpeer = NotOffered,
                                       .connect = NotOffered,
@@ -148,18 +152,18 @@ int Endpoint::Bind(struct fid* handle, struct fid* other, uint64_t flags) {
   const std::lock_guard lock(*self.domain_);
   if (self.engine_) return -FI_EOPBADSTATE;
   if (other == nullptr) return -FI_EINVAL;
-  if (other->ops == &closing_ops<AddressVector>) {
+  if (Is<AddressVector>(*other)) {
     auto* const addresses = ObjectOf<AddressVector>(other);
     if (addresses->domain() != self.domain_.get()) return -FI_EDOMAIN;
     if (self.addresses_) return -FI_EINVAL;
     self.addresses_.Set(addresses);
     return 0;
   }
-  if (other->ops == &closing_ops<CompletionQueue>) {
+  if (Is<CompletionQueue>(*other)) {
     return self.BindQueue(ObjectOf<CompletionQueue>(other), flags);
   }
-  if (other->ops == &closing_ops<Counter>) return self.BindCounter(ObjectOf<Counter>(other), flags);
-  if (other->ops != &closing_ops<EventQueue> || self.events_) return -FI_EINVAL;
+  if (Is<Counter>(*other)) return self.BindCounter(ObjectOf<Counter>(other), flags);
+  if (!Is<EventQueue>(*other) || self.events_) return -FI_EINVAL;
   self.events_.Set(ObjectOf<EventQueue>(other));
   return 0;
 }
@@ -173,10 +177,21 @@ int Endpoint::Enable() {
     return -FI_ENOCQ;
   }
   if ((caps_ & FI_SOURCE) != 0) received_.sources = addresses_.get();
+  received_.reports_unknown_sources = (caps_ & FI_SOURCE_ERR) != 0;
+  sent_.endpoint_context = received_.endpoint_context = fid.context;
   // This waits for the daemon, so it must not hold the lock that other endpoints' traffic needs.
   std::unique_ptr<Engine> engine;
-  const Engine::Setup setup = {*domain_, sent_,          received_, initiated_,
-                               served_,  backlog_limit_, caps_,     orders_rma_};
+  const Engine::Setup setup = {.domain = *domain_,
+                               .sent = sent_,
+                               .received = received_,
+                               .initiated = initiated_,
+                               .served = served_,
+                               .backlog_limit = backlog_limit_,
+                               .caps = caps_,
+                               .orders_rma = orders_rma_,
+                               .service = name_.rank,
+                               .endpoint = fid,
+                               .events = events_.get()};
   if (const Failure failure = Engine::Open(setup, engine)) {
     FI_WARN(&provider, FI_LOG_EP_CTRL, "%s\n", failure.message.c_str());
     TellUser({failure.code, "cannot enable an endpoint: " + failure.message});
@@ -212,11 +227,25 @@ int Endpoint::Control(struct fid* handle, int command, void* argument) {
   return 0;
 }
 
+int Endpoint::SetName(struct fid* handle, void* name, size_t size) {
+  Endpoint& self = Of(handle);
+  if (self.engine_) return -FI_EOPBADSTATE;
+  if (name == nullptr || size != sizeof(Address)) return -FI_EINVAL;
+  return Guarded([&] {
+    const auto wanted = Address::At(name);
+    Address own;
+    Failure failure = ProbeRail(own);
+    if (!failure) failure = CheckSource(wanted, own);
+    if (!failure) self.name_ = wanted.PublicName();
+    return -failure.code;
+  });
+}
+
 int Endpoint::GetName(struct fid* handle, void* buffer, size_t* size) {
   const Endpoint& self = Of(handle);
-  if (!self.engine_) return -FI_EOPBADSTATE;
+  if (!self.engine_ && !self.name_.has_service()) return -FI_EOPBADSTATE;
   const bool fits = *size >= sizeof(Address);
-  self.engine_->address().CopyTo(buffer, size);
+  (self.engine_ ? self.engine_->address().PublicName() : self.name_).CopyTo(buffer, size);
   return fits ? 0 : -FI_ETOOSMALL;
 }
 

@@ -43,6 +43,7 @@ class Endpoint : public Handle, public Parent {
   static int Close(struct fid* handle);
   static int Control(struct fid* handle, int command, void* argument);
   static int Bind(struct fid* handle, struct fid* other, uint64_t flags);
+  static int SetName(struct fid* handle, void* name, size_t size);
   static int GetName(struct fid* handle, void* buffer, size_t* size);
   static ssize_t Cancel(struct fid* handle, void* context);
   static int GetOption(struct fid* handle, int level, int name, void* value, size_t* size);
@@ -57,6 +58,7 @@ class Endpoint : public Handle, public Parent {
   const size_t backlog_limit_;
   const bool orders_rma_;
   size_t min_multi_receive_room_ = 64;
+  Address name_;  // The service name that it was given, if any.
   Use<AddressVector> addresses_;
   Use<EventQueue> events_;
   Reporter sent_, received_;

@@ -28,7 +28,7 @@ ChannelOptions ChannelOptionsFor(const Rails& rails) {
 
 Failure Engine::Open(const Setup& setup, std::unique_ptr<Engine>& out) {
   Rails rails;
-  if (Failure failure = OpenRails(rails)) return failure;
+  if (Failure failure = OpenRails(setup.service, rails)) return failure;
   std::vector<int> event_fds;
   rails.ForEach([&](Rail& rail) { std::ranges::copy(rail.event_fds(), back_inserter(event_fds)); });
   std::unique_ptr<Engine> engine(new Engine(setup, std::move(rails)));
@@ -59,7 +59,11 @@ Engine::Engine(const Setup& setup, Rails rails)
                   .rma_server = {setup.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE),
                                  &domain_.regions(), &setup.served},
                   .orders_rma = setup.orders_rma},
-                 setup.sent, setup.received) {}
+                 setup.sent, setup.received),
+      endpoint_(setup.endpoint),
+      events_(setup.events) {
+  setup.received.senders = &messenger_;
+}
 
 Engine::~Engine() {
   if (thread_ != nullptr) {
@@ -101,8 +105,10 @@ int Engine::CallMessenger(const Call& call) {
     return -FI_ENOMEM;
   try {
     const int result = call();
-    if (result != 0 && messenger_.broken()) [[unlikely]]
+    if (result != 0 && messenger_.broken()) [[unlikely]] {
       TellUser(messenger_.broken());
+      AnnounceFailure();
+    }
     if ((messenger_.needs_progress() && must_wake_thread_) ||
         messenger_.tick_period() < planned_tick_period_) [[unlikely]] {
       must_wake_thread_ = false;
@@ -114,6 +120,7 @@ int Engine::CallMessenger(const Call& call) {
     // This text is short enough to need no allocation.
     TellUser({FI_ENOMEM, "out of memory"});
     out_of_memory_ = true;
+    AnnounceFailure();
     return -FI_ENOMEM;
   }
 }
@@ -148,10 +155,35 @@ int Engine::Cancel(const void* context) {
 }
 
 int Engine::Progress() {
-  polled_since_step_ = true;
+  wake_ups_.NoteApplicationPoll();
   return CallMessenger([&] {
     messenger_.Progress();
     return -messenger_.broken().code;
+  });
+}
+
+int Engine::PrepareForSleeper() {
+  constexpr int kMostPolls = 8;
+  return CallMessenger([&] {
+    wake_ups_.ArmNow(WakeOn::kAnyWork);
+    int polls = 0;
+    while (polls < kMostPolls && messenger_.Progress()) ++polls;
+    // No event announces what is left.
+    if (polls == kMostPolls) thread_->Wake(*this);
+    return -messenger_.broken().code;
+  });
+}
+
+void Engine::AnnounceFailure() {
+  if (failure_announced_ || closing_ || FinalError() == -FI_EAGAIN) return;
+  failure_announced_ = true;
+  domain_.WakeSleepers();
+  EventQueue* const events = events_ != nullptr ? events_ : domain_.events();
+  if (events == nullptr) return;
+  (void)Guarded([&] {
+    events->PushError({&endpoint_, endpoint_.context},
+                      out_of_memory_ ? Failure{FI_ENOMEM} : messenger_.broken());
+    return 0;
   });
 }
 
@@ -175,7 +207,8 @@ int Engine::FinalError() {
 ProgressThread::NextStep Engine::Step() {
   constexpr ProgressThread::NextStep kLongestPollPause(64);
   domain_.YieldIfContended();
-  const std::lock_guard lock(domain_);
+  domain_.LockFromBackground();
+  const std::lock_guard lock(domain_, std::adopt_lock);
   must_wake_thread_ = false;
   woken_for_pages_ = false;
   planned_tick_period_ = {};
@@ -183,13 +216,16 @@ ProgressThread::NextStep Engine::Step() {
   ProgressThread::NextStep next_timer;
   const int result = CallMessenger([&] {
     messenger_.TakeEvents();
-    next_timer = ArmWakeUpIfDue();
+    next_timer = wake_ups_.ArmUnlessPaused(WorkToWakeOn());
     busy = messenger_.Progress();
     next_timer = std::min(next_timer, TickIfDue());
     return 0;
   });
   if (result != 0) return ProgressThread::kNever;
-  if (messenger_.broken() && !closing_) thread_->IgnoreEvents(*this);
+  if (messenger_.broken() && !closing_) {
+    thread_->IgnoreEvents(*this);
+    AnnounceFailure();
+  }
   if (busy || !messenger_.needs_progress()) poll_pause_ = ProgressThread::kSoon;
   if (busy) return ProgressThread::kAtOnce;
   if (messenger_.needs_progress()) {
@@ -202,22 +238,11 @@ ProgressThread::NextStep Engine::Step() {
   return next_timer;
 }
 
-// An application that polls does the work itself, so then the wake-ups are spaced out. Otherwise
-// each large message would cost an interrupt, and a fight for the domain's lock.
-ProgressThread::NextStep Engine::ArmWakeUpIfDue() {
-  constexpr std::chrono::milliseconds kPauseWhilePolled(10);
-  const bool polled = std::exchange(polled_since_step_, false);
-  bool armed = true;
-  rails_.ForEach([&](Rail& rail) { armed &= rail.armed_for() != WakeOn::kNothing; });
-  if (armed) return ProgressThread::kOnEvent;
-  const TimePoint now = std::chrono::steady_clock::now();
-  if (!arm_wake_up_at_) arm_wake_up_at_ = polled ? now + kPauseWhilePolled : now;
-  if (now < *arm_wake_up_at_) {
-    return std::chrono::ceil<ProgressThread::NextStep>(*arm_wake_up_at_ - now);
-  }
-  arm_wake_up_at_.reset();
-  rails_.ForEach([](Rail& rail) { rail.ArmWakeUp(WakeOn::kUrgentWork); });
-  return ProgressThread::kOnEvent;
+// A backlog moves on when a verdict makes room for it.
+WakeOn Engine::WorkToWakeOn() const {
+  const bool any =
+      domain_.has_automatic_progress() || domain_.has_sleepers() || messenger_.needs_progress();
+  return any ? WakeOn::kAnyWork : WakeOn::kUrgentWork;
 }
 
 ProgressThread::NextStep Engine::TickIfDue() {

@@ -13,6 +13,7 @@
 #include "provider/api/domain.h"
 #include "provider/api/progress_thread.h"
 #include "provider/api/reporter.h"
+#include "provider/api/wake_up_policy.h"
 #include "provider/memory/memory_watch.h"
 #include "provider/protocol/messenger.h"
 
@@ -29,6 +30,9 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
     size_t backlog_limit;
     uint64_t caps;
     bool orders_rma;
+    uint32_t service;  // 0 for none.
+    fid& endpoint;
+    EventQueue* events;  // It is told if the endpoint fails. It may be null.
   };
 
   // It may wait for the daemon.
@@ -44,6 +48,8 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   int Access(const Address& target, const RmaOperation& operation);
   int Cancel(const void* context);
   int Progress();
+  // Makes any packet or verdict wake the progress thread, and then makes progress.
+  int PrepareForSleeper();
 
   RmaServer& rma_server() { return messenger_.rma_server(); }
 
@@ -60,12 +66,15 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
 
   ProgressThread::NextStep Step() override;
   void OnPagesChanged() override;
-  // Each gives the time until it next has something to do.
-  ProgressThread::NextStep ArmWakeUpIfDue();
+  // What is worth waking the progress thread for, just now.
+  WakeOn WorkToWakeOn() const;
+  // It gives the time until the next tick.
   ProgressThread::NextStep TickIfDue();
   // Every call of the messenger goes through this.
   template <typename Call>
   int CallMessenger(const Call& call);
+  // Once FinalError has one, tells the threads that sleep, and the event queue.
+  [[gnu::cold]] void AnnounceFailure();
   void FlushSends();
 
   Domain& domain_;
@@ -75,6 +84,9 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   const RmaReporter& served_;
   const Rails rails_;
   Messenger messenger_;
+  WakeUpPolicy wake_ups_{rails_};
+  fid& endpoint_;
+  EventQueue* const events_;
   ProgressThread* thread_ = nullptr;  // Once it has this task.
   // The thread does not poll for this task, and must be woken if work is left over.
   bool must_wake_thread_ = true;
@@ -82,11 +94,10 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   // The thread must also be woken if the messenger wants its ticks more often than this.
   std::chrono::milliseconds planned_tick_period_ = kNoTicks;
   TimePoint last_tick_;
-  bool polled_since_step_ = false;  // By the application.
-  std::optional<TimePoint> arm_wake_up_at_;
   ProgressThread::NextStep poll_pause_ = ProgressThread::kSoon;
   bool closing_ = false;
   bool out_of_memory_ = false;
+  bool failure_announced_ = false;
   std::optional<std::chrono::steady_clock::time_point> found_broken_at_;
 };
 

@@ -5,6 +5,7 @@
 #include "provider/api/domain.h"
 #include "provider/api/event_queue.h"
 #include "provider/api/provider.h"
+#include "provider/api/wait_set.h"
 
 namespace xrcm::ofi {
 
@@ -14,8 +15,8 @@ int Fabric::Open(fi_fabric_attr* attr, fid_fabric** out, void* context) {
       .domain = Domain::Open,
       .passive_ep = NotOffered,
       .eq_open = EventQueue::Open,
-      .wait_open = NotOffered,
-      .trywait = NotOffered,
+      .wait_open = WaitSet::Open,
+      .trywait = TryWait,
       .domain2 =
           [](fid_fabric* fabric, fi_info* info, fid_domain** domain, uint64_t flags, void* user) {
             return flags != 0 ? -FI_EBADFLAGS : Domain::Open(fabric, info, domain, user);

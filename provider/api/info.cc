@@ -7,8 +7,9 @@
 #include <limits>
 #include <memory>
 
-#include "provider/api/completion_queue.h"
+#include "provider/api/error_data.h"
 #include "provider/api/memory_region.h"
+#include "provider/api/node_and_service.h"
 #include "provider/api/provider.h"
 #include "provider/api/selection.h"
 #include "provider/common/address.h"
@@ -25,7 +26,8 @@ constexpr uint64_t kInitiatorCaps = FI_READ | FI_WRITE;
 constexpr uint64_t kTargetCaps = FI_REMOTE_READ | FI_REMOTE_WRITE;
 constexpr uint64_t kSendCaps = kMessageCaps | FI_SEND | kOneSidedCaps | kInitiatorCaps | FI_FENCE;
 constexpr uint64_t kReceiveCaps = kMessageCaps | FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV |
-                                  FI_SOURCE | kOneSidedCaps | kTargetCaps | FI_RMA_EVENT;
+                                  FI_SOURCE | FI_SOURCE_ERR | kOneSidedCaps | kTargetCaps |
+                                  FI_RMA_EVENT;
 constexpr uint64_t kAllCaps = kSendCaps | kReceiveCaps | kDomainCaps;
 
 constexpr size_t kMaxMessageSize = std::numeric_limits<ssize_t>::max();
@@ -79,7 +81,7 @@ class Demands {
   void Check(const fi_domain_attr& domain) {
     RequireOurName(domain.name, "domain_attr.name");
     RequireSubset(domain.caps, kDomainCaps, "domain_attr.caps");
-    Require(domain.data_progress != FI_PROGRESS_AUTO, "domain_attr.data_progress");
+    Require(domain.max_err_data <= ErrorData::kMaxSize, "domain_attr.max_err_data");
     Require(domain.av_type <= FI_AV_TABLE, "domain_attr.av_type");
     Require(domain.mr_key_size <= sizeof(uint64_t), "domain_attr.mr_key_size");
     Require(domain.cq_data_size <= sizeof(Header::data), "domain_attr.cq_data_size");
@@ -129,7 +131,7 @@ fi_domain_attr DomainAttributes(uint64_t caps, const fi_domain_attr& wanted) {
   return {.name = Duplicate(kProviderName, sizeof(kProviderName)),
           .threading = OrElse(wanted.threading, FI_THREAD_SAFE),
           .control_progress = OrElse(wanted.control_progress, FI_PROGRESS_AUTO),
-          .data_progress = FI_PROGRESS_MANUAL,
+          .data_progress = OrElse(wanted.data_progress, FI_PROGRESS_MANUAL),
           .resource_mgmt = FI_RM_ENABLED,
           .av_type = wanted.av_type,
           .mr_mode = MrModeFor(caps, wanted.mr_mode),
@@ -144,7 +146,7 @@ fi_domain_attr DomainAttributes(uint64_t caps, const fi_domain_attr& wanted) {
           .cntr_cnt = std::max(wanted.cntr_cnt, kPlenty),
           .mr_iov_limit = 1,
           .caps = kDomainCaps,
-          .max_err_data = CompletionQueue::kMaxErrorData,
+          .max_err_data = ErrorData::kMaxSize,
           .mr_cnt = std::max(wanted.mr_cnt, kPlenty)};
 }
 
@@ -184,6 +186,10 @@ fi_info* Offer(const fi_info& hints) {
                                                         ? *hints.domain_attr
                                                         : fi_domain_attr{.mr_mode = kDirectMrMode});
   info->fabric_attr->name = Duplicate(kProviderName, sizeof(kProviderName));
+  if (hints.src_addr != nullptr) {
+    info->src_addr = Duplicate(hints.src_addr, sizeof(Address));
+    info->src_addrlen = sizeof(Address);
+  }
   if (hints.dest_addr != nullptr) {
     info->dest_addr = Duplicate(hints.dest_addr, sizeof(Address));
     info->dest_addrlen = sizeof(Address);
@@ -194,8 +200,10 @@ fi_info* Offer(const fi_info& hints) {
 }  // namespace
 
 uint64_t GrantedCaps(uint64_t wanted) {
-  // With FI_RMA_EVENT, each read and write costs the target a packet.
-  if (wanted == 0) return kAllCaps & ~FI_RMA_EVENT;
+  // With FI_RMA_EVENT, each read and write costs the target a packet. FI_SOURCE_ERR turns
+  // successes into errors. MPICH asks for whatever is listed here.
+  if (wanted == 0) return kAllCaps & ~(FI_RMA_EVENT | FI_SOURCE_ERR);
+  if ((wanted & FI_SOURCE_ERR) != 0) wanted |= FI_SOURCE;
   if ((wanted & (kInitiatorCaps | kTargetCaps | FI_RMA_EVENT)) != 0 &&
       (wanted & kOneSidedCaps) == 0) {
     wanted |= kOneSidedCaps;
@@ -219,7 +227,7 @@ bool CanSatisfy(uint32_t version, const fi_info& wanted) {
   demands.Require(version >= FI_VERSION(1, 5), "an API version before 1.5");
   demands.RequireSubset(wanted.caps, kAllCaps, "caps");
   demands.Require(wanted.addr_format == FI_FORMAT_UNSPEC, "addr_format");
-  demands.Require(wanted.src_addr == nullptr, "src_addr");
+  demands.Require(wanted.src_addr == nullptr || wanted.src_addrlen == sizeof(Address), "src_addr");
   demands.Require(wanted.dest_addr == nullptr || wanted.dest_addrlen == sizeof(Address),
                   "dest_addr");
   demands.RequireOurName(OrBlank(wanted.fabric_attr).name, "fabric_attr.name");
@@ -237,18 +245,34 @@ bool CanSatisfy(uint32_t version, const fi_info& wanted) {
   return false;
 }
 
-int GetInfo(uint32_t version, const char* node, const char* service, uint64_t, const fi_info* hints,
-            fi_info** out) {
-  if (node != nullptr || service != nullptr) {
-    FI_INFO(&provider, FI_LOG_CORE, "takes no node or service: addresses come from fi_getname\n");
-    return -FI_ENODATA;
-  }
+int GetInfo(uint32_t version, const char* node, const char* service, uint64_t flags,
+            const fi_info* hints, fi_info** out) {
+  // Intel MPI lists the providers with version 0 and no hints, and then asks again with 1.5.
+  if (version == 0 && hints == nullptr) version = FI_VERSION(1, 5);
   return Guarded([&] {
-    const fi_info wanted = OrBlank(hints);
+    fi_info wanted = OrBlank(hints);
+    // The node and the service take the place of one of the hints' addresses.
+    const bool has_names = node != nullptr || service != nullptr;
+    Address named;
+    if (has_names && (flags & FI_SOURCE) != 0) {
+      wanted.src_addr = &named;
+      wanted.src_addrlen = sizeof(named);
+    } else if (has_names) {
+      wanted.dest_addr = &named;
+      wanted.dest_addrlen = sizeof(named);
+    }
     if (!CanSatisfy(version, wanted)) return -FI_ENODATA;
+
+    const bool has_addresses = has_names || wanted.src_addr != nullptr;
+    Address own;
+    Failure failure = ProbeRail(own);
     // Whoever asked for xrcm would not take another provider. fi_enable then waits for the port.
-    if (const Failure failure = ProbeRail();
-        failure && !(IsPortOutage(failure) && WasAskedFor(wanted))) {
+    if (IsPortOutage(failure) && WasAskedFor(wanted) && !has_addresses) failure = {};
+    if (!failure && has_names) failure = NodeAndService(node, service).Resolve(own, named);
+    if (!failure && wanted.src_addr != nullptr) {
+      failure = CheckSource(Address::At(wanted.src_addr), own);
+    }
+    if (failure) {
       FI_WARN(&provider, FI_LOG_CORE, "stepping aside: %s\n", failure.message.c_str());
       if (WasAskedFor(wanted)) TellUser({failure.code, "cannot start: " + failure.message});
       return -FI_ENODATA;

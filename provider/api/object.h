@@ -76,7 +76,8 @@ class Use {
   T* parent_ = nullptr;
 };
 
-// The operations of an object that can only be closed, and not while it is in use.
+// The operations of an object that cannot be closed while it is in use. fi_bind and fi_control go
+// to its `Bind` and `Control`, if it has them.
 template <typename T>
 inline fi_ops closing_ops = {
     .size = sizeof(fi_ops),
@@ -86,10 +87,28 @@ inline fi_ops closing_ops = {
           delete ObjectOf<T>(handle);
           return 0;
         },
-    .bind = NotOffered,
-    .control = NotOffered,
+    .bind =
+        [](fid* handle, [[maybe_unused]] fid* other, [[maybe_unused]] uint64_t flags) {
+          [[maybe_unused]] T* const self = ObjectOf<T>(handle);
+          if constexpr (requires { self->Bind(other, flags); }) return self->Bind(other, flags);
+          return -FI_ENOSYS;
+        },
+    .control =
+        [](fid* handle, [[maybe_unused]] int command, [[maybe_unused]] void* argument) {
+          [[maybe_unused]] T* const self = ObjectOf<T>(handle);
+          if constexpr (requires { self->Control(command, argument); }) {
+            return self->Control(command, argument);
+          }
+          return -FI_ENOSYS;
+        },
     .ops_open = NotOffered,
 };
+
+// Whether a handle is one of this provider's T, which has closing_ops.
+template <typename T>
+bool Is(const fid& handle) {
+  return handle.ops == &closing_ops<T>;
+}
 
 }  // namespace xrcm::ofi
 

@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <span>
@@ -15,6 +16,23 @@ namespace {
 bool WatchDescriptor(const Fd& epoll, int fd) {
   epoll_event event = {.events = EPOLLIN, .data = {.fd = fd}};
   return epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
+// The thread often shares a core with a rank that computes, and its steps are short. From 6.12 on,
+// Linux lets a thread with a shorter time slice preempt such a rank when it wakes. Its share of the
+// CPU stays the same, and older kernels ignore the request.
+void AskForShortTimeSlices() {
+  // struct sched_attr, which this C library does not declare.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime_ns, deadline_ns, period_ns;
+  } attributes = {};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) != 0) return;
+  attributes.runtime_ns = 100'000;
+  if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 }  // namespace
@@ -89,6 +107,7 @@ void ProgressThread::Stop() {
 }
 
 void ProgressThread::Run() {
+  AskForShortTimeSlices();
   for (Clock::time_point next = Clock::time_point::max();;) {
     int timeout_ms = -1;
     if (next != Clock::time_point::max()) {

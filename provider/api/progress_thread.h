@@ -1,7 +1,8 @@
 // The thread that makes progress for endpoints while the application is busy elsewhere. Others
 // depend on that when an endpoint's receive buffers run low, which would stall its senders' traffic
-// to the whole node, when sends wait in a backlog, and when one may have to be sent again. While
-// every endpoint is idle, the thread sleeps with no timer.
+// to the whole node, when sends wait in a backlog, when one may have to be sent again, and when a
+// peer waits for an answer. So do FI_PROGRESS_AUTO and the threads that sleep on a queue or a
+// counter. While every endpoint is idle, the thread sleeps with no timer.
 //
 // A process has one. It runs from the first Add to the last Remove. Any thread may call it.
 

@@ -76,23 +76,30 @@ const Settings& settings() { return current_settings; }
 
 // MPIs call fi_getinfo several times in a row. So a success is remembered, and for a short while so
 // is a daemon's silence, which takes long to find out.
-Failure ProbeRail() {
+Failure ProbeRail(Address& own) {
   using Clock = std::chrono::steady_clock;
-  static constinit std::atomic<bool> available = false;
+  static constinit std::atomic<const Address*> remembered = nullptr;
   static constinit std::atomic<Clock::time_point> silent_until = Clock::time_point();
-  if (available) return {};
+  if (const Address* const known = remembered) {
+    own = *known;
+    return {};
+  }
   if (Clock::now() < silent_until.load()) return {FI_ETIMEDOUT, "xrcmd did not answer just now"};
   Failure failure = CheckSettings();
-  Address own;
   if (!failure) failure = rail_driver.probe(RailOptionsFromSettings(), own);
   if (failure.code == FI_ETIMEDOUT) silent_until = Clock::now() + std::chrono::seconds(5);
-  available = !failure;
-  return failure;
+  if (failure) return failure;
+  auto copy = std::make_unique<Address>(own);
+  if (const Address* none = nullptr; remembered.compare_exchange_strong(none, copy.get())) {
+    std::ignore = copy.release();
+  }
+  return {};
 }
 
-Failure OpenRails(Rails& rails) {
+Failure OpenRails(uint32_t service, Rails& rails) {
   if (Failure failure = CheckSettings()) return failure;
-  const RailOptions options = RailOptionsFromSettings();
+  RailOptions options = RailOptionsFromSettings();
+  options.service = service;
   if (Failure failure = rail_driver.open(options, rails)) return failure;
   if (!current_settings.shared_memory || rail_driver.open_local == nullptr) return {};
   return rail_driver.open_local(options, rails);

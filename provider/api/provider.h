@@ -27,10 +27,11 @@ fi_provider* InitProvider(RailDriver driver);
 
 const Settings& settings();
 
-// Why this process could not open a rail, if it could not.
-Failure ProbeRail();
-// It may wait for the daemon.
-Failure OpenRails(Rails& rails);
+// Why this process could not open a rail, if it could not. If it could, `own` gets this node's
+// name.
+Failure ProbeRail(Address& own);
+// It may wait for the daemon. A `service` of 0 is none.
+Failure OpenRails(uint32_t service, Rails& rails);
 
 }  // namespace xrcm::ofi
 

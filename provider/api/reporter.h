@@ -12,6 +12,8 @@
 
 namespace xrcm::ofi {
 
+class Messenger;
+
 struct Reporter final : CompletionSink {
   void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
                       bool wanted) override {
@@ -25,9 +27,7 @@ struct Reporter final : CompletionSink {
     if (failure && failure.code != FI_ECANCELED && failure.code != FI_ETRUNC) [[unlikely]]
       TellUser(failure);
     if (failure && !wanted && entry.op_context == nullptr) [[unlikely]] {
-      // Nobody waits for this operation, as for an inject, and nothing names it. Open MPI before
-      // 4.1.8 and 5.0.10 would dereference an entry's null context. A failed read ends its job.
-      if (!closing) queue->PushErrorWithoutEntry(failure.code);
+      ReportFailureWithoutContext(entry, source_id, failure);
     } else if (wanted || failure) {
       ReportNotice(entry, source_id, failure);
     }
@@ -36,7 +36,22 @@ struct Reporter final : CompletionSink {
   void ReportNotice(const fi_cq_tagged_entry& entry, uint64_t source_id,
                     const Failure& failure) override {
     if (closing) return;
-    const fi_addr_t source = sources != nullptr ? sources->IndexOf(source_id) : FI_ADDR_NOTAVAIL;
+    fi_addr_t source = FI_ADDR_NOTAVAIL;
+    if (sources != nullptr) {
+      source = sources->IndexOf(source_id);
+      if (source == FI_ADDR_NOTAVAIL && source_id != kNoSource) [[unlikely]]
+        return ReportByName(entry, source_id, failure);
+    }
+    Push(entry, source, failure);
+  }
+
+  // For a sender whose id is not in the address vector.
+  [[gnu::noinline]] void ReportByName(const fi_cq_tagged_entry& entry, uint64_t source_id,
+                                      const Failure& failure);
+  [[gnu::cold]] void ReportFailureWithoutContext(fi_cq_tagged_entry entry, uint64_t source_id,
+                                                 const Failure& failure);
+
+  void Push(const fi_cq_tagged_entry& entry, fi_addr_t source, const Failure& failure) {
     if (failure) [[unlikely]] {
       queue->Push(entry, source, failure);
     } else {
@@ -51,6 +66,9 @@ struct Reporter final : CompletionSink {
   Use<CompletionQueue> queue;
   Use<Counter> counter;
   const AddressVector* sources = nullptr;  // Only for receives, with FI_SOURCE.
+  Messenger* senders = nullptr;            // Likewise.
+  void* endpoint_context = nullptr;
+  bool reports_unknown_sources = false;  // FI_SOURCE_ERR.
   bool selective = false;
   bool closing = false;  // The application wants to hear no more.
 };

@@ -1,21 +1,14 @@
-// How the blocking calls wait. Progress is manual, so they poll: eagerly at first, then between
-// naps, so that a long wait costs little CPU. Any thread.
+// Waits for a condition that nothing announces, such as a free spin lock. It polls eagerly at
+// first, then between naps, so that a long wait costs little CPU. Any thread.
 
 #ifndef PROVIDER_API_WAIT_H_
 #define PROVIDER_API_WAIT_H_
-
-#include <rdma/fi_eq.h>
 
 #include <algorithm>
 #include <chrono>
 #include <thread>
 
 namespace xrcm::ofi {
-
-// There is no descriptor or condition variable to hand out.
-inline bool IsOffered(fi_wait_obj wait) {
-  return wait == FI_WAIT_NONE || wait == FI_WAIT_UNSPEC || wait == FI_WAIT_YIELD;
-}
 
 // False if the time runs out first. A negative timeout never does.
 template <typename Condition>

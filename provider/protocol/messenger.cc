@@ -98,6 +98,10 @@ std::unique_ptr<Channel> Messenger::CreateChannel(ChannelContext& context, uint6
   return std::make_unique<Peer>(context, peer_id);
 }
 
+void Messenger::OnServiceChannel(Channel& channel) {
+  static_cast<Peer&>(channel).queues = &service_queues_[channel.address().ServiceName().id];
+}
+
 void Messenger::OnPacket(Channel& channel, const Header& header, Bytes body) {
   auto& peer = static_cast<Peer&>(channel);
   if (header.kind <= PacketKind::kRendezvous) [[likely]] {

@@ -6,6 +6,7 @@
 #define PROVIDER_PROTOCOL_MESSENGER_H_
 
 #include <memory>
+#include <unordered_map>
 
 #include "provider/channel/channel_table.h"
 #include "provider/memory/mr_cache.h"
@@ -49,6 +50,10 @@ class Messenger final : private ChannelTable::Listener {
   // There is work that only another call of Progress will do, and that no event will announce.
   bool needs_progress() const { return channels_.needs_progress(); }
   RmaServer& rma_server() { return rma_server_; }
+  // The address of the sender in a report. Call it during that report.
+  const Address& AddressOf(uint64_t source_id) {
+    return channels_.FindChannel(source_id)->address();
+  }
   size_t peer_count() const { return channels_.channel_count(); }
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return channels_.broken(); }
@@ -64,6 +69,7 @@ class Messenger final : private ChannelTable::Listener {
 
  private:
   std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) override;
+  void OnServiceChannel(Channel& channel) override;
   void OnPacket(Channel& channel, const Header& header, Bytes body) override;
   void OnPeerFailed(Channel& channel, const Failure& failure) override;
   void OnBroken(const Failure& failure) override;
@@ -73,6 +79,7 @@ class Messenger final : private ChannelTable::Listener {
 
   const size_t backlog_limit_;
   MrCache mr_cache_;
+  std::unordered_map<uint64_t, PeerQueues> service_queues_;  // By the service name's id.
   ChannelTable channels_;
   ControlSender control_;
   MessageSender sender_;

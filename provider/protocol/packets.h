@@ -7,7 +7,7 @@
 //   kEagerAcked  AckRequest, payload
 //   kRendezvous  AckRequest, Envelope
 //   kAck                               0 or an errno
-//   kPull        PullRequest           the offset of the first byte needed
+//   kPull        PullRequest, RailSet  the offset of the first byte needed
 //   kOffer       RemoteSegment         that offset
 //   kData        payload               the offset of these bytes
 //   kAbort

@@ -10,16 +10,24 @@
 
 namespace xrcm::ofi {
 
+// What has been posted for one source, and what has arrived from it.
+struct PeerQueues {
+  SourceQueues untagged, tagged;
+};
+
 struct Peer final : Channel {
   using Channel::Channel;
 
-  SourceQueues& QueuesFor(bool is_tagged) { return is_tagged ? tagged : untagged; }
+  SourceQueues& QueuesFor(bool is_tagged) { return is_tagged ? queues->tagged : queues->untagged; }
   bool IsReferenced() const override {
     return references != 0 || unacked_sends != 0 || open_accesses != 0 || fenced != 0 ||
-           we_throttle_it || !untagged.receives.empty() || !tagged.receives.empty();
+           we_throttle_it || !own_queues.untagged.receives.empty() ||
+           !own_queues.tagged.receives.empty();
   }
 
-  SourceQueues untagged, tagged;
+  PeerQueues own_queues;
+  // The endpoints that have had one service share their queues, since a receive names them all.
+  PeerQueues* queues = &own_queues;
   // The unexpected messages and the transfers that point to it.
   size_t references = 0;
   size_t unacked_sends = 0;

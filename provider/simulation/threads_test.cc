@@ -86,9 +86,10 @@ using Outcome = std::atomic<int>;
 // A fabric and a domain, or the error that prevented them.
 class TestDomain {
  public:
-  TestDomain() {
+  explicit TestDomain(fi_progress progress = FI_PROGRESS_MANUAL) {
     fi_fabric_attr attr = {.api_version = FI_VERSION(1, 17)};
     result = Provider().getinfo(attr.api_version, nullptr, nullptr, 0, nullptr, &info);
+    if (result == 0) info->domain_attr->data_progress = progress;
     if (result == 0) result = Provider().fabric(&attr, &fabric, nullptr);
     if (result == 0) result = fi_domain(fabric, info, &domain, nullptr);
   }
@@ -110,7 +111,7 @@ class TestEndpoint {
  public:
   explicit TestEndpoint(const TestDomain& parent) : result(parent.result) {
     fi_av_attr av_attr = {};
-    fi_cq_attr cq_attr = {};
+    fi_cq_attr cq_attr = {.wait_obj = FI_WAIT_UNSPEC};
     if (result == 0) result = fi_av_open(parent.domain, &av_attr, &av, nullptr);
     if (result == 0) result = fi_cq_open(parent.domain, &cq_attr, &cq, nullptr);
     if (result == 0) result = fi_endpoint(parent.domain, parent.info, &ep, &injects_);
@@ -234,6 +235,29 @@ TEST(Threads, TheProgressThreadSendsTheBacklogsOfAllEndpoints) {
       ASSERT_EQ(number, i);
     }
   });
+}
+
+// Two threads sleep on each queue. Whichever gets an entry sends the next message.
+TEST(Threads, SleepersMissNoEntry) {
+  constexpr int kMessages = 600;
+  for (const fi_progress progress : {FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO}) {
+    const TestDomain one(progress), other(progress);
+    const TestEndpoint ends[] = {TestEndpoint(one), TestEndpoint(other)};
+    const fi_addr_t peers[] = {ends[0].Insert(ends[1]), ends[1].Insert(ends[0])};
+    for (int i = 0; i < kMessages; ++i) {
+      ASSERT_EQ(fi_recv(ends[i % 2].ep, nullptr, 0, nullptr, FI_ADDR_UNSPEC, nullptr), 0);
+    }
+    ASSERT_EQ(fi_inject(ends[0].ep, nullptr, 0, peers[0]), 0);
+    InParallel(4, [&](int thread) {
+      const TestEndpoint& end = ends[thread % 2];
+      for (int i = 0; i < kMessages / 4; ++i) {
+        fi_cq_entry entry;
+        ASSERT_EQ(fi_cq_sread(end.cq, &entry, 1, nullptr, 60'000), 1);
+        std::this_thread::sleep_for(std::chrono::microseconds(i % 60));
+        ASSERT_EQ(fi_inject(end.ep, nullptr, 0, peers[thread % 2]), 0);
+      }
+    });
+  }
 }
 
 TEST(Threads, AnEndpointClosesWhileTheProgressThreadWorksForIt) {

@@ -31,9 +31,16 @@ cc_binary(
     deps = [":party"],
 )
 
+cc_binary(
+    name = "provider_echo",
+    srcs = ["echo.c"],
+    deps = ["@fabric"],
+)
+
 installed(
     name = "installed",
     files = {
+        ":provider_echo": "libexec/",
         ":provider_peer": "libexec/",
         ":provider_test": "libexec/",
     },

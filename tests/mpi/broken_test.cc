@@ -1,7 +1,8 @@
 // What the failure of an endpoint, or of a send that nobody waits for, does to queues and counters.
-// test_failures.py runs these. The first needs a daemon of its own, since it destroys a domain.
+// Some of these destroy a domain, so they need a daemon of their own.
 
 #include <cstdlib>
+#include <thread>
 
 #include "tests/mpi/pair.h"
 
@@ -76,6 +77,33 @@ TEST_F(Failures, OfOneEndpointReachOnlyItsOwnQueueAndComeAfterItsEntries) {
   EXPECT_EQ(doomed.Read(), -FI_ECONNABORTED);
 }
 
+using ALostDomain = Pair;
+
+TEST_F(ALostDomain, WakesTheSleepersAndReachesTheEventQueue) {
+  fid_eq* eq = nullptr;
+  fi_eq_attr attr = {.wait_obj = FI_WAIT_UNSPEC};
+  ASSERT_EQ(fi_eq_open(sender->fabric, &attr, &eq, nullptr), 0);
+  {
+    setenv("XRCM_DOMAIN", "doomed", 1);
+    const Party doomed;
+    unsetenv("XRCM_DOMAIN");
+    ASSERT_EQ(fi_domain_bind(doomed.domain, &eq->fid, 0), 0);
+    const std::jthread on_queue([&] {
+      fi_cq_tagged_entry entry;
+      EXPECT_EQ(fi_cq_sread(doomed.cq, &entry, 1, nullptr, -1), -FI_ECONNABORTED);
+    });
+    const std::jthread on_counter(
+        [&] { EXPECT_EQ(fi_cntr_wait(doomed.sent, 1, -1), -FI_ECONNABORTED); });
+    EXPECT_EQ(std::system("xrcctl domain destroy doomed"), 0);
+    uint32_t event = 0;
+    fi_eq_err_entry error = {};
+    EXPECT_EQ(fi_eq_sread(eq, &event, nullptr, 0, -1, 0), -FI_EAVAIL);
+    EXPECT_EQ(fi_eq_readerr(eq, &error, 0), ssize_t{sizeof(error)});
+    EXPECT_EQ(std::pair(error.fid, error.err), std::pair(&doomed.ep->fid, FI_ECONNABORTED));
+  }
+  EXPECT_EQ(fi_close(&eq->fid), 0);
+}
+
 TEST_F(Failures, OfASendWithNoContextAndNoCompletionFailOneRead) {
   receiver->CloseEndpoint();
   const fi_msg_tagged message = {.addr = to_receiver};
@@ -91,9 +119,14 @@ TEST_F(Failures, OfASendWithNoContextAndNoCompletionFailOneRead) {
 }
 
 TEST_F(Failures, OfAnInjectHaveAnEntryIfTheEndpointHasAContext) {
+  const std::string gone = receiver->Name();
   receiver->CloseEndpoint();
   ASSERT_EQ(fi_tinject(sender->ep, "x", 1, to_receiver, 0), 0);
   Failure(sender, sender, FI_EHOSTUNREACH);
+
+  const Party& selective = Add({.bind_flags = FI_SELECTIVE_COMPLETION});
+  ASSERT_EQ(fi_send(selective.ep, "x", 1, nullptr, selective.Insert(gone), nullptr), 0);
+  Failure(&selective, &selective, FI_EHOSTUNREACH);
 }
 
 }  // namespace

@@ -49,8 +49,8 @@ TEST(GetInfo, KeepsTheCallersChoices) {
 }
 
 TEST(GetInfo, RefusesWhatItDoesNotDo) {
-  for (const uint64_t cap : {FI_HMEM, FI_TRIGGER, FI_MULTICAST, FI_COLLECTIVE, FI_SHARED_AV,
-                             FI_SOURCE_ERR, FI_NAMED_RX_CTX}) {
+  for (const uint64_t cap :
+       {FI_HMEM, FI_TRIGGER, FI_MULTICAST, FI_COLLECTIVE, FI_SHARED_AV, FI_NAMED_RX_CTX}) {
     EXPECT_FALSE(GetInfo(Hints(FI_MSG | cap))) << cap;
   }
   void (*const demands[])(fi_info&) = {
@@ -63,7 +63,7 @@ TEST(GetInfo, RefusesWhatItDoesNotDo) {
       [](fi_info& hints) { hints.tx_attr->msg_order = FI_ORDER_RAS; },
       [](fi_info& hints) { hints.tx_attr->op_flags = FI_COMMIT_COMPLETE; },
       [](fi_info& hints) { hints.rx_attr->comp_order = FI_ORDER_STRICT; },
-      [](fi_info& hints) { hints.domain_attr->data_progress = FI_PROGRESS_AUTO; },
+      [](fi_info& hints) { hints.domain_attr->max_err_data = 513; },
       [](fi_info& hints) { hints.domain_attr->cq_data_size = 9; },
       [](fi_info& hints) { hints.domain_attr->name = strdup("eth0"); }};
   for (const auto& demand : demands) {
@@ -72,6 +72,43 @@ TEST(GetInfo, RefusesWhatItDoesNotDo) {
     EXPECT_FALSE(GetInfo(hints)) << &demand - demands;
   }
   EXPECT_FALSE(GetInfo(Hints(), FI_VERSION(1, 4)));
+}
+
+// Intel MPI's first call.
+TEST(GetInfo, ListsTheProviderForVersionZeroWithNoHints) {
+  const Info all = GetInfo(Info(nullptr, fi_freeinfo), 0);
+  const fi_info* ours = all.get();
+  while (ours != nullptr && std::strcmp(ours->fabric_attr->prov_name, "xrcm") != 0) {
+    ours = ours->next;
+  }
+  ASSERT_NE(ours, nullptr);
+  EXPECT_EQ(ours->caps & (FI_SOURCE_ERR | FI_HMEM), 0U);
+  EXPECT_EQ(ours->domain_attr->data_progress, FI_PROGRESS_MANUAL);
+}
+
+TEST(DeviceMemory, IsRefusedWhereverItCanBeAskedFor) {
+  const Info hints = Hints();
+  hints->domain_attr->mr_mode = FI_MR_HMEM | FI_MR_LOCAL;
+  EXPECT_EQ(GetInfo(hints)->domain_attr->mr_mode & FI_MR_HMEM, 0);
+  for (uint64_t* caps : {&hints->caps, &hints->tx_attr->caps, &hints->rx_attr->caps}) {
+    *caps = FI_MSG | FI_HMEM;
+    EXPECT_FALSE(GetInfo(hints));
+    *caps = 0;
+  }
+
+  const Party party({.enable = false});
+  char byte = 0;
+  const iovec iov = {&byte, 1};
+  fi_mr_attr attr = {.mr_iov = &iov, .iov_count = 1, .access = FI_SEND, .iface = FI_HMEM_CUDA};
+  fid_mr* mr = nullptr;
+  EXPECT_EQ(fi_mr_regattr(party.domain, &attr, 0, &mr), -FI_ENOSYS);
+  attr.iface = FI_HMEM_SYSTEM;
+  EXPECT_EQ(fi_mr_regattr(party.domain, &attr, FI_HMEM_DEVICE_ONLY, &mr), -FI_EBADFLAGS);
+  fid_domain* domain = nullptr;
+  fid_ep* ep = nullptr;
+  party.info->caps |= FI_HMEM;
+  EXPECT_EQ(fi_domain(party.fabric, party.info.get(), &domain, nullptr), -FI_EINVAL);
+  EXPECT_EQ(fi_endpoint(party.domain, party.info.get(), &ep, nullptr), -FI_EINVAL);
 }
 
 TEST(Enabling, NeedsAnAddressVectorAndQueuesAndComesBeforeTransfers) {
@@ -116,7 +153,7 @@ TEST_F(Objects, RefuseBadArgumentsAndWhatIsNotOffered) {
   EXPECT_EQ(fi_inject_atomic(ep, bytes.data(), 1, to_receiver, 0, 0, FI_INT8, FI_SUM),
             -FI_EOPNOTSUPP);
   fid_cq* cq = nullptr;
-  fi_cq_attr attr = {.wait_obj = FI_WAIT_FD};
+  fi_cq_attr attr = {.wait_obj = FI_WAIT_MUTEX_COND};
   EXPECT_EQ(fi_cq_open(sender->domain, &attr, &cq, nullptr), -FI_ENOSYS);
 }
 

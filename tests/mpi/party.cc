@@ -16,8 +16,13 @@ Info Hints(uint64_t caps) {
 }
 
 Info GetInfo(const Info& hints, uint32_t version) {
+  return GetInfo(hints, nullptr, nullptr, 0, version);
+}
+
+Info GetInfo(const Info& hints, const char* node, const char* service, uint64_t flags,
+             uint32_t version) {
   fi_info* info = nullptr;
-  const int result = fi_getinfo(version, nullptr, nullptr, 0, hints.get(), &info);
+  const int result = fi_getinfo(version, node, service, flags, hints.get(), &info);
   if (result != -FI_ENODATA) Check(result, "fi_getinfo");
   return {info, fi_freeinfo};
 }
@@ -51,12 +56,14 @@ std::string Pattern(size_t size, uint64_t seed) {
 Party::Party(const PartyOptions& options) : info(Hints(options.caps)) {
   info->domain_attr->threading = FI_THREAD_SAFE;
   info->tx_attr->op_flags = options.send_flags;
-  info = GetInfo(info);
+  info->domain_attr->data_progress = options.progress;
+  options.adjust_hints(*info);
+  info = GetInfo(info, nullptr, options.service, options.service != nullptr ? FI_SOURCE : 0);
   if (!info) throw std::runtime_error("fi_getinfo found no provider");
   fi_av_attr av_attr = {.type = options.av_type};
   // Far smaller than what the tests leave in it.
-  fi_cq_attr cq_attr = {.size = 4, .format = options.format, .wait_obj = FI_WAIT_UNSPEC};
-  fi_cntr_attr counter_attr = {.wait_obj = FI_WAIT_UNSPEC};
+  fi_cq_attr cq_attr = {.size = 4, .format = options.format, .wait_obj = options.wait};
+  fi_cntr_attr counter_attr = {.wait_obj = options.wait};
   Check(fi_fabric(info->fabric_attr, &fabric, nullptr), "fi_fabric");
   Check(fi_domain(fabric, info.get(), &domain, nullptr), "fi_domain");
   Check(fi_av_open(domain, &av_attr, &av, nullptr), "fi_av_open");
@@ -79,7 +86,7 @@ Party::~Party() {
   }
 }
 
-std::string Party::Name() const {
+std::string NameOf(fid_ep* ep) {
   std::string name(FI_NAME_MAX, '\0');
   size_t size = name.size();
   Check(fi_getname(&ep->fid, name.data(), &size), "fi_getname");
@@ -93,6 +100,20 @@ fi_addr_t Party::Insert(const std::string& name) const {
     throw std::runtime_error("fi_av_insert refused the address");
   }
   return address;
+}
+
+fi_addr_t Party::Insert(const char* node, const char* service) const {
+  fi_addr_t address = FI_ADDR_NOTAVAIL;
+  if (fi_av_insertsvc(av, node, service, &address, 0, nullptr) != 1) {
+    throw std::runtime_error("fi_av_insertsvc refused the node or the service");
+  }
+  return address;
+}
+
+int Party::BindAndEnable(fid_ep* endpoint) const {
+  Check(fi_ep_bind(endpoint, &av->fid, 0), "fi_ep_bind");
+  Check(fi_ep_bind(endpoint, &cq->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  return fi_enable(endpoint);
 }
 
 void Party::CloseEndpoint() {

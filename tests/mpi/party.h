@@ -23,9 +23,14 @@ using Info = std::unique_ptr<fi_info, void (*)(fi_info*)>;
 Info Hints(uint64_t caps = 0);
 // Null if nothing matches.
 Info GetInfo(const Info& hints, uint32_t version = kApiVersion);
+Info GetInfo(const Info& hints, const char* node, const char* service, uint64_t flags = 0,
+             uint32_t version = kApiVersion);
 
 void Check(ssize_t result, const char* call);
 void Await(const std::function<bool()>& condition, const char* what);
+
+// What fi_getname gives.
+std::string NameOf(fid_ep* ep);
 
 // Bytes that differ with the seed and the position.
 std::string Pattern(size_t size, uint64_t seed = 0);
@@ -37,6 +42,10 @@ struct PartyOptions {
   uint64_t bind_flags = 0;
   uint64_t send_flags = 0;
   bool enable = true;
+  fi_wait_obj wait = FI_WAIT_UNSPEC;
+  fi_progress progress = FI_PROGRESS_UNSPEC;
+  const char* service = nullptr;  // The endpoint's own.
+  std::function<void(fi_info&)> adjust_hints = [](fi_info&) {};
 };
 
 // A completion, or with `err` a failure.
@@ -52,8 +61,11 @@ class Party {
   Party& operator=(const Party&) = delete;
   ~Party();
 
-  std::string Name() const;
+  std::string Name() const { return NameOf(ep); }
   fi_addr_t Insert(const std::string& name) const;
+  fi_addr_t Insert(const char* node, const char* service) const;
+  // Binds the vector and the queue to an endpoint of this domain, and gives fi_enable's result.
+  int BindAndEnable(fid_ep* endpoint) const;
   void CloseEndpoint();
 
   // These need FI_CQ_FORMAT_TAGGED.

@@ -46,6 +46,11 @@ std::map<std::string, ThreadState> ThreadsNamed(const std::string& prefix) {
   return threads;
 }
 
+int64_t CountSleepsOfProgressThread() {
+  const std::string activity = ThreadsNamed("xrcm-fi").begin()->second.activity;
+  return std::stoll(activity.substr(activity.find(':') + 1));
+}
+
 ptrdiff_t CountDescriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
@@ -70,10 +75,16 @@ void Exchange(const Party& from, const Party& to, size_t size) {
 }
 
 TEST(Process, HasTwoIdleProviderThreadsForSeventyEndpoints) {
-  std::deque<Party> parties(70);
+  std::deque<Party> parties;
+  while (parties.size() < 70) {
+    parties.emplace_back(
+        PartyOptions{.progress = parties.size() % 3 == 0 ? FI_PROGRESS_AUTO : FI_PROGRESS_MANUAL});
+  }
   for (size_t i = 0; i < parties.size(); ++i) {
     Exchange(parties[i], parties[(i + 1) % parties.size()], i % 2 == 0 ? kSmall : kLarge);
   }
+  fid* queue = &parties[1].cq->fid;
+  EXPECT_EQ(fi_trywait(parties[1].fabric, &queue, 1), 0);
   EXPECT_EQ(ThreadsNamed("xrcm-fi").size(), 2);
   Await(
       [] {
@@ -88,6 +99,27 @@ TEST(Process, HasTwoIdleProviderThreadsForSeventyEndpoints) {
   const auto left = ThreadsNamed("xrcm-fi");
   ASSERT_EQ(left.size(), 1);
   EXPECT_EQ(left.begin()->second.name, "xrcm-fi-memory");
+}
+
+// Every message here is one that wakes a receiver which does not poll.
+TEST(Process, WakesNoThreadForEachMessageWhileItPolls) {
+  constexpr int kMessages = 3000;
+  for (const fi_progress progress : {FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO}) {
+    const Party from({.send_flags = FI_DELIVERY_COMPLETE, .progress = progress});
+    const Party to({.progress = progress});
+    const fi_addr_t address = from.Insert(to.Name());
+    Exchange(from, to, kSmall);
+    const auto before = CountSleepsOfProgressThread();
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < kMessages; ++i) {
+      ASSERT_EQ(fi_recv(to.ep, nullptr, 0, nullptr, FI_ADDR_UNSPEC, nullptr), 0);
+      ASSERT_EQ(fi_send(from.ep, nullptr, 0, nullptr, address, nullptr), 0);
+      for (int ended = 0; ended < 2;) ended += (from.Poll() ? 1 : 0) + (to.Poll() ? 1 : 0);
+    }
+    // Each endpoint may wake it twice in 2 ms, and it may have to wait for the lock each time.
+    const auto ms = (std::chrono::steady_clock::now() - start) / std::chrono::milliseconds(1);
+    EXPECT_LT(CountSleepsOfProgressThread() - before, 100 + 8 * ms) << progress;
+  }
 }
 
 // Open MPI patches munmap right after fi_getinfo, which is safe only with no other thread running.

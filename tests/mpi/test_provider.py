@@ -68,8 +68,11 @@ def receive(sender, receivers, size, count):
 
 @pytest.mark.asan
 @pytest.mark.parametrize("shm", [0, 1], ids=["adapter", "shm"])
-@pytest.mark.parametrize("suites", ["Messages.*:Multi*", "-Messages.*:Multi*:Process.*:Failures.*"],
-                         ids=["messages", "objects"])
+@pytest.mark.parametrize("suites", [
+    pytest.param("Messages.*:Multi*", id="messages"),
+    pytest.param("Waiting.*:Services.*", id="waiting-and-services"),
+    pytest.param("-Messages.*:Multi*:Waiting.*:Services.*:Process.*:Failures.*", id="objects"),
+])
 def test_the_man_pages_hold(start_cluster, suites, shm):
     if shm and suites.startswith("-"):
         suites += ":Registration.*"  # Nothing is registered for a message within a node.
@@ -83,6 +86,8 @@ def test_the_man_pages_hold(start_cluster, suites, shm):
 # The thread that watches memory starts only for a large message through the adapter.
 @pytest.mark.parametrize("case, shm", [
     ("HasTwoIdleProviderThreadsForSeventyEndpoints", 0),
+    ("WakesNoThreadForEachMessageWhileItPolls", 0),
+    ("WakesNoThreadForEachMessageWhileItPolls", 1),
     ("KeepsNoThreadOrDescriptorFromGetInfo", 1),
     ("CanForkAChildThatOpensItsOwnEndpoints", 0),
     ("RecoversFromRunningOutOfDescriptors", 1),
