@@ -49,6 +49,17 @@ void Channel::PostOrQueue(T& request) {
 void Channel::Submit(PacketRequest& packet) { PostOrQueue(packet); }
 void Channel::Submit(TransferRequest& transfer) { PostOrQueue(transfer); }
 
+bool Channel::TryDeliver(Header header, Bytes body) {
+  if (!is_local() || !connected_ || waiting_) return false;
+  header.source = context_.introduction.header.source;
+  header.sequence = last_sequence_ + 1;
+  using HeaderBytes = std::span<const char, sizeof(header)>;
+  const HeaderBytes bytes(reinterpret_cast<const char*>(&header), sizeof(header));
+  if (!rail_->TryDeliver(route_, bytes, body)) return false;
+  ++last_sequence_;
+  return true;
+}
+
 // A packet gets its number when it is first posted, and keeps it. So an ack can pass the messages
 // that wait, and a cancelled message leaves no gap.
 RailStatus Channel::Post(PacketRequest& packet) {

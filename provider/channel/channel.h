@@ -65,6 +65,8 @@ class Channel {
 
   // Any failure comes later, through the request's OnEnded.
   void Submit(PacketRequest& packet);
+  // A short cut for a local peer: the packet is delivered when this returns. If false, Submit it.
+  bool TryDeliver(Header header, Bytes body);
   void Submit(TransferRequest& transfer);
 
   // These count the answers that the protocol awaits from the peer. While there are any, the

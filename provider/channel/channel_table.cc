@@ -72,13 +72,26 @@ bool ChannelTable::CancelMessage(const void* context) {
   return channel != nullptr;
 }
 
+bool ChannelTable::ProgressBriefly() {
+  if (!pacer_.MaySkipFabric(context_.options.clock) || needs_progress()) return Progress();
+  return PollLocalRail();
+}
+
+bool ChannelTable::PollLocalRail() {
+  const bool busy = context_.options.local_rail->Poll(*this);
+  if (busy) pacer_.NoteLocalWork();
+  return busy;
+}
+
 bool ChannelTable::Progress() {
   const std::vector<Rail*>& rails = context_.options.rails;
-  Rail* const local_rail = context_.options.local_rail;
-  bool busy = local_rail != nullptr && local_rail->Poll(*this);
-  busy |= rails.front()->Poll(*this);
+  bool busy = rails.front()->Poll(*this);
   for (auto rail = rails.begin() + 1; rail != rails.end(); ++rail) [[unlikely]] {
     busy |= (*rail)->Poll(*this);
+  }
+  if (context_.options.local_rail != nullptr) {
+    pacer_.NoteFabricPoll(busy);
+    busy |= PollLocalRail();
   }
   if (!busy && !holding_.empty()) [[unlikely]] {
     SkipGaps();

@@ -11,6 +11,7 @@
 #include <unordered_map>
 
 #include "provider/channel/channel.h"
+#include "provider/channel/fabric_pacer.h"
 #include "provider/channel/service_table.h"
 
 namespace xrcm::ofi {
@@ -48,6 +49,9 @@ class ChannelTable final : private Rail::Listener {
 
   // False if the rails had nothing.
   bool Progress();
+  // For the application's polls. It may leave out the fabric's rails, as FabricPacer decides, so
+  // false does not mean that all rails are empty.
+  bool ProgressBriefly();
   // For when one of a rail's event_fds is readable. Call Progress afterwards, until it gives false.
   void TakeEvents();
   // Call Tick after a Progress, whenever this much time has passed since the last tick. It is
@@ -73,6 +77,7 @@ class ChannelTable final : private Rail::Listener {
   Channel& CreateChannel(const Address& address);
   // The channel that an address with a service leads to, if there is one under another id.
   Channel* FindServiceChannel(const Address& address);
+  bool PollLocalRail();
   void OnIntroduction(Bytes packet);
   void ReportFailure(Channel& channel);
   void ForgetGonePeers();
@@ -93,6 +98,7 @@ class ChannelTable final : private Rail::Listener {
   std::deque<Channel*> gone_;
   size_t forget_at_ = 1;
   Failure broken_;
+  FabricPacer pacer_;
 };
 
 }  // namespace xrcm::ofi

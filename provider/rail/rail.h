@@ -31,6 +31,7 @@ namespace xrcm::ofi {
 inline constexpr uint32_t kProtocol = FI_PROV_SPECIFIC | 0x787263;  // "xrc"
 inline constexpr uint32_t kProtocolVersion = 2;
 
+inline constexpr size_t kPacketHeaderSize = 32;
 inline constexpr size_t kMaxPacketSize = 16384 + 128;
 // A packet of up to this size, given in one piece, needs no bounce buffer.
 inline constexpr size_t kMaxInlineSize = 192;
@@ -145,6 +146,11 @@ class Rail : public MemoryDevice {
   // The packet is `head` and then `tail`. Both are copied before the call returns.
   virtual RailStatus PostSend(Route route, Bytes head, const IoVector& tail,
                               RailRequest& request) = 0;
+  // Delivers a packet before it returns, so there is no request and no verdict. The packet does not
+  // wake its receiver as `wakes_peer` would. False if the rail cannot, or not now: post it then.
+  virtual bool TryDeliver(Route, std::span<const char, kPacketHeaderSize>, Bytes /*body*/) {
+    return false;
+  }
   virtual RailStatus PostRead(Route route, const Extent& extent, RailRequest& request) = 0;
   // Delivered means that the bytes are in the peer's memory.
   virtual RailStatus PostWrite(Route route, const Extent& extent, RailRequest& request) = 0;

@@ -26,6 +26,7 @@ cc_test(
     name = "simulation_test",
     srcs = [
         "channel_test.cc",
+        "fabric_pacer_test.cc",
         "simulation_test.cc",
     ],
     deps = [
