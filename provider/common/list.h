@@ -80,19 +80,25 @@ class Pool {
     item->next_idle = std::exchange(idle_, item);
     --lent_;
   }
-  // Frees the idle items if a burst has left very many, and says whether it did.
-  bool ReleaseIdleItems() {
-    constexpr size_t kWorthKeeping = 2048;
+  // Frees the idle items if a burst has left very many, and says whether it did. An endpoint asks
+  // each of its pools after each message, so a small pool answers with one test.
+  bool ReleaseIdleItems() { return is_large_ && ReleaseIfMostlyIdle(); }
+
+ private:
+  static constexpr size_t kWorthKeeping = 2048;
+
+  [[gnu::cold, gnu::noinline]] bool ReleaseIfMostlyIdle() {
     if (items_.size() <= kWorthKeeping + 4 * lent_) return false;
     for (; idle_ != nullptr; idle_ = idle_->next_idle) idle_->to_be_freed = true;
     std::erase_if(items_, [](const std::unique_ptr<T>& item) { return item->to_be_freed; });
     items_.shrink_to_fit();
+    is_large_ = items_.size() > kWorthKeeping;
     return true;
   }
 
- private:
   T* Grow() {
     items_.push_back(std::make_unique<T>());
+    is_large_ = items_.size() > kWorthKeeping;
     ++lent_;
     return items_.back().get();
   }
@@ -100,6 +106,7 @@ class Pool {
   std::vector<std::unique_ptr<T>> items_;
   T* idle_ = nullptr;
   size_t lent_ = 0;
+  bool is_large_ = false;
 };
 
 }  // namespace xrcm::ofi
