@@ -200,7 +200,9 @@ def test_receive_memory_does_not_grow_with_the_peers(cluster):
     receiver = Peer(cluster, "n1")
 
     def hear_from_another():
-        transfer(Peer(cluster, "n0"), [receiver], EAGER, 300)
+        # More than the receive buffers, but under the 2 MiB of unexpected payloads at which the
+        # receiver connects back.
+        transfer(Peer(cluster, "n0"), [receiver], EAGER, 260)
         with open(f"/proc/{receiver.process.pid}/status") as status:
             private_kib = int(re.search(r"RssAnon:\s+(\d+)", status.read())[1])
         objects = cluster.objects("n1", all=True)
