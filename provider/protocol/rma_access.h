@@ -26,7 +26,6 @@ struct RmaAccess : Pooled<RmaAccess> {
     size_t bounce_until = 0;  // Its buffer could not be registered up to here.
     bool is_queued = false;
     bool has_done_a_piece = false;
-    bool went_direct = false;
     bool owes_notice = false;  // The target is to be told of its end, and has not been.
     RemoteKeys keys;           // Empty while its pieces must be served.
     RemoteKeys failed_keys;

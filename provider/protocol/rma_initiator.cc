@@ -147,7 +147,6 @@ void RmaInitiator::IssueDirectPiece(RmaAccess& access) {
       operation.address + piece.offset + RegionKey::Of(operation.key).remote_offset();
   piece.remote_keys = progress.keys;
   progress.issued += size;
-  progress.went_direct = true;
   access.peer->Submit(piece);
 }
 
@@ -163,8 +162,8 @@ void RmaInitiator::IssueServedPiece(RmaAccess& access) {
 
   uint16_t flags = 0;
   if (options_.has_provider_keys && MayGoDirect(access)) flags |= kAsksForKeys;
-  // Packets keep their order, so the last can be the notice too, unless others went direct.
-  if (progress.issued == operation.size && (!progress.went_direct || piece.size == 0)) {
+  // The last piece is the notice too. Packets keep their order, and no direct piece is under way.
+  if (progress.issued == operation.size) {
     flags |= kEndsBatch | (operation.has(FI_REMOTE_CQ_DATA) ? kHasData : 0);
     progress.owes_notice = false;
   }

@@ -46,3 +46,20 @@ cc_test(
         "@gtest",
     ],
 )
+
+# One-sided operations over the fake rail, with one thread and a clock that the test moves.
+cc_test(
+    name = "rma_schedule_test",
+    srcs = [
+        "rma_model.cc",
+        "rma_model.h",
+        "rma_schedule_test.cc",
+    ],
+    # Half the time to compile, for a little more to run.
+    copts = ["-O1"],
+    deps = [
+        "//provider/protocol",
+        "//provider/rail:fake",
+        "@gtest",
+    ],
+)

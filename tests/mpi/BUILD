@@ -10,7 +10,10 @@ cc_library(
 
 cc_unity_library(
     name = "provider_cases",
-    srcs = glob(["*_test.cc"]) + ["pair.h"],
+    srcs = glob(["*_test.cc"]) + [
+        "pair.h",
+        "rma_pair.h",
+    ],
     deps = [
         ":party",
         "@gtest",
@@ -37,12 +40,19 @@ cc_binary(
     deps = ["@fabric"],
 )
 
+cc_binary(
+    name = "rma_peer",
+    srcs = ["rma_peer.cc"],
+    deps = [":party"],
+)
+
 installed(
     name = "installed",
     files = {
         ":provider_echo": "libexec/",
         ":provider_peer": "libexec/",
         ":provider_test": "libexec/",
+        ":rma_peer": "libexec/",
     },
     visibility = ["//tests:__subpackages__"],
 )

@@ -71,7 +71,8 @@ def receive(sender, receivers, size, count):
 @pytest.mark.parametrize("suites", [
     pytest.param("Messages.*:Multi*", id="messages"),
     pytest.param("Waiting.*:Services.*", id="waiting-and-services"),
-    pytest.param("-Messages.*:Multi*:Waiting.*:Services.*:Process.*:Failures.*", id="objects"),
+    pytest.param("-Messages.*:Multi*:Waiting.*:Services.*:OneSided/*:Process.*:Failures.*",
+                 id="objects"),
 ])
 def test_the_man_pages_hold(start_cluster, suites, shm):
     if shm and suites.startswith("-"):

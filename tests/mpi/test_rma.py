@@ -1,0 +1,115 @@
+"""FI_RMA and FI_ATOMIC through libfabric alone, with no MPI."""
+
+import contextlib
+import re
+
+import pytest
+from harness import stopped
+from test_channel import QUICK_RETRIES
+
+MIB = 1 << 20
+
+
+class RmaPeer:
+    """Drives tests/mpi/rma_peer.cc. In a command, it stands for its window."""
+
+    def __init__(self, cluster, node, size=MIB, **env):
+        self.process = cluster.spawn(node, "rma_peer", size, env={"FI_PROVIDER": "xrcm", **env})
+        self.name, self.address, self.key = self.process.readline().split()
+
+    def __str__(self):
+        return f"{self.name} {self.address} {self.key}"
+
+    def begin(self, *words):
+        self.process.send(" ".join(map(str, words)))
+
+    def ask(self, *words):
+        self.begin(*words)
+        return self.process.readline()
+
+
+def fetched(answer):
+    values, *errors = answer.split(";")
+    return [int(value) for value in values.split()], errors
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("shm", ["0", "1"])
+def test_the_one_sided_man_pages_hold(start_cluster, shm):
+    cluster = start_cluster(1, no_memlock_limit=True)
+    run = cluster.run("n0", "provider_test", "--gtest_brief=1", "--gtest_filter=OneSided/*",
+                      env={"FI_XRCM_SHM": shm}, timeout=600)
+    assert int(re.search(r"PASSED +\] (\d+) tests", run.stdout)[1]) >= 40
+    assert (cluster.status("n0")["delivered_bytes"] == 0) == (shm == "1")
+    cluster.wait_until_empty()
+
+
+def test_reads_and_writes_need_nothing_of_the_targets_cpu(start_cluster):
+    cluster = start_cluster(2)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1")
+    with stopped(target.process.pid):
+        for size in (8, 8000, MIB):
+            assert initiator.ask("write", target, size, size) == "ok"
+            assert initiator.ask("read", target, size, size) == "ok"
+    # Beside them, only the channel's introduction has crossed.
+    assert cluster.status("n1")["delivered_bytes"] == 2 * (8 + 8000 + MIB) + 96
+
+
+def test_a_window_that_is_too_large_to_pin_works(start_cluster):
+    cluster = start_cluster(2)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1", 24 * MIB)
+    assert initiator.ask("write", target, 24 * MIB, 1) == "ok"
+    assert initiator.ask("read", target, 24 * MIB, 1) == "ok"
+    assert cluster.status("n1")["pinned_bytes"] < 8 * MIB
+
+
+@pytest.mark.asan
+@pytest.mark.in_flight
+@pytest.mark.parametrize("loser", ["n0", "n1"], ids=["reply", "request"])
+def test_an_atomic_applies_once_although_an_acknowledgement_is_lost(start_cluster, loser):
+    cluster = start_cluster(2, config=QUICK_RETRIES)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1")
+    assert fetched(initiator.ask("add", target, 1)) == ([0], [])
+    for start in (1, 101, 201):
+        cluster.fault("lose-ack", loser)
+        assert fetched(initiator.ask("add", target, 100)) == (list(range(start, start + 100)), [])
+    assert target.ask("counter") == "301"
+    sender = "n1" if loser == "n0" else "n0"
+    cluster.wait_until(lambda: cluster.metrics(sender)["xrcm_repairs_total"] >= 1, "a repair")
+
+
+def test_atomics_from_shared_memory_and_from_the_fabric_add_up(start_cluster):
+    cluster = start_cluster(2)
+    target, neighbour, remote = (RmaPeer(cluster, node) for node in ("n1", "n1", "n0"))
+    assert fetched(remote.ask("add", target, 1)) == ([0], [])
+    adders = (target, neighbour, remote)
+    for adder in adders:
+        adder.begin("add", target, 2000)
+    values = [value for adder in adders for value in fetched(adder.process.readline())[0]]
+    assert sorted(values) == list(range(1, 6001))
+
+
+@pytest.mark.in_flight
+def test_a_wrong_key_costs_the_targets_neighbour_nothing(start_cluster):
+    cluster = start_cluster(2)
+    initiator, target, neighbour = (RmaPeer(cluster, node) for node in ("n0", "n1", "n1"))
+    assert initiator.ask("write", target, 8, 1) == "ok"
+    assert fetched(initiator.ask("add", neighbour, 1)) == ([0], [])
+    target.key = int(target.key) + 0x4000
+    values, errors = fetched(initiator.ask("burst", neighbour, target, 100))
+    assert values == list(range(1, 101))
+    assert len(errors) == 1 and "no region with that key" in errors[0]
+    assert neighbour.ask("counter") == "101"
+    assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
+
+
+@pytest.mark.parametrize("node", ["n0", "n1"])
+def test_an_atomic_fails_when_its_target_dies(start_cluster, node):
+    cluster = start_cluster(2)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, node)
+    assert fetched(initiator.ask("add", target, 1)) == ([0], [])
+    with contextlib.suppress(ProcessLookupError), stopped(target.process.pid):
+        initiator.begin("add", target, 50)
+        target.process.kill()
+    errors = ";".join(fetched(initiator.process.readline())[1])
+    assert errors.count("its process has ended") == 50
