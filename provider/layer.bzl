@@ -9,7 +9,13 @@ def provider_library(name, **kwargs):
     cc_unity_library(
         name = name,
         copts = ["-fno-plt", "-fvisibility=hidden"] + select({
-            "//provider:optimised": ["-O3", "-flto", "--param=max-inline-insns-auto=120"],
+            "//provider:optimised": [
+                "-O3",
+                "-flto",
+                "--param=max-inline-insns-auto=120",
+                # One wide load of fields that were just stored one by one stalls the CPU.
+                "-fno-tree-slp-vectorize",
+            ],
             "//conditions:default": [],
         }),
         linkopts = ["-flto-partition=one"],

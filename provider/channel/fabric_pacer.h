@@ -12,7 +12,7 @@ namespace xrcm::ofi {
 
 class FabricPacer {
  public:
-  // Call it once for each poll. A caller that polls seldom is told so at most 16 times in a row.
+  // Call it once for each poll. A caller that polls seldom is told so at most 32 times in a row.
   template <typename Clock>
   bool MaySkipFabric(const Clock& clock) {
     if (polls_since_local_work_ >= kLongestWait) return false;
@@ -26,7 +26,7 @@ class FabricPacer {
   void NoteLocalWork() {
     if (quiet_polls_needed_ != 0) return;
     polls_since_local_work_ = 0;
-    if (++work_since_check_ < kPollsPerCheck) polls_until_check_ = 2;
+    if (++work_since_check_ < kWorkPerCheck) polls_until_check_ = 2;
   }
   void NoteFabricPoll(bool busy) {
     if (busy) {
@@ -40,7 +40,9 @@ class FabricPacer {
  private:
   static constexpr uint32_t kLongestWait = 48;  // In polls, for the next local packet.
   static constexpr uint32_t kQuietPolls = 1024;
-  static constexpr uint32_t kPollsPerCheck = 8;
+  // Reading the clock takes as long as several polls.
+  static constexpr uint32_t kPollsPerCheck = 24;
+  static constexpr uint32_t kWorkPerCheck = 8;
   static constexpr std::chrono::microseconds kPeriod{4};
 
   bool CheckTime(std::chrono::steady_clock::time_point now) {

@@ -1,5 +1,6 @@
 #include "provider/protocol/message_receiver.h"
 
+#include "provider/common/copy_bytes.h"
 #include "provider/common/log.h"
 
 namespace xrcm::ofi {
@@ -34,14 +35,18 @@ size_t PayloadHeldFor(const Message& message) {
   return message.header.kind == PacketKind::kRendezvous ? 0 : message.size;
 }
 
-fi_cq_tagged_entry EntryFor(const Message& message, void* context) {
-  const Header& header = message.header;
+fi_cq_tagged_entry EntryFor(const Header& header, size_t size, void* context, void* buffer) {
   return {.op_context = context,
           .flags = FI_RECV | (IsTagged(header) ? FI_TAGGED : FI_MSG) |
                    ((header.flags & kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0),
-          .len = message.size,
+          .len = size,
+          .buf = buffer,
           .data = header.data,
           .tag = header.tag};
+}
+
+fi_cq_tagged_entry EntryFor(const Message& message, void* context) {
+  return EntryFor(message.header, message.size, context, nullptr);
 }
 
 Failure TruncationBy(size_t overflow) {
@@ -161,6 +166,22 @@ void MessageReceiver::ReleaseIdleMemory() {
 // What arrives.
 
 void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
+  Matcher& matcher = MatcherFor(IsTagged(header));
+  Receive* const receive = matcher.FindReceive(peer.QueuesFor(IsTagged(header)), header.tag);
+  if (header.kind != PacketKind::kEager || receive == nullptr || IsMulti(*receive) ||
+      receive->buffers.segments().size() != 1 || receive->buffers.size() < body.size()) {
+    return TakeMessage(peer, header, body, receive);
+  }
+  // The usual small message, which decides the latency, goes straight into its buffer.
+  char* const buffer = receive->buffers.start();
+  CopyBytes(buffer, body);
+  matcher.Remove(receive);
+  receives_.Give(receive);
+  sink_.ReportTransfer(EntryFor(header, body.size(), receive->context, buffer), header.source, {},
+                       (receive->flags & FI_COMPLETION) != 0);
+}
+
+void MessageReceiver::TakeMessage(Peer& peer, const Header& header, Bytes body, Receive* receive) {
   Message message = {.peer = &peer, .header = header};
   if (!ParseBody(body, message)) [[unlikely]] {
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a malformed packet\n");
@@ -168,10 +189,9 @@ void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
   }
   Matcher& matcher = MatcherFor(IsTagged(header));
   SourceQueues& source = peer.QueuesFor(IsTagged(header));
-  Receive* receive = nullptr;
-  do {
+  while (receive != nullptr && !MatchMessage(receive, message)) {
     receive = matcher.FindReceive(source, header.tag);
-  } while (receive != nullptr && !MatchMessage(receive, message));
+  }
   if (receive == nullptr) KeepUnexpected(message, source, matcher);
   if (header.kind == PacketKind::kEagerAcked && !IsAckedOnMatch(header)) {
     control_.SendAck(peer, message.cookie, 0);

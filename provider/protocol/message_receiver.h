@@ -37,6 +37,9 @@ class MessageReceiver {
   void ReleaseIdleMemory();
 
  private:
+  // `receive` is the first that fits, or null.
+  [[gnu::noinline]] void TakeMessage(Peer& peer, const Header& header, Bytes body,
+                                     Receive* receive);
   Matcher& MatcherFor(bool tagged) { return tagged ? tagged_ : untagged_; }
 
   int PeekMessage(const Filter& filter, const Operation& operation);

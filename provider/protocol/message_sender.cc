@@ -1,8 +1,41 @@
 #include "provider/protocol/message_sender.h"
 
 namespace xrcm::ofi {
+namespace {
+
+Header EagerHeaderFor(const Operation& operation) {
+  const bool has_data = operation.has(FI_REMOTE_CQ_DATA);
+  return {.tag = operation.tag,
+          .data = has_data ? operation.data : 0,
+          .kind = PacketKind::kEager,
+          .flags = static_cast<uint16_t>((operation.has(FI_TAGGED) ? kIsTagged : 0) |
+                                         (has_data ? kHasData : 0) |
+                                         (operation.has(FI_MATCH_COMPLETE) ? kAckOnMatch : 0))};
+}
+
+}  // namespace
 
 int MessageSender::StartSend(Peer& peer, const Operation& operation) {
+  return peer.is_local() && TrySendAtOnce(peer, operation) ? 0 : SubmitSend(peer, operation);
+}
+
+// Within a node, a plain eager message is delivered by one copy, and so needs no Send.
+bool MessageSender::TrySendAtOnce(Peer& peer, const Operation& operation) {
+  if (operation.segments.size() != 1 || operation.has(FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) ||
+      peer.throttles_us) {
+    return false;
+  }
+  const auto [start, size] = operation.segments.front();
+  if (size > (operation.has(FI_INJECT) ? kInjectSize : kEagerLimit) ||
+      !peer.TryDeliver(EagerHeaderFor(operation), {static_cast<const char*>(start), size})) {
+    return false;
+  }
+  sink_.ReportTransfer({operation.context, FI_SEND | (operation.flags & (FI_MSG | FI_TAGGED))},
+                       kNoSource, {}, operation.has(FI_COMPLETION));
+  return true;
+}
+
+int MessageSender::SubmitSend(Peer& peer, const Operation& operation) {
   size_t size = 0;
   for (const iovec& segment : operation.segments) size += segment.iov_len;
   if (size > kInjectSize && operation.has(FI_INJECT)) return -FI_EMSGSIZE;
@@ -10,13 +43,7 @@ int MessageSender::StartSend(Peer& peer, const Operation& operation) {
   if (peer.gone() && operation.has(kSilent)) return -peer.failure().code;
 
   Send& send = sends_.Add(operation.context, operation.flags);
-  const bool has_data = operation.has(FI_REMOTE_CQ_DATA);
-  send.SetHeader({.tag = operation.tag,
-                  .data = has_data ? operation.data : 0,
-                  .kind = PacketKind::kEager,
-                  .flags = static_cast<uint16_t>(
-                      (operation.has(FI_TAGGED) ? kIsTagged : 0) | (has_data ? kHasData : 0) |
-                      (operation.has(FI_MATCH_COMPLETE) ? kAckOnMatch : 0))});
+  send.SetHeader(EagerHeaderFor(operation));
   send.wakes_peer = false;
 
   if (size > kEagerLimit) {

@@ -13,7 +13,7 @@ namespace xrcm::ofi {
 class MessageSender {
  public:
   MessageSender(MrCache& mr_cache, ControlSender& control, CompletionSink& sink)
-      : sends_(mr_cache, control, sink), server_(mr_cache, sends_, control) {}
+      : sink_(sink), sends_(mr_cache, control, sink), server_(mr_cache, sends_, control) {}
 
   // Returns 0 or a negative errno.
   int StartSend(Peer& peer, const Operation& operation);
@@ -24,9 +24,12 @@ class MessageSender {
   RendezvousServer& server() { return server_; }
 
  private:
+  bool TrySendAtOnce(Peer& peer, const Operation& operation);
+  int SubmitSend(Peer& peer, const Operation& operation);
   void AddPayload(Send& send, const Operation& operation, size_t size);
   void KeepPayloadBack(Send& send, Peer& peer);
 
+  CompletionSink& sink_;
   SendTable sends_;
   RendezvousServer server_;
 };

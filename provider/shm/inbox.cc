@@ -64,6 +64,12 @@ bool Inbox::PassOnPackets(LocalPeer& peer, Rail::Listener& listener) {
   return count != 0;
 }
 
+bool Inbox::ReadPolledRings(Rail::Listener& listener) {
+  bool any = false;
+  for (size_t i = 0; i < polled_count_; ++i) any |= PassOnPackets(*polled_[i], listener);
+  return any;
+}
+
 void Inbox::AnswerDoorbell(Rail::Listener& listener) {
   for (uint64_t bits = segment_.doorbell.exchange(0); bits != 0; bits &= bits - 1) {
     for (size_t index = std::countr_zero(bits); index < writers_.size(); index += 64) {

@@ -23,23 +23,23 @@ class Inbox {
   // The peer must never write to its ring again.
   void Remove(LocalPeer& peer);
 
-  // False if there was no packet.
-  bool Poll(Rail::Listener& listener) {
-    bool busy = false;
-    for (size_t i = 0; i < polled_count_; ++i) {
-      if (polled_[i]->in.has_packet()) busy |= PassOnPackets(*polled_[i], listener);
-    }
-    if (segment_.doorbell.load(std::memory_order_relaxed) != 0) [[unlikely]] {
-      AnswerDoorbell(listener);
-      busy = true;
-    }
-    return busy;
+  // If neither is true, no ring has a packet.
+  bool is_doorbell_ringing() const {
+    return segment_.doorbell.load(std::memory_order_relaxed) != 0;
   }
-  // Passes on what is in the peer's ring, up to a ring's worth. False if that was nothing.
-  [[gnu::noinline]] bool PassOnPackets(LocalPeer& peer, Rail::Listener& listener);
+  bool has_polled_packet() const {
+    for (size_t i = 0; i < polled_count_; ++i) {
+      if (polled_[i]->in.has_packet()) return true;
+    }
+    return false;
+  }
+
+  // These pass on at most a ring's worth from each peer. False if that was nothing.
+  [[gnu::noinline]] bool ReadPolledRings(Rail::Listener& listener);
+  [[gnu::noinline]] void AnswerDoorbell(Rail::Listener& listener);
+  static bool PassOnPackets(LocalPeer& peer, Rail::Listener& listener);
 
  private:
-  [[gnu::noinline]] void AnswerDoorbell(Rail::Listener& listener);
   void StartPolling(LocalPeer& peer);
   void RingDoorbellIfUnread(const LocalPeer& peer);
 

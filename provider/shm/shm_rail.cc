@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "provider/common/copy_bytes.h"
 #include "provider/common/log.h"
 
 namespace xrcm::ofi::shm {
@@ -127,6 +128,32 @@ RailStatus ShmRail::PostSend(Route route, Bytes head, const IoVector& tail, Rail
   return Finish(peer, request, nullptr, WakeOn::kAnyWork);
 }
 
+bool ShmRail::TryDeliver(Route route, std::span<const char, kPacketHeaderSize> head, Bytes body) {
+  LocalPeer& peer = PeerOf(route);
+  if (!peer.is_open() || peer.rejection != nullptr) [[unlikely]]
+    return false;
+  const size_t size = head.size() + body.size();
+  if (CellsFor(size) != 1 || !peer.out.HasRoom(1)) return DeliverAnySize(peer, head, body);
+  char* const out = peer.out.next_bytes();
+  // The header was stored just now, field by field, and a wider load would have to wait for that.
+  for (size_t i = 0; i < head.size(); i += 4) {
+    std::memcpy(out + i, head.data() + i, 4);
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from merging them.
+  }
+  CopyBytes(out + head.size(), body);
+  peer.out.Publish(1, size);
+  peer.Announce(/*urgent=*/false);
+  return true;
+}
+
+bool ShmRail::DeliverAnySize(LocalPeer& peer, Bytes head, Bytes body) {
+  IoVector tail;
+  tail.Assign(const_cast<char*>(body.data()), body.size());
+  if (!WritePacket(peer, head, tail)) return false;
+  peer.Announce(/*urgent=*/false);
+  return true;
+}
+
 bool ShmRail::WritePacket(LocalPeer& peer, Bytes head, const IoVector& tail) {
   const size_t size = head.size() + tail.size();
   if (size > kMaxRingPacketSize) return WriteToBuffer(peer, head, tail);
@@ -177,9 +204,16 @@ RailStatus ShmRail::Finish(LocalPeer& peer, RailRequest& request, const char* re
 
 // Packets, verdicts and events.
 
+// An empty poll calls nothing, since it is on the way of every message between nodes too.
 bool ShmRail::Poll(Listener& listener) {
-  const bool had_packets = inbox_.Poll(listener);
-  if (finished_.empty()) return had_packets;
+  if (!finished_.empty() || inbox_.is_doorbell_ringing()) [[unlikely]]
+    return PassOnAll(listener);
+  return inbox_.has_polled_packet() && inbox_.ReadPolledRings(listener);
+}
+
+bool ShmRail::PassOnAll(Listener& listener) {
+  inbox_.ReadPolledRings(listener);
+  if (inbox_.is_doorbell_ringing()) inbox_.AnswerDoorbell(listener);
   PassOnVerdicts(listener);
   return true;
 }
@@ -222,7 +256,7 @@ void ShmRail::TakeEvents(Listener& listener) {
   }
   for (LocalPeer* const peer : events.ended) {
     const uint64_t id = peer->id;
-    inbox_.PassOnPackets(*peer, listener);
+    Inbox::PassOnPackets(*peer, listener);
     buffers_.TakeBackFrom(*peer);
     peers_.Retire(*peer);
     listener.OnPeerGone(id);

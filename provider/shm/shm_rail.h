@@ -47,6 +47,7 @@ class ShmRail final : public Rail {
   Blocking FindBlocking(Route) override { return Blocking::kNothing; }
   bool Cut(Route) override { return false; }
   RailStatus PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) override;
+  bool TryDeliver(Route route, std::span<const char, kPacketHeaderSize> head, Bytes body) override;
   RailStatus PostRead(Route route, const Extent& extent, RailRequest& request) override;
   // Always rejected: a writer that is stopped could write after the memory's owner has reused it.
   RailStatus PostWrite(Route route, const Extent& extent, RailRequest& request) override;
@@ -72,10 +73,12 @@ class ShmRail final : public Rail {
   bool CanPost(const LocalPeer& peer) const;
   [[gnu::noinline]] RailStatus StatusOfRefusal(const LocalPeer& peer);
   bool WritePacket(LocalPeer& peer, Bytes head, const IoVector& tail);
+  [[gnu::noinline]] bool DeliverAnySize(LocalPeer& peer, Bytes head, Bytes body);
   [[gnu::noinline]] bool WriteToBuffer(LocalPeer& peer, Bytes head, const IoVector& tail);
   // `rejection` is null, or its reason.
   RailStatus Finish(LocalPeer& peer, RailRequest& request, const char* rejection, WakeOn urgency);
-  [[gnu::noinline]] void PassOnVerdicts(Listener& listener);
+  [[gnu::noinline]] bool PassOnAll(Listener& listener);
+  void PassOnVerdicts(Listener& listener);
   void PublishWakeUp();
 
   const Address address_;

@@ -44,7 +44,7 @@ TEST_F(FabricPacerTest, ACallerThatPollsSeldomSoonReachesTheFabric) {
     const bool slow = i / 100 % 2 == 0;
     const bool skipped = Poll(slow ? 1ms : 20ns, random() % (1 + i / 1000 % 10) == 0);
     slow_skips = slow && skipped ? slow_skips + 1 : 0;
-    ASSERT_LE(slow_skips, 16);
+    ASSERT_LE(slow_skips, 32);
   }
 }
 
