@@ -12,9 +12,10 @@ ProgressThread::NextStep WakeUpPolicy::ArmUnlessPaused(WakeOn work) {
   if (!armed && (polled || paused_until_)) {
     const auto now = std::chrono::steady_clock::now();
     if (!paused_until_) paused_until_ = now + kPauseWhilePolled;
-    if (now < *paused_until_) {
-      return std::chrono::ceil<ProgressThread::NextStep>(*paused_until_ - now);
-    }
+    // The thread's timer counts whole milliseconds, and the pause should end early rather than
+    // late.
+    const auto left = std::chrono::floor<ProgressThread::NextStep>(*paused_until_ - now);
+    if (left > ProgressThread::kAtOnce) return left;
   }
   ArmNow(work);
   return ProgressThread::kOnEvent;

@@ -116,7 +116,7 @@ TEST(Process, WakesNoThreadForEachMessageWhileItPolls) {
       ASSERT_EQ(fi_send(from.ep, nullptr, 0, nullptr, address, nullptr), 0);
       for (int ended = 0; ended < 2;) ended += (from.Poll() ? 1 : 0) + (to.Poll() ? 1 : 0);
     }
-    // Each endpoint may wake it twice in 2 ms, and it may have to wait for the lock each time.
+    // Each endpoint may wake it twice for each pause, and it may have to wait for the lock.
     const auto ms = (std::chrono::steady_clock::now() - start) / std::chrono::milliseconds(1);
     EXPECT_LT(CountSleepsOfProgressThread() - before, 100 + 8 * ms) << progress;
   }
