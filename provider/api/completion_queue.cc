@@ -79,6 +79,16 @@ void CompletionQueue::PushError(const fi_cq_tagged_entry& fields, fi_addr_t sour
   wait_.WakeIfArmed();
 }
 
+bool CompletionQueue::TakeOnlyEntry(void* buffer, size_t count, const fi_addr_t* sources) {
+  if (entries_.size() != 1 || entries_.front().failed || count == 0 || sources != nullptr ||
+      entry_size_ != sizeof(fi_cq_tagged_entry)) {
+    return false;
+  }
+  std::memcpy(buffer, &entries_.front().fields, sizeof(fi_cq_tagged_entry));
+  entries_.pop_back();
+  return true;
+}
+
 ssize_t CompletionQueue::Take(char* buffer, size_t count, fi_addr_t* sources) {
   if (entries_[taken_].failed) return -FI_EAVAIL;
   size_t copied = 0;
@@ -102,7 +112,11 @@ ssize_t CompletionQueue::Read(fid_cq* cq, void* buffer, size_t count, fi_addr_t*
   if (self.domain_->inherited()) return -ECHILD;
   std::unique_lock lock(*self.domain_);
   const bool any_failed = self.domain_->Progress();
-  if (!self.entries_.empty()) return self.Take(static_cast<char*>(buffer), count, sources);
+  if (!self.entries_.empty()) {
+    return self.TakeOnlyEntry(buffer, count, sources)
+               ? 1
+               : self.Take(static_cast<char*>(buffer), count, sources);
+  }
   if (any_failed || self.error_without_entry_ != 0) [[unlikely]] {
     if (const int error = self.TakeError(count); error != -FI_EAGAIN) return error;
   }

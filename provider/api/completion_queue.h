@@ -67,6 +67,8 @@ class CompletionQueue : public fid_cq, public Parent {
 
   void PushError(const fi_cq_tagged_entry& fields, fi_addr_t source, Error error);
   int ArmUnlessReadable();
+  // A short cut for what an MPI finds when it waits for one message. False if it does not apply.
+  bool TakeOnlyEntry(void* buffer, size_t count, const fi_addr_t* sources);
   // There must be an unread entry. Out of line, to keep an empty read short.
   [[gnu::noinline]] ssize_t Take(char* buffer, size_t count, fi_addr_t* sources);
   // What a read of `count` entries gives when there is none: an error, or -FI_EAGAIN.

@@ -17,6 +17,15 @@ class Messenger;
 struct Reporter final : CompletionSink {
   void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
                       bool wanted) override {
+    // The usual success needs no registers saved.
+    if (failure || counter || sources != nullptr || closing) {
+      return ReportAndCount(entry, source_id, failure, wanted);
+    }
+    if (wanted) queue->Push(entry, FI_ADDR_NOTAVAIL);
+  }
+
+  [[gnu::noinline]] void ReportAndCount(const fi_cq_tagged_entry& entry, uint64_t source_id,
+                                        const Failure& failure, bool wanted) {
     ReportUncounted(entry, source_id, failure, wanted);
     if (counter && !closing) counter->Count(!failure);
   }
