@@ -271,10 +271,8 @@ ssize_t Endpoint::Cancel(struct fid* handle, void* context) {
   return context != nullptr ? self.engine_->Cancel(context) : -FI_EINVAL;
 }
 
-ssize_t Endpoint::Send(Operation& operation) {
-  if (operation.segments.size() > kMaxSegments) return -FI_EINVAL;
-  if (!engine_) return -FI_EOPBADSTATE;
-  if (!sent_.queue) return -FI_EOPNOTSUPP;
+template <auto kStart, typename AnyOperation>
+ssize_t Endpoint::Transmit(AnyOperation& operation) {
   if (operation.has(kSilent)) {
     operation.context = fid.context;
   } else if (!sent_.selective) {
@@ -282,8 +280,15 @@ ssize_t Endpoint::Send(Operation& operation) {
   }
   if (domain_->inherited()) return -ECHILD;
   const std::lock_guard lock(*domain_);
-  const Address* const destination = addresses_->Find(operation.peer);
-  return destination != nullptr ? engine_->Send(*destination, operation) : -FI_EINVAL;
+  const Address* const peer = addresses_->Find(operation.peer);
+  return peer != nullptr ? (*engine_.*kStart)(*peer, operation) : -FI_EINVAL;
+}
+
+ssize_t Endpoint::Send(Operation& operation) {
+  if (operation.segments.size() > kMaxSegments) return -FI_EINVAL;
+  if (!engine_) return -FI_EOPBADSTATE;
+  if (!sent_.queue) return -FI_EOPNOTSUPP;
+  return Transmit<&Engine::Send>(operation);
 }
 
 ssize_t Endpoint::Access(RmaOperation& operation) {
@@ -291,15 +296,7 @@ ssize_t Endpoint::Access(RmaOperation& operation) {
   if ((operation.flags & (FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE) & ~caps_) != 0) {
     return -FI_EOPNOTSUPP;
   }
-  if (operation.has(kSilent)) {
-    operation.context = fid.context;
-  } else if (!sent_.selective) {
-    operation.flags |= FI_COMPLETION;
-  }
-  if (domain_->inherited()) return -ECHILD;
-  const std::lock_guard lock(*domain_);
-  const Address* const target = addresses_->Find(operation.peer);
-  return target != nullptr ? engine_->Access(*target, operation) : -FI_EINVAL;
+  return Transmit<&Engine::Access>(operation);
 }
 
 ssize_t Endpoint::Receive(Operation& operation) {

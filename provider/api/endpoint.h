@@ -50,6 +50,9 @@ class Endpoint : public Handle, public Parent {
   static int SetOption(struct fid* handle, int level, int name, const void* value, size_t size);
 
   int Enable();
+  // What Send and Access do after their own checks. kStart is the Engine's function.
+  template <auto kStart, typename AnyOperation>
+  ssize_t Transmit(AnyOperation& operation);
   int BindQueue(CompletionQueue* queue, uint64_t flags);
   int BindCounter(Counter* counter, uint64_t flags);
 
