@@ -33,14 +33,20 @@ void SelectProviderInOpenMpi() {
                {"OMPI_MCA_pml", "cm"},
                {"OMPI_MCA_mtl", "ofi"},
                {"OMPI_MCA_mtl_ofi_provider_include", "xrcm"},
+               // One-sided calls take these, and open a second endpoint.
+               {"OMPI_MCA_osc", "sm,rdma"},
+               {"OMPI_MCA_btl", "self,ofi"},
+               {"OMPI_MCA_btl_ofi_provider_include", "xrcm"},
+               {"OMPI_MCA_btl_ofi_progress_mode", "auto"},
+               // Accumulates as single atomics abort or go wrong in btl ofi, over any provider.
+               {"OMPI_MCA_osc_rdma_network_max_amo", "0"},
                // Open MPI takes each simulated node for a machine with cores of its own.
                {"OMPI_MCA_mpi_yield_when_idle", "1"}});
 }
 
 std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& hosts) {
   SelectProviderInOpenMpi();
-  SetDefaults({{"OMPI_MCA_btl", "self"},
-               {"OMPI_MCA_osc", "sm,pt2pt"},
+  SetDefaults({{"OMPI_MCA_osc_rdma_btls", "ofi"},
                {"OMPI_MCA_plm", "rsh"},
                {"OMPI_MCA_plm_rsh_agent", agent},
                {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
@@ -48,6 +54,9 @@ std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& h
                {"OMPI_MCA_oob_tcp_if_include", "lo"},
                // The first ranks take every slot, and may spawn more.
                {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
+               // The nodes have one host name, so their windows' files would get the same name.
+               {"OMPI_MCA_shmem_mmap_relocate_backing_file", "-1"},
+               {"OMPI_MCA_shmem_mmap_backing_file_base_dir", "/dev/shm"},
                // The nodes' launchers would share one mapping of the topology, and crash.
                {"OMPI_MCA_rtc", "^hwloc"}});
   return {"mpirun", "--host", hosts, "--map-by", "slot", "--bind-to", "none"};
@@ -58,21 +67,30 @@ std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& h
 std::vector<std::string> OpenMpi5(const std::string& wrapper) {
   SelectProviderInOpenMpi();
   SetDefaults({{"OMPI_MCA_coll", "^sm,xhc"},
-               // Only its one-sided calls use these: it cannot build them from messages.
-               {"OMPI_MCA_btl", "self,tcp"},
-               {"OMPI_MCA_btl_tcp_if_include", "lo"},
-               {"OMPI_MCA_osc", "sm,rdma"},
                // These two let the processes that MPI spawns start, and put them on nodes.
                {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
                {"PRTE_MCA_odls_base_exec_agent", wrapper}});
   return {"mpirun", "--map-by", "slot:oversubscribe", "--bind-to", "none"};
 }
 
+// The launchers of MPICH and Intel MPI take the same options.
+std::vector<std::string> HydraCommand(const std::string& agent, const std::string& hosts) {
+  return {"mpirun", "-launcher", "rsh", "-launcher-exec", agent, "-iface", "lo", "-hosts", hosts};
+}
+
 std::vector<std::string> Mpich(const std::string& agent, const std::string& hosts) {
   SetDefaults({{"MPIR_CVAR_CH4_NETMOD", "ofi"},
                {"MPIR_CVAR_NOLOCAL", "1"},
-               {"MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"}});
-  return {"mpirun", "-launcher", "rsh", "-launcher-exec", agent, "-iface", "lo", "-hosts", hosts};
+               {"MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"},
+               {"MPIR_CVAR_CH4_OFI_ENABLE_DATA_AUTO_PROGRESS", "1"}});
+  return HydraCommand(agent, hosts);
+}
+
+// It keeps its own shared memory within a node: with I_MPI_FABRICS=ofi, its shared windows fail.
+std::vector<std::string> IntelMpi(const std::string& agent, const std::string& hosts) {
+  // Without the first, it would pin the first rank of every node to the same core.
+  SetDefaults({{"I_MPI_PIN", "0"}, {"FI_XRCM_YIELD", "1"}});
+  return HydraCommand(agent, hosts);
 }
 
 std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::string& hosts) {
@@ -83,8 +101,10 @@ std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::
     return OpenMpi5(job_dir + "/" + kMpiRankName);
   }
   if (version.find("HYDRA") != std::string::npos) return Mpich(agent, hosts);
-  throw std::runtime_error("PATH needs the mpirun of Open MPI or MPICH; `mpirun --version` says: " +
-                           version.substr(0, version.find('\n')));
+  if (version.find("Intel(R) MPI") != std::string::npos) return IntelMpi(agent, hosts);
+  throw std::runtime_error(
+      "PATH needs the mpirun of Open MPI, MPICH or Intel MPI; `mpirun --version` says: " +
+      version.substr(0, version.find('\n')));
 }
 
 // Owns a directory for one job.

@@ -2,9 +2,12 @@
 
 import os
 import pathlib
+import shutil
 import subprocess
 
 import pytest
+
+HERE = pathlib.Path(__file__).parent
 
 
 @pytest.fixture
@@ -14,27 +17,60 @@ def roomy_cluster(start_cluster):
 
 
 class Mpi:
-    """An installed MPI, and launches.c as it compiles it."""
+    """An installed MPI. `program` is launches.c as it compiles it."""
 
-    def __init__(self, name, prefix, program):
-        self.name, self.prefix, self.program = name, prefix, program
-        subprocess.run([prefix / "bin/mpicc", "-O1", f"-Wl,-rpath,{prefix}/lib",
-                        pathlib.Path(__file__).with_name("launches.c"), "-o", program],
-                       env={**os.environ, "OMPI_CC": "gcc", "MPICH_CC": "gcc"}, check=True)
+    def __init__(self, name, tree):
+        self.name, self.tree, self.prefix = name, tree, pathlib.Path("/usr")
+        if name != "debian":
+            if "XRCM_TEST_MPIS" not in os.environ:
+                pytest.skip("needs XRCM_TEST_MPIS: see Tests in docs/mpi.md")
+            self.prefix = pathlib.Path(os.environ["XRCM_TEST_MPIS"], name)
 
-    def launch(self, cluster, *arguments, wrapper=(), env=None, **how):
+    @property
+    def program(self):
+        return self.compile("launches")
+
+    def compile(self, name):
+        """The path of NAME.c as a program."""
+        program = self.tree / f"libexec/{name}_{self.name}"
+        compiler, libraries = self.prefix / "bin/mpicc", []
+        if self.name == "impi":  # Its runtime package has no headers, and it keeps to MPICH's ABI.
+            compiler = "gcc"
+            libraries = [f"-I{self.prefix.parent}/mpich/include", f"-L{self.prefix}/lib", "-lmpi"]
+        if not program.exists():
+            subprocess.run([compiler, "-O1", "-pthread", f"-Wl,-rpath,{self.prefix}/lib",
+                            HERE / f"{name}.c", *libraries, "-o", program],
+                           env={**os.environ, "OMPI_CC": "gcc", "MPICH_CC": "gcc"}, check=True)
+        return program
+
+    def spawn(self, cluster, *command, env=None, separate_hosts=False, **how):
         path = f"{self.prefix / 'bin'}:{cluster.env['PATH']}"
-        return cluster.spawn_job(*wrapper, self.program, *arguments, mpi=True, find_leaks=False,
-                                 env={"PATH": path, **(env or {})}, **how)
+        if separate_hosts and self.name == "openmpi":  # The others always see them.
+            # A copy, which other users can read.
+            path = f"{shutil.copytree(HERE / 'separate_hosts', cluster.scratch / 'bin')}:{path}"
+        return cluster.spawn_job(*command, mpi=True, find_leaks=False,
+                                 env={"PATH": path, "HOME": cluster.scratch, **(env or {})}, **how)
+
+    def launch(self, cluster, *arguments, wrapper=(), **how):
+        return self.spawn(cluster, *wrapper, self.program, *arguments, **how)
 
 
-@pytest.fixture(scope="session", params=[
-    "debian", *(pytest.param(name, marks=pytest.mark.full) for name in ("openmpi", "mpich"))])
+def optional(*names):
+    return [pytest.param(name, marks=pytest.mark.full) for name in names]
+
+
+@pytest.fixture(scope="session", params=["debian", *optional("openmpi", "mpich")])
 def each_mpi(request, tree):
     """Debian's Open MPI 4.1, and with --full conda-forge's Open MPI 5 and MPICH."""
-    name, prefix = request.param, pathlib.Path("/usr")
-    if name != "debian":
-        if "XRCM_TEST_MPIS" not in os.environ:
-            pytest.skip("needs XRCM_TEST_MPIS: see Tests in docs/mpi.md")
-        prefix = pathlib.Path(os.environ["XRCM_TEST_MPIS"], name)
-    return Mpi(name, prefix, tree / f"libexec/launches_{name}")
+    return Mpi(request.param, tree)
+
+
+@pytest.fixture(scope="session", params=["debian", *optional("openmpi", "mpich", "impi")])
+def every_mpi(request, tree):
+    """Those of each_mpi, and Intel MPI."""
+    return Mpi(request.param, tree)
+
+
+@pytest.fixture(scope="session")
+def intel_mpi(tree):
+    return Mpi("impi", tree)

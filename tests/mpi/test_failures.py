@@ -113,6 +113,7 @@ def test_open_mpi_can_ask_for_xrcm_in_a_file(start_cluster, each_mpi):
     cluster = start_cluster(1, no_daemons=True)
     (cluster.scratch / "mca.conf").write_text("mtl_ofi_provider_include = xrcm\n")
     wrapper = ["env", "-u", "FI_PROVIDER", "-u", "OMPI_MCA_mtl_ofi_provider_include",
+               "-u", "OMPI_MCA_btl_ofi_provider_include",
                f"OMPI_MCA_mca_base_param_files={cluster.scratch}/mca.conf"]
     expect_explained(each_mpi.launch(cluster, "swap", 4, wrapper=wrapper), "systemctl start")
 
