@@ -1,43 +1,13 @@
-// Checks an MPI's point-to-point, collective, one-sided and threaded calls. Each argument names a
-// check, which every rank runs; rank 0 prints "NAME ok". A wrong result aborts the job.
+// Checks an MPI's point-to-point, collective, one-sided and threaded calls. check_runner.h says how
+// it is run.
 
-#include <mpi.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-#define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
-#define REQUIRE(condition)                                                                 \
-  do {                                                                                     \
-    if (!(condition)) {                                                                    \
-      fprintf(stderr, "rank %d, line %d: %s does not hold\n", rank, __LINE__, #condition); \
-      MPI_Abort(MPI_COMM_WORLD, 1);                                                        \
-    }                                                                                      \
-  } while (0)
+#include "check_runner.h"
 
 // In ints: empty, inline, injected, the largest eager, the smallest rendezvous, and larger.
 static const int kLengths[] = {0, 1, 200, 4096, 4097, 70000};
 enum { kLongest = 70000 };
-
-static const MPI_Comm world = MPI_COMM_WORLD;
-static int rank, size, left, right;
-
-static int* Allocate(int length) {
-  int* values = calloc(length + 1, sizeof(int));
-  REQUIRE(values != NULL);
-  return values;
-}
-
-static int* Make(int length, int seed) {
-  int* values = Allocate(length);
-  for (int i = 0; i < length; ++i) values[i] = seed * 7919 + i;
-  return values;
-}
-
-static void Verify(const int* values, int length, int seed) {
-  for (int i = 0; i < length; ++i) REQUIRE(values[i] == seed * 7919 + i);
-}
 
 static int LengthOf(const MPI_Status* status) {
   int length;
@@ -304,30 +274,10 @@ static void Token(void) {
 }
 
 int main(int argc, char** argv) {
-  static const struct {
-    const char* name;
-    void (*run)(void);
-  } kChecks[] = {{"ordering", Ordering},  {"wildcards", Wildcards}, {"flood", Flood},
-                 {"probes", Probes},      {"modes", Modes},         {"collectives", Collectives},
-                 {"one-sided", OneSided}, {"threads", Threads},     {"token", Token},
-                 {"hosts", Hosts}};
-  int level = MPI_THREAD_SINGLE;
-  for (int i = 1; i < argc; ++i) {
-    if (strcmp(argv[i], "threads") == 0) level = MPI_THREAD_MULTIPLE;
-  }
-  MPI_Init_thread(&argc, &argv, level, &level);
-  MPI_Comm_rank(world, &rank);
-  MPI_Comm_size(world, &size);
-  left = (rank + size - 1) % size;
-  right = (rank + 1) % size;
-  for (int i = 1; i < argc; ++i) {
-    int check = 0;
-    while (check < COUNT(kChecks) && strcmp(kChecks[check].name, argv[i]) != 0) ++check;
-    REQUIRE(check < COUNT(kChecks));
-    kChecks[check].run();
-    MPI_Barrier(world);
-    if (rank == 0) printf("%s ok\n", argv[i]);
-  }
-  MPI_Finalize();
-  return 0;
+  static const struct Check kChecks[] = {{"ordering", Ordering},  {"wildcards", Wildcards},
+                                         {"flood", Flood},        {"probes", Probes},
+                                         {"modes", Modes},        {"collectives", Collectives},
+                                         {"one-sided", OneSided}, {"threads", Threads},
+                                         {"token", Token},        {"hosts", Hosts}};
+  return RunChecks(argc, argv, kChecks, COUNT(kChecks));
 }

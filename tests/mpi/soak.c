@@ -1,16 +1,17 @@
-// soak SEED LARGEST STOP_FILE: seeded rounds of small, large, synchronous and collective traffic,
-// until STOP_FILE exists. LARGEST is the longest message, in bytes. Every byte is checked, and a
-// wrong one aborts the job. Rank 0 prints "round N" when all ranks have finished that round, and
-// "done" at the end.
+// soak SEED LARGEST STOP_FILE: seeded rounds of small, large, synchronous, collective and one-sided
+// traffic, until STOP_FILE exists. LARGEST is the longest message, in bytes. Every byte is checked,
+// and a wrong one aborts the job. Rank 0 prints "round N" when all ranks have finished that round,
+// and "done" at the end.
 
 #include <mpi.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { kMostMessages = 48, kGuardBytes = 16, kUnwritten = 0xa5 };
+enum { kMostMessages = 48, kGuardBytes = 16, kUnwritten = 0xa5, kWindowBytes = 400000 };
 
 static const MPI_Comm world = MPI_COMM_WORLD;
 static int rank, size, largest, round_number;
@@ -175,6 +176,42 @@ static void AllReduce(int length, uint64_t content) {
   Release("an all-reduce", total, length);
 }
 
+// A rank's window.
+struct Exposed {
+  uint64_t counter;
+  uint8_t bytes[kWindowBytes];
+};
+
+// Each rank writes to another and reads that back, and adds to its counter. A counter has one
+// writer in a round, so an addition that is lost or repeated shows at once.
+static void UseWindow(MPI_Win window, const struct Exposed* exposed) {
+  const int shift = Draw(size), length = DrawLength(kWindowBytes), additions = 4;
+  const int to = (rank + shift) % size, from = (rank + size - shift) % size;
+  const uint64_t content = Next(&plan), one = 1;
+  const MPI_Aint start = offsetof(struct Exposed, bytes);
+  uint8_t *out = Allocate(length), *in = Allocate(length);
+  uint64_t fetched[additions];
+  Fill(out, length, content + rank);
+  MPI_Win_lock(Draw(2) ? MPI_LOCK_SHARED : MPI_LOCK_EXCLUSIVE, to, 0, window);
+  MPI_Put(out, length, MPI_BYTE, to, start, length, MPI_BYTE, window);
+  for (int i = 0; i < additions; ++i) {
+    MPI_Fetch_and_op(&one, &fetched[i], MPI_UINT64_T, to, 0, MPI_SUM, window);
+  }
+  MPI_Win_flush(to, window);
+  Release("a put", out, length);
+  MPI_Get(in, length, MPI_BYTE, to, start, length, MPI_BYTE, window);
+  MPI_Win_unlock(to, window);
+  Verify("a get", in, length, content + rank);
+  Release("a get", in, length);
+  for (int i = 0; i < additions; ++i) {
+    if (fetched[i] != (uint64_t)round_number * additions + i) {
+      Fail("a fetch-and-add", "it found", fetched[i], sizeof(one));
+    }
+  }
+  MPI_Barrier(world);
+  Verify("a put", exposed->bytes, length, content + from);
+}
+
 int main(int argc, char** argv) {
   if (argc != 4) return fputs("usage: soak SEED LARGEST STOP_FILE\n", stderr), 2;
   plan = strtoull(argv[1], NULL, 10);
@@ -183,16 +220,21 @@ int main(int argc, char** argv) {
   MPI_Comm_rank(world, &rank);
   MPI_Comm_size(world, &size);
   setlinebuf(stdout);
+  static struct Exposed exposed;
+  MPI_Win window;
+  MPI_Win_create(&exposed, sizeof(exposed), 1, MPI_INFO_NULL, world, &window);
 
   void (*const collectives[])(int, uint64_t) = {Broadcast, AllToAll, AllReduce};
   for (int stop = 0; !stop; ++round_number) {
     ExchangeMessages();
     const int which = Draw(3), length = DrawLength(largest / size);
     collectives[which](length, Next(&plan));
+    UseWindow(window, &exposed);
     stop = access(argv[3], F_OK) == 0;
     MPI_Allreduce(MPI_IN_PLACE, &stop, 1, MPI_INT, MPI_LOR, world);
     if (rank == 0) printf("round %d\n", round_number);
   }
+  MPI_Win_free(&window);
   MPI_Finalize();
   if (rank == 0) puts("done");
   return 0;
