@@ -12,7 +12,7 @@ namespace xrcm::ofi {
 
 class FabricPacer {
  public:
-  // Call it once for each poll. A caller that polls seldom is told so at most 32 times in a row.
+  // Call it once for each poll. If the polls are far apart, it is true at most 32 times in a row.
   template <typename Clock>
   bool MaySkipFabric(const Clock& clock) {
     if (polls_since_local_work_ >= kLongestWait) return false;
@@ -22,7 +22,8 @@ class FabricPacer {
     return CheckTime(clock());
   }
 
-  // An MPI polls once more before it returns a message, so the clock is read after that.
+  // An MPI polls once more before it returns a message. Reading the clock in that poll would add to
+  // the latency, so it is put off until the one after.
   void NoteLocalWork() {
     if (quiet_polls_needed_ != 0) return;
     polls_since_local_work_ = 0;

@@ -16,7 +16,6 @@ void BufferPool::TakeBackIf(const Predicate& is_over) {
     idle_.push_back(loan.buffer);
     --loan.peer->buffers_held;
     overdue_ -= loan.overdue ? 1 : 0;
-    exhausted_since_.reset();
     return true;
   });
 }
@@ -35,20 +34,21 @@ std::optional<uint16_t> BufferPool::Lend(LocalPeer& peer) {
   }
   // With none idle, the loans are exactly the buffers that have been used so far.
   const auto buffer = idle_.empty() ? static_cast<uint16_t>(loans_.size()) : idle_.back();
-  loans_.push_back({&peer, peer.out.position(), buffer, false});
+  loans_.push_back({&peer, peer.out.position(), buffer});
   if (!idle_.empty()) idle_.pop_back();
   ++peer.buffers_held;
   return buffer;
 }
 
 void BufferPool::WaitForHolders() {
-  for (const Loan& loan : loans_) AskForRoom(*loan.peer);
   const auto now = std::chrono::steady_clock::now();
-  if (!exhausted_since_) exhausted_since_ = now;
-  if (now - *exhausted_since_ < kLoanPeriod) return;
-  for (Loan& loan : loans_) loan.overdue = true;
-  overdue_ = loans_.size();
-  exhausted_since_.reset();
+  for (Loan& loan : loans_) {
+    if (loan.overdue) continue;
+    AskForRoom(*loan.peer);
+    if (!loan.due_at) loan.due_at = now + kLoanPeriod;
+    loan.overdue = now >= *loan.due_at;
+    overdue_ += loan.overdue ? 1 : 0;
+  }
 }
 
 void BufferPool::TakeBackFrom(const LocalPeer& peer) {

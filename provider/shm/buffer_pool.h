@@ -29,7 +29,9 @@ class BufferPool {
     LocalPeer* peer;
     uint32_t position;  // Of the packet in that peer's ring.
     uint16_t buffer;
-    bool overdue;  // It no longer counts against kSharedBuffers.
+    bool overdue = false;  // It no longer counts against kSharedBuffers.
+    // Set when another packet first has to wait for a buffer.
+    std::optional<std::chrono::steady_clock::time_point> due_at = {};
   };
 
   bool CanLendTo(const LocalPeer& peer) const;
@@ -40,8 +42,6 @@ class BufferPool {
   std::vector<Loan> loans_;
   std::vector<uint16_t> idle_;
   size_t overdue_ = 0;
-  // Since when a packet has waited for a shared buffer, with none coming back.
-  std::optional<std::chrono::steady_clock::time_point> exhausted_since_;
 };
 
 // Asks for the peer to read its ring, and to wake us when it has.

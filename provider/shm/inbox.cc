@@ -14,7 +14,6 @@ constexpr uint32_t kDoorbellsPerReplacement = 16;
 
 // Only a stray write can cause this. The peer then closes its side too, and both count as gone.
 [[gnu::cold]] void HangUpOnDamagedRing(LocalPeer& peer) {
-  if (peer.state == LocalPeer::State::kHungUp) return;
   FI_WARN(&provider, FI_LOG_EP_DATA, "the ring from process %d is damaged\n", peer.pid);
   peer.HangUp();
 }
@@ -42,6 +41,9 @@ void Inbox::Remove(LocalPeer& peer) {
 }
 
 bool Inbox::PassOnPackets(LocalPeer& peer, Rail::Listener& listener) {
+  // It may have taken its buffers back.
+  if (peer.state == LocalPeer::State::kHungUp) [[unlikely]]
+    return false;
   uint32_t count = 0;
   for (; count < kCellsPerRing && peer.in.has_packet(); ++count) {
     const Stamp stamp = peer.in.stamp();
@@ -49,7 +51,7 @@ bool Inbox::PassOnPackets(LocalPeer& peer, Rail::Listener& listener) {
     if (in_ring ? stamp.size > kMaxRingPacketSize
                 : stamp.size > kMaxPacketSize || stamp.buffer >= kMaxBuffers) [[unlikely]] {
       HangUpOnDamagedRing(peer);
-      break;
+      return count != 0;
     }
     listener.OnPacket(
         {in_ring ? peer.in.bytes() : peer.segment->buffers[stamp.buffer], stamp.size});

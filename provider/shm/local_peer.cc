@@ -14,10 +14,18 @@ void LocalPeer::SendWakeUp(uint64_t wake_up) {
   if (code == 0 || code == EAGAIN || code == EPIPE) answered_wake_up = wake_up;
 }
 
+void LocalPeer::WithdrawMemory() {
+  if (state != State::kOpen) return;
+  is_memory_withdrawn = true;
+  out.ring().allows_reads = false;
+  // The application's next stores to its buffers must not pass that one.
+  OrderStoresBeforeLoads();
+}
+
 // A close alone would go unnoticed if a child from a raw clone(2) still had the socket.
 void LocalPeer::HangUp() {
   if (state != State::kOpen && state != State::kWelcomed) return;
-  if (state == State::kOpen) out.ring().allows_reads = false;
+  WithdrawMemory();
   state = State::kHungUp;
   if (socket) socket.StopSending();
 }

@@ -15,11 +15,11 @@ namespace xrcm::ofi::shm {
 
 struct LocalPeer {
   enum class State : uint8_t {
-    kIdle,      // It is to be dialled, at `next_dial`.
+    kIdle,      // It is to be dialled, at `next_step`.
     kDialled,   // We have sent a hello.
     kWelcomed,  // We have answered its hello, and read its ring, but may not write yet.
     kOpen,
-    kHungUp,       // We write no more, and wait for it to close its side.
+    kHungUp,       // We neither write nor read, and wait for it to close its side.
     kUnreachable,  // Through shared memory. `failure` says why.
     kGone,
   };
@@ -38,6 +38,8 @@ struct LocalPeer {
       SendWakeUp(wake_up);
   }
   [[gnu::noinline]] void SendWakeUp(uint64_t wake_up);
+  // From now on its reads of our memory are rejected, even one that is under way.
+  void WithdrawMemory();
   // Withdraws our memory, and tells the peer that we have ended.
   void HangUp();
 
@@ -76,10 +78,10 @@ struct LocalPeer {
   pid_t pid = 0;
   uint64_t id_address = 0;  // Of a word in the peer's private memory that holds its id.
   bool kernel_refuses_reads = false;
-  bool was_released = false;  // We no longer allow it to read our memory.
+  bool is_memory_withdrawn = false;
 
   int dials = 0;
-  std::chrono::steady_clock::time_point next_dial;
+  std::chrono::steady_clock::time_point next_step;  // Of the handshake.
   Failure failure;
 };
 

@@ -13,15 +13,18 @@ namespace {
 
 using State = LocalPeer::State;
 
-// Message::kind. A listener that refuses for good just hangs up.
+// Message::kind.
 constexpr uint32_t kHello = 1;
 constexpr uint32_t kWelcome = 2;
 constexpr uint32_t kConfirmation = 3;
-constexpr uint32_t kDialAgain = 4;
+constexpr uint32_t kDialAgain = 4;  // To refuse for good, a listener just hangs up.
 
 // With these pauses, the dials take 10 s in all.
 constexpr int kMaxDials = 140;
 constexpr std::chrono::milliseconds kPauseAddedPerDial(1);
+
+// A peer that is stopped must not cost each of the application's polls a system call.
+constexpr std::chrono::microseconds kPauseBetweenLooks(100);
 
 constexpr int kEventsPerCall = 64;
 
@@ -33,8 +36,9 @@ bool LeavesEnoughDescriptors(int fd) {
 }
 
 // Linux lets a user have only `ulimit -n` descriptors on their way through sockets, in all its
-// processes together. The first all-to-all of a large node reaches that.
-bool PassesByItself(int code) { return code == ETOOMANYREFS || code == EALREADY; }
+// processes together. The first all-to-all of a large node reaches that, and it can also fill a
+// listener's queue, which gives EAGAIN.
+bool IsTransient(int code) { return code == ETOOMANYREFS || code == EAGAIN || code == EALREADY; }
 
 }  // namespace
 
@@ -73,6 +77,11 @@ bool PeerTable::OpenListener() {
   if (!listener || !Watch(listener.fd())) return false;
   listener_ = std::move(listener);
   return true;
+}
+
+void PeerTable::CloseListener() {
+  if (listener_) Unwatch(listener_.fd());
+  listener_ = {};
 }
 
 bool PeerTable::Watch(int fd) const {
@@ -130,9 +139,9 @@ void PeerTable::Detach(LocalPeer& peer) {
 
 void PeerTable::Abandon(LocalPeer& peer, int code) {
   Detach(peer);
-  if (PassesByItself(code) && ++peer.dials < kMaxDials) {
+  if (IsTransient(code) && ++peer.dials < kMaxDials) {
     peer.state = State::kIdle;
-    peer.next_dial = std::chrono::steady_clock::now() + peer.dials * kPauseAddedPerDial;
+    peer.next_step = std::chrono::steady_clock::now() + peer.dials * kPauseAddedPerDial;
     return;
   }
   peer.state = State::kUnreachable;
@@ -146,17 +155,29 @@ void PeerTable::Retire(LocalPeer& peer) {
 }
 
 void PeerTable::HangUpOnAll() {
-  for (auto& [id, peer] : peers_) peer.HangUp();
+  if (std::exchange(has_hung_up_, true)) return;
+  CloseListener();
+  for (const auto& [fd, socket] : callers_) Unwatch(fd);
+  callers_.clear();
+  for (auto& [id, peer] : peers_) {
+    peer.HangUp();
+    if (peer.state != State::kDialled) continue;
+    Detach(peer);
+    peer.state = State::kIdle;
+  }
   self_.segment.wake_up = kClosed;
 }
 
 // The handshake.
 
 void PeerTable::Advance(LocalPeer& peer) {
-  if (peer.is_in_handshake()) return ReadAnswer(peer);
-  if (peer.state != State::kIdle) return;
+  if (peer.state != State::kIdle && !peer.is_in_handshake()) return;
+  if (has_hung_up_) return Abandon(peer, ESHUTDOWN);
   if (peer.id == self_.id) return ConnectToSelf(peer);
-  if (std::chrono::steady_clock::now() >= peer.next_dial) Dial(peer);
+  const auto now = std::chrono::steady_clock::now();
+  if (now < peer.next_step) return;
+  peer.next_step = now + kPauseBetweenLooks;
+  peer.state == State::kIdle ? Dial(peer) : ReadAnswer(peer);
 }
 
 void PeerTable::ConnectToSelf(LocalPeer& peer) {
@@ -210,8 +231,7 @@ void PeerTable::AcceptCallers() {
     } else if (errno != EACCES && errno != ECONNABORTED) {
       // Out of descriptors, say. Closing the listener is the one way left to refuse the callers.
       FI_WARN(&provider, FI_LOG_EP_CTRL, "cannot accept a local peer: %s\n", fi_strerror(errno));
-      Unwatch(listener_.fd());
-      listener_ = {};
+      CloseListener();
       OpenListener();
       return;
     }
@@ -241,7 +261,7 @@ void PeerTable::ReadHello(int fd) {
     peer.state = State::kWelcomed;
     return;
   }
-  if (PassesByItself(code)) Message{kDialAgain}.SendOn(peer.socket);
+  if (IsTransient(code)) Message{kDialAgain}.SendOn(peer.socket);
   // If the caller has hung up, a dial of our own may still work.
   Abandon(peer, code == EPIPE ? EALREADY : code);
   ForgetIfUnused(peer);

@@ -55,6 +55,7 @@ class PeerTable {
   void Retire(LocalPeer& peer);
   // No peer may read this process's memory any more, and each is told that the endpoint has ended.
   void HangUpOnAll();
+  bool has_hung_up() const { return has_hung_up_; }
 
   static std::string SocketName(const std::string& scope, uint64_t id);
 
@@ -66,6 +67,7 @@ class PeerTable {
   bool Watch(int fd) const;
   void Unwatch(int fd) const;
   bool OpenListener();
+  void CloseListener();
 
   void ConnectToSelf(LocalPeer& peer);
   void Dial(LocalPeer& peer);
@@ -78,10 +80,11 @@ class PeerTable {
   int SendOffer(const LocalPeer& peer, uint32_t kind) const;
   static int TakeOffer(LocalPeer& peer, const Message& offer, const Fd& segment);
   void Detach(LocalPeer& peer);
-  // Ends a handshake. It is tried again if `code` is one that passes.
+  // Ends a handshake. It is tried again if `code` is transient.
   void Abandon(LocalPeer& peer, int code);
 
   const Self self_;
+  bool has_hung_up_ = false;
   Fd epoll_;
   Fd own_events_;
   Socket listener_;

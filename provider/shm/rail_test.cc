@@ -222,6 +222,39 @@ TEST_F(ShmRailTest, PeersThatNeverReadDoNotKeepTheBuffersFromAnother) {
   }
 }
 
+TEST_F(ShmRailTest, ABusyPeerGetsItsFullShareOnceTheUnreadBuffersAreOverdue) {
+  for (const uint64_t id : {15, 16}) {
+    ASSERT_EQ(Join(a_, Add(id)), kOk);
+    for (uint64_t i = 0; i < id; ++i) ASSERT_EQ(a_.Send(id, large_), kOk);
+  }
+  ASSERT_EQ(Join(a_, b_), kOk);
+  a_.Await([&] {
+    uint32_t taken = 0;
+    while (a_.Send(2, large_) == kOk) ++taken;
+    b_.Step();
+    b_.packets.clear();
+    return taken == BufferPool::kBuffersPerPeer;
+  });
+}
+
+TEST_F(ShmRailTest, AnEndpointThatHasStoppedTrafficIsGoneThoughItStillExists) {
+  ASSERT_EQ(Join(a_, b_), kOk);
+  ASSERT_EQ(a_.Send(2, large_), kOk);
+  TestEndpoint& waiting = Add(3);
+  ASSERT_EQ(waiting.Connect(2), kBusy);
+  b_.rail->StopTraffic();
+  b_.rail->ArmWakeUp(WakeOn::kAnyWork);
+  EXPECT_EQ(a_.Send(2, "late"), kPeerGone);
+  a_.Step();
+  EXPECT_TRUE(a_.gone.contains(2));
+  // The packet's buffer is back with its sender, who may have reused it.
+  b_.Step();
+  EXPECT_TRUE(b_.packets.empty());
+  EXPECT_EQ(waiting.AwaitConnect(2), kFailed);
+  EXPECT_EQ(Add(4).Connect(2), kFailed);
+  EXPECT_EQ(b_.Connect(3), kFailed);
+}
+
 TEST_F(ShmRailTest, APeerThatClosesIsReportedAfterItsLastPacketAndLeavesNothing) {
   const size_t before = CountDescriptors();
   {

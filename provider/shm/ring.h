@@ -79,9 +79,11 @@ class RingWriter {
 
   Ring& ring() const { return *ring_; }
   uint32_t position() const { return position_; }
-  // Whether the reader has finished with the packet that was written at `position`.
+  // Whether the reader has finished with the packet that was written at `position`, however long
+  // ago.
   bool IsConsumed(uint32_t position) const {
-    return static_cast<int32_t>(ring_->consumed.load(std::memory_order_acquire) - position) > 0;
+    const uint32_t consumed = ring_->consumed.load(std::memory_order_acquire);
+    return position - consumed >= position_ - consumed;
   }
 
   // The cell after the packet must be free too, since Publish may clear it.

@@ -54,6 +54,11 @@ TEST_F(RingTest, AFullRingTakesMoreOnceAPacketIsConsumed) {
   EXPECT_TRUE(Write("more"));
 }
 
+TEST_F(RingTest, APacketStaysConsumedHoweverLongAgoItWasWritten) {
+  ASSERT_TRUE(Write("unread"));
+  for (const uint32_t age : {1U, 1U << 31, 3U << 30}) EXPECT_TRUE(writer_.IsConsumed(0 - age));
+}
+
 TEST_F(RingTest, PayloadThatLooksLikeALaterStampIsNotTakenForOne) {
   std::mt19937 random(1);
   for (int i = 0; i < 5000; ++i) {

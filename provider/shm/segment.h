@@ -25,8 +25,7 @@ inline constexpr uint64_t kOneArming = 8;
 struct Segment {
   // The writer of ring N sets bit N % 64 after each packet, unless that ring is polled.
   alignas(128) std::atomic<uint64_t> doorbell;
-  // Only the owner writes it. A peer that cleared it and was then stopped, before it had sent the
-  // wake-up, would keep all others from sending theirs.
+  // Only the owner writes it, so a peer that stops cannot keep others from sending their wake-ups.
   alignas(128) std::atomic<uint64_t> wake_up;
   alignas(4096) Ring rings[kMaxPeers];
   char buffers[kMaxBuffers][kMaxPacketSize];

@@ -84,10 +84,10 @@ void ShmRail::Unwatch(Route& route) {
   if (route.handle != nullptr) peers_.Drop(PeerOf(std::exchange(route, {})));
 }
 
-// A peer that we reach through the adapter may not read, since only a key can be revoked there.
+// Only a sender whose route is connected here allows reads, because only Release withdraws that.
 RailStatus ShmRail::Connect(const Address& address, Route& route) {
   const RailStatus status = Watch(address, route);
-  if (status == RailStatus::kOk && !PeerOf(route).was_released) {
+  if (status == RailStatus::kOk && !PeerOf(route).is_memory_withdrawn) {
     PeerOf(route).out.ring().allows_reads = true;
   }
   return status;
@@ -95,10 +95,7 @@ RailStatus ShmRail::Connect(const Address& address, Route& route) {
 
 // The sends that waited for this peer are about to fail, and their buffers to be reused.
 void ShmRail::Release(Route& route) {
-  if (route.handle != nullptr && PeerOf(route).state == LocalPeer::State::kOpen) {
-    PeerOf(route).out.ring().allows_reads = false;
-    PeerOf(route).was_released = true;
-  }
+  if (route.handle != nullptr) PeerOf(route).WithdrawMemory();
   Unwatch(route);
 }
 
@@ -244,6 +241,7 @@ void ShmRail::ArmWakeUp(WakeOn work) {
 }
 
 void ShmRail::PublishWakeUp() {
+  if (peers_.has_hung_up()) return;
   segment_->wake_up = armings_ | (armed_for_ >= WakeOn::kUrgentWork ? kWakeIfUrgent : 0) |
                       (armed_for_ >= WakeOn::kAnyWork ? kWakeAlways : 0);
 }

@@ -58,6 +58,7 @@ class ShmRail final : public Rail {
   void ArmWakeUp(WakeOn work) override;
   WakeOn armed_for() const override { return armed_for_; }
   void TakeEvents(Listener& listener) override;
+  // This rail may still be used afterwards. It passes on its verdicts, and no more packets.
   void StopTraffic() override { peers_.HangUpOnAll(); }
 
  private:
