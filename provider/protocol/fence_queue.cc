@@ -15,7 +15,8 @@ int FenceQueue::Add(Peer& peer, const Operation& send) {
 void FenceQueue::Add(Peer& peer, const RmaOperation& access) { AddEntry(peer, access); }
 
 FenceQueue::Entry& FenceQueue::AddEntry(Peer& peer, const RmaOperation& operation) {
-  Queue& queue = queues_[peer.address().id];
+  if (peer.fence_queue_id == 0) peer.fence_queue_id = ++last_queue_id_;
+  Queue& queue = queues_[peer.fence_queue_id];
   queue.peer = &peer;
   Entry& entry = queue.entries.emplace_back(Entry{operation});
   if (operation.has(FI_INJECT)) entry.operation.CopyInputsTo(entry.injected);
@@ -38,6 +39,20 @@ bool FenceQueue::Cancel(const void* context) {
     return true;
   }
   return false;
+}
+
+void FenceQueue::OnPeerFailed(Peer& peer, const Failure& failure) {
+  const auto queue = queues_.extract(peer.fence_queue_id);
+  if (queue.empty()) return;
+  peer.fenced = 0;
+  for (const Entry& entry : queue.mapped().entries) Fail(entry, failure);
+}
+
+bool FenceQueue::has_silent_entries() const {
+  const auto is_silent = [](const Entry& entry) { return !entry.operation.has(FI_COMPLETION); };
+  return std::ranges::any_of(queues_, [&](const auto& queue) {
+    return std::ranges::any_of(queue.second.entries, is_silent);
+  });
 }
 
 void FenceQueue::StartUnblocked() {

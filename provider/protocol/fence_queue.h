@@ -34,6 +34,11 @@ class FenceQueue {
   // Ends with FI_ECANCELED an operation that has this context, if any.
   bool Cancel(const void* context);
 
+  // What waited for an operation that has timed out must not take effect without it.
+  void OnPeerFailed(Peer& peer, const Failure& failure);
+
+  // Whether it keeps an operation that has no completion for the application to wait for.
+  bool has_silent_entries() const;
   bool empty() const { return queues_.empty(); }
   // Starts those that need wait no longer. Call it after any operation may have ended.
   [[gnu::noinline]] void StartUnblocked();
@@ -62,7 +67,9 @@ class FenceQueue {
   MessageSender& sender_;
   CompletionSink& sent_;
   RmaInitiator& initiator_;
-  std::map<uint64_t, Queue> queues_;  // By the peer's id.
+  // By Peer::fence_queue_id. The peer's own id changes when its service has been looked up.
+  std::map<uint64_t, Queue> queues_;
+  uint64_t last_queue_id_ = 0;
 };
 
 }  // namespace xrcm::ofi

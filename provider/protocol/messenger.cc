@@ -130,6 +130,7 @@ void Messenger::OnPeerFailed(Channel& channel, const Failure& failure) {
   sender_.sends().OnPeerFailed(static_cast<Peer&>(channel), failure);
   receiver_.reader().OnPeerFailed(static_cast<Peer&>(channel), failure);
   rma_initiator_.OnPeerFailed(static_cast<Peer&>(channel), failure);
+  fences_.OnPeerFailed(static_cast<Peer&>(channel), failure);
 }
 
 void Messenger::OnBroken(const Failure& failure) { receiver_.FailPostedReceives(failure); }

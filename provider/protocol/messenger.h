@@ -63,7 +63,7 @@ class Messenger final : private ChannelTable::Listener {
   void BeginClose();
   bool can_close() const {
     return (!channels_.has_requests_delaying_close() && !sender_.sends().keeps_injects() &&
-            !rma_initiator_.has_silent_operations()) ||
+            !rma_initiator_.has_silent_operations() && !fences_.has_silent_entries()) ||
            broken();
   }
 

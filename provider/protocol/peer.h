@@ -36,6 +36,7 @@ struct Peer final : Channel {
   uint32_t open_sends = 0;
   uint32_t open_accesses = 0;
   uint32_t fenced = 0;
+  uint64_t fence_queue_id = 0;     // From the first of those on.
   std::unique_ptr<RmaTarget> rma;  // From the first one-sided operation on.
   // Our pulls that it has yet to answer, and the transfers that wait for their turn to pull.
   size_t pulls = 0;

@@ -24,7 +24,7 @@ struct RegionKey {
   uint64_t remote_offset() const { return (uint64_t{1} << kSerialBits | serial) << 48; }
 
   // Each endpoint of a domain has its own protection domain, and the key has room for one rkey.
-  // That is the first rail's which has not been opened anew.
+  // It takes that of the first rail which is still in its first generation.
   void SetRkey(const Address& endpoint, const RemoteKeys& keys) {
     for (uint8_t index = 0; index < kMaxRails && !has_rkey; ++index) {
       if (const std::optional<uint32_t> found = keys.On(RailId{index})) {

@@ -25,6 +25,7 @@ struct RmaAccess : Pooled<RmaAccess> {
     std::optional<size_t> resume_at;
     size_t bounce_until = 0;  // Its buffer could not be registered up to here.
     bool is_queued = false;
+    bool has_started = false;
     bool has_done_a_piece = false;
     bool owes_notice = false;  // The target is to be told of its end, and has not been.
     RemoteKeys keys;           // Empty while its pieces must be served.
@@ -45,6 +46,7 @@ struct DirectPiece final : TransferRequest, Pooled<DirectPiece> {
   RmaInitiator* owner = nullptr;
   RmaAccess* access = nullptr;
   size_t offset = 0;
+  Link<DirectPiece> target_link;
 };
 
 // It ends when its packet has, and its reply has come or never will. Either may be first.
@@ -65,8 +67,10 @@ struct ServedPiece final : PacketRequest, Pooled<ServedPiece> {
 struct RmaTarget {
   List<RmaAccess, &RmaAccess::link> queued;  // Those that have a piece to issue, in their turns.
   List<ServedPiece, &ServedPiece::reply_link> awaiting_reply;
+  List<DirectPiece, &DirectPiece::target_link> direct_pieces;
   int pieces = 0;
   // By a region's key: the rkeys that the target has sent, where the key itself has none that fit.
+  // They are empty from a refusal until the target has served an access with that key.
   std::unordered_map<uint64_t, RemoteKeys> learned_keys;
 };
 

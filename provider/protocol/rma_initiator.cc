@@ -34,6 +34,12 @@ bool MayGoDirect(const RmaAccess& access) {
   return operation.has(FI_RMA) && !access.peer->is_local() && !is_small_and_told;
 }
 
+void RememberKeys(RmaTarget& target, uint64_t key, const RemoteKeys& keys) {
+  // Nothing tells us of a region that was closed. Forgetting a live one costs one served piece.
+  if (target.learned_keys.size() == kLearnedKeysPerTarget) target.learned_keys.clear();
+  target.learned_keys[key] = keys;
+}
+
 void NoteFailure(RmaAccess& access, const Failure& failure) {
   if (!access.progress.outcome) access.progress.outcome = failure;
 }
@@ -74,7 +80,6 @@ void RmaInitiator::Start(Peer& peer, const RmaOperation& operation) {
   access.progress.owes_notice = !options_.has_provider_keys || operation.size == 0 ||
                                 RegionKey::Of(operation.key).is_counted ||
                                 operation.has(FI_REMOTE_CQ_DATA);
-  access.progress.keys = FindKeys(access);
   ++peer.open_accesses;
   silent_operations_ += operation.has(FI_COMPLETION) ? 0 : 1;
   Advance(access);
@@ -93,10 +98,19 @@ RemoteKeys RmaInitiator::FindKeys(const RmaAccess& access) const {
 
 void RmaInitiator::LearnKeys(RmaAccess& access, const RemoteKeys& keys) {
   if (keys == RemoteKeys() || keys == access.progress.failed_keys) return;
-  auto& learned = access.peer->rma->learned_keys;
-  // Nothing tells us of a region that was closed. Forgetting a live one costs one served piece.
-  if (learned.size() == kLearnedKeysPerTarget) learned.clear();
-  access.progress.keys = learned[access.operation.key] = keys;
+  access.progress.keys = keys;
+  RememberKeys(*access.peer->rma, access.operation.key, keys);
+}
+
+// Each refusal breaks the QP to the target's whole node. So the pieces with that key which were
+// behind the refused one lose their rkeys: the channel then ends them, and does not post them
+// again.
+void RmaInitiator::DistrustKey(RmaTarget& target, uint64_t key) {
+  RememberKeys(target, key, {});
+  for (DirectPiece* piece = target.direct_pieces.front(); piece != nullptr;
+       piece = piece->target_link.next) {
+    if (piece->access->operation.key == key) piece->remote_keys = {};
+  }
 }
 
 // Issuing pieces. Those of one target leave in the order of its queue, and each atomic is one
@@ -108,6 +122,7 @@ void RmaInitiator::IssuePieces(RmaTarget& target) {
     RmaAccess::Progress& progress = access.progress;
     progress.is_queued = false;
     if (HasPieceToIssue(access)) {
+      if (!std::exchange(progress.has_started, true)) progress.keys = FindKeys(access);
       ++target.pieces;
       ++progress.pieces;
       if (progress.keys != RemoteKeys() && progress.issued != access.operation.size) {
@@ -147,6 +162,7 @@ void RmaInitiator::IssueDirectPiece(RmaAccess& access) {
       operation.address + piece.offset + RegionKey::Of(operation.key).remote_offset();
   piece.remote_keys = progress.keys;
   progress.issued += size;
+  access.peer->rma->direct_pieces.PushBack(&piece);
   access.peer->Submit(piece);
 }
 
@@ -200,6 +216,7 @@ void RmaInitiator::IssueServedPiece(RmaAccess& access) {
 void RmaInitiator::OnPieceEnded(DirectPiece& piece, const Failure& failure) {
   RmaAccess& access = *piece.access;
   RmaAccess::Progress& progress = access.progress;
+  access.peer->rma->direct_pieces.Remove(&piece);
   if (!failure) [[likely]] {
     progress.has_done_a_piece = true;
   } else if ((failure.code == FI_EIO || failure.code == FI_ENOKEY) && !access.peer->gone()) {
@@ -207,6 +224,7 @@ void RmaInitiator::OnPieceEnded(DirectPiece& piece, const Failure& failure) {
     // wrong, or does the work and sends the right keys.
     progress.resume_at = std::min(progress.resume_at.value_or(SIZE_MAX), piece.offset);
     progress.failed_keys = piece.remote_keys;
+    if (failure.code == FI_EIO) DistrustKey(*access.peer->rma, access.operation.key);
   } else {
     NoteFailure(access, failure);
     FailQueued(*access.peer, failure);
@@ -301,7 +319,7 @@ void RmaInitiator::Advance(RmaAccess& access) {
   accesses_.Give(&access);
 }
 
-// Otherwise each windowful of them would wait for a timeout of its own.
+// They would otherwise start a new attempt to reach the peer, and wait for another timeout.
 void RmaInitiator::FailQueued(Peer& peer, const Failure& failure) {
   while (RmaAccess* const access = peer.rma->queued.PopFront()) {
     access->progress.is_queued = false;

@@ -40,6 +40,7 @@ class RmaInitiator {
  private:
   RemoteKeys FindKeys(const RmaAccess& access) const;
   void LearnKeys(RmaAccess& access, const RemoteKeys& keys);
+  void DistrustKey(RmaTarget& target, uint64_t key);
 
   void IssuePieces(RmaTarget& target);
   void IssueDirectPiece(RmaAccess& access);

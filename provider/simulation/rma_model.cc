@@ -107,6 +107,9 @@ void RmaModel::End(Access& access, int code) {
   Slot& slot = SlotOf(access);
   --slot.open_accesses;
   if (access.kind == Kind::kWrite && code != access.expected_error) slot.is_uncertain = true;
+  // It was posted behind a fence before this timeout or death, so it must not start now.
+  if (code != access.expected_error) slot.doomed_below = accesses_.size();
+  Require(code != 0 || access.number >= slot.doomed_below, access, " passed a failed fence");
   if (access.kind == Kind::kWrite && code == 0) CheckWriteHasLanded(access);
   if (access.kind == Kind::kRead && code == 0 && !slot.is_uncertain) {
     Require(access.buffer == access.expected, access, " read the wrong bytes");

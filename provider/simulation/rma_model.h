@@ -75,6 +75,7 @@ class RmaModel final : public CompletionSink {
     std::vector<char> bytes = std::vector<char>(kSlotSize);  // After all the writes posted so far.
     int open_accesses = 0;
     bool is_uncertain = false;  // A write to it has failed, and may land at any time.
+    size_t doomed_below = 0;    // The accesses with lower numbers must fail.
   };
 
   Slot& SlotOf(const Access& access) { return slots_[access.to][access.from][access.slot]; }

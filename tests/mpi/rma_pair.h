@@ -71,6 +71,11 @@ class RmaPair : public Pair, public testing::WithParamInterface<int> {
     const fi_msg_rma message = {&local, nullptr, 1, to_receiver, &remote, 1, &bytes};
     Check(fi_readmsg(sender->ep, &message, flags), "fi_readmsg");
   }
+  void AwaitEnvelope(uint64_t tag) const {
+    const fi_msg_tagged peek = {.addr = FI_ADDR_UNSPEC, .tag = tag, .context = receiver};
+    Await([&] { return fi_trecvmsg(receiver->ep, &peek, FI_PEEK), receiver->Next().err == 0; },
+          "an envelope");
+  }
   void AwaitCount(fid_cntr* counter, uint64_t count) const {
     Await([&] { return ProgressAll(), fi_cntr_read(counter) >= count; }, "a counter");
     EXPECT_EQ(fi_cntr_read(counter), count);

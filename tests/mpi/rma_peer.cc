@@ -7,6 +7,7 @@
 //   add TARGET COUNT          Fetches and adds 1, all at once. Gives the values fetched.
 //   burst TARGET TARGET COUNT Adds to the first, with a wrong write to the second in the middle.
 //                             Gives the values fetched, and then the write's error.
+//   flood TARGET COUNT        Writes 8 bytes so many times, all at once. Gives how many failed.
 //   counter                   Gives the first 8 bytes of its own window.
 
 #include <rdma/fi_atomic.h>
@@ -34,7 +35,8 @@ class RmaPeer {
       : party_({.caps = FI_RMA | FI_ATOMIC,
                 .adjust_hints =
                     [](fi_info& hints) {
-                      hints.domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+                      hints.domain_attr->mr_mode =
+                          FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
                     }}),
         window_(size / sizeof(uint64_t)) {
     Check(fi_mr_reg(party_.domain, window_.data(), size, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0,
@@ -52,6 +54,7 @@ class RmaPeer {
     if (verb == "counter") return std::to_string(std::atomic_ref(window_[0]).load());
     const Target target = ReadTarget();
     if (verb == "add") return FetchAndAdd(target, nullptr);
+    if (verb == "flood") return Flood(target);
     if (verb == "burst") {
       const Target wrong = ReadTarget();
       return FetchAndAdd(target, &wrong);
@@ -77,9 +80,22 @@ class RmaPeer {
     std::string numbers, name;
     std::cin >> numbers >> target.address >> target.key;
     std::istringstream list(numbers);
-    for (std::string byte; std::getline(list, byte, ',');) name += static_cast<char>(std::stoi(byte));
+    for (std::string byte; std::getline(list, byte, ',');)
+      name += static_cast<char>(std::stoi(byte));
     target.peer = party_.Insert(name);
     return target;
+  }
+
+  std::string Flood(const Target& target) {
+    size_t count = 0, failed = 0;
+    std::cin >> count;
+    for (size_t i = 0; i < count; ++i) {
+      Check(fi_write(party_.ep, window_.data(), 8, nullptr, target.peer, target.address, target.key,
+                     this),
+            "fi_write");
+    }
+    for (size_t i = 0; i < count; ++i) failed += party_.Next().err != 0 ? 1 : 0;
+    return std::to_string(failed);
   }
 
   std::string FetchAndAdd(const Target& target, const Target* wrong) const {

@@ -1,4 +1,6 @@
 // fi_rma(3) and fi_mr(3).
+#include <thread>
+
 #include "tests/mpi/rma_pair.h"
 
 namespace ofi_test {
@@ -69,6 +71,40 @@ TEST_P(Rma, ClosingWaitsForInjects) {
   EXPECT_EQ(window.substr(0, 101), std::string(100, 'x') + ".");
 }
 
+TEST_P(Rma, ClosingWaitsForAnInjectBehindAFence) {
+  const std::string large = Pattern(kLarge);
+  std::string fenced = "fenced", received(kLarge, '\0');
+  Open(0, 0, FI_SELECTIVE_COMPLETION);
+  Send(large, 1);
+  Write(fenced, 0, FI_FENCE | FI_INJECT);
+  AwaitEnvelope(1);
+  std::jthread closer([this] { EXPECT_EQ(fi_close(&std::exchange(sender->ep, nullptr)->fid), 0); });
+  // Time for a close that does not wait to end. The test passes however long this takes.
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  Receive(received, 1);
+  Success(receiver, &received);
+  closer.join();
+  EXPECT_TRUE(window.starts_with("fenced"));
+}
+
+TEST_P(Rma, AFenceHoldsWhileAServiceIsLookedUp) {
+  receiver = &Add({.service = "4711"});
+  sender = &Add();
+  to_receiver = sender->Insert("n0", "4711");
+  const std::string large = Pattern(kLarge), second = "second", third = "third!";
+  std::string received(kLarge, '\0'), next = "......", last = "......";
+  Send(large, 1);
+  Send(second, 2, FI_COMPLETION | FI_FENCE);
+  AwaitEnvelope(1);
+  Send(third, 2);
+  Receive(next, 2);
+  Receive(last, 2);
+  ProgressAll();
+  Receive(received, 1);
+  for (const std::string* bytes : {&received, &next, &last}) Success(receiver, bytes);
+  EXPECT_EQ(next + last, second + third);
+}
+
 TEST_P(Rma, RemoteCqDataComesAfterTheBytes) {
   for (const size_t size : {0UL, kSmall, kLarge}) {
     std::string bytes = Pattern(size, size);
@@ -134,10 +170,7 @@ TEST_P(Rma, AFenceWaitsForEarlierSendsAndHoldsBackLaterOnes) {
   fenced = "reused";
   ASSERT_EQ(fi_cancel(&sender->ep->fid, &cancelled), 0);
   Failure(sender, &cancelled, FI_ECANCELED);
-  // The envelope has arrived once a peek finds it.
-  const fi_msg_tagged peek = {.addr = FI_ADDR_UNSPEC, .tag = 1, .context = &received};
-  Await([&] { return fi_trecvmsg(receiver->ep, &peek, FI_PEEK), receiver->Next().err == 0; },
-        "the envelope");
+  AwaitEnvelope(1);
   EXPECT_EQ(window.substr(0, 6) + second, "...........");
 
   Receive(received, 1);

@@ -103,6 +103,16 @@ def test_a_wrong_key_costs_the_targets_neighbour_nothing(start_cluster):
     assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
 
 
+def test_a_flood_with_a_wrong_key_breaks_the_qp_once(start_cluster):
+    cluster = start_cluster(2)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1")
+    assert initiator.ask("flood", target, 100) == "0"
+    target.key = int(target.key) + 0x4000
+    assert initiator.ask("flood", target, 20) == "20"
+    cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_repairs_total"] >= 1, "a repair")
+    assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
+
+
 @pytest.mark.parametrize("node", ["n0", "n1"])
 def test_an_atomic_fails_when_its_target_dies(start_cluster, node):
     cluster = start_cluster(2)
