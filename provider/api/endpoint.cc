@@ -107,6 +107,8 @@ int Endpoint::Close(struct fid* handle) {
   {
     const std::lock_guard lock(*self.domain_);
     self.domain_->Remove(self.engine_.get());
+    // The domain no longer tells it of a region that closes, which would then stay writable.
+    if (self.engine_) self.engine_->rma_server().StopPinning();
     self.sent_.closing = self.received_.closing = true;
   }
   delete &self;

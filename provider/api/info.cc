@@ -200,8 +200,9 @@ fi_info* Offer(const fi_info& hints) {
 }  // namespace
 
 uint64_t GrantedCaps(uint64_t wanted) {
-  // With FI_RMA_EVENT, each read and write costs the target a packet. FI_SOURCE_ERR turns
-  // successes into errors. MPICH asks for whatever is listed here.
+  // MPICH copies the capabilities of this answer into its hints, so two are left out unless asked
+  // for. FI_RMA_EVENT costs the target a packet for each read and write, and FI_SOURCE_ERR turns
+  // successes into errors.
   if (wanted == 0) return kAllCaps & ~(FI_RMA_EVENT | FI_SOURCE_ERR);
   if ((wanted & FI_SOURCE_ERR) != 0) wanted |= FI_SOURCE;
   if ((wanted & (kInitiatorCaps | kTargetCaps | FI_RMA_EVENT)) != 0 &&
