@@ -175,6 +175,8 @@ int Engine::PrepareForSleeper() {
 }
 
 void Engine::AnnounceFailure() {
+  // The node's other ranks would otherwise wait for an endpoint that no longer answers.
+  if (rails_.local && !closing_) rails_.local->StopTraffic();
   if (failure_announced_ || closing_ || FinalError() == -FI_EAGAIN) return;
   failure_announced_ = true;
   domain_.WakeSleepers();
