@@ -7,7 +7,7 @@
 namespace xrcm::ofi {
 namespace {
 
-// Between attempts to connect while a link is down.
+// Before the rails are tried again, once each has refused.
 constexpr std::chrono::milliseconds kReconnectPause(100);
 // The pause after a failure, when only acks, aborts or throttles wait to be sent again.
 constexpr std::chrono::seconds kPauseAfterFailure(1);
@@ -24,12 +24,12 @@ Channel::Channel(ChannelContext& context, uint64_t peer_id)
     : context_(context),
       address_{.id = peer_id},
       local_rail_(context.options.local_rail),
-      rail_(context.options.rails.front()) {}
+      path_(PreferredRail(context.options.rails)) {}
 
 void Channel::SetAddress(const Address& address) {
   address_ = address;
   if (local_rail_ != nullptr && address.node_name() == local_rail_->address().node_name()) {
-    rail_ = local_rail_;
+    path_ = Path(*local_rail_);
   }
 }
 
@@ -40,22 +40,33 @@ void Channel::PostOrQueue(T& request) {
   request.channel = this;
   request.was_posted = false;
   context_.requests_delaying_close += request.delays_close ? 1 : 0;
-  if (connected_ && !waiting_ && Post(request) == RailStatus::kOk) [[likely]]
+  if (path_.connected() && !waiting_ && Post(request) == RailStatus::kOk) [[likely]]
     return;
   backlog_.Add(request);
   StartWaiting();
 }
 
 void Channel::Submit(PacketRequest& packet) { PostOrQueue(packet); }
-void Channel::Submit(TransferRequest& transfer) { PostOrQueue(transfer); }
+void Channel::SubmitUnstriped(TransferRequest& transfer) { PostOrQueue(transfer); }
+
+void Channel::Submit(TransferRequest& transfer) {
+  if (transfer.may_stripe && transfer.size >= 2 * context_.options.smallest_stripe &&
+      path_.rail().role().stripes && may_use_side_paths() && path_.ExtentWithKeys(transfer) &&
+      selector().TryToStripe(transfer, path_.rail())) {
+    transfer.channel = this;
+    context_.requests_delaying_close += transfer.delays_close ? 1 : 0;
+    return;
+  }
+  PostOrQueue(transfer);
+}
 
 bool Channel::TryDeliver(Header header, Bytes body) {
-  if (!is_local() || !connected_ || waiting_) return false;
+  if (!is_local() || !path_.connected() || waiting_) return false;
   header.source = context_.introduction.header.source;
   header.sequence = last_sequence_ + 1;
   using HeaderBytes = std::span<const char, sizeof(header)>;
   const HeaderBytes bytes(reinterpret_cast<const char*>(&header), sizeof(header));
-  if (!rail_->TryDeliver(route_, bytes, body)) return false;
+  if (!path_.rail().TryDeliver(path_.route(), bytes, body)) return false;
   ++last_sequence_;
   return true;
 }
@@ -67,7 +78,8 @@ RailStatus Channel::Post(PacketRequest& packet) {
     packet.header().source = context_.introduction.header.source;
     packet.header().sequence = last_sequence_ + 1;
   }
-  const RailStatus status = rail_->PostSend(route_, packet.head(), packet.tail, packet);
+  const RailStatus status =
+      path_.rail().PostSend(path_.route(), packet.head(), packet.tail, packet);
   if (status != RailStatus::kOk) return status;
   if (!std::exchange(packet.was_posted, true)) ++last_sequence_;
   NotePosted();
@@ -75,22 +87,15 @@ RailStatus Channel::Post(PacketRequest& packet) {
 }
 
 std::optional<Extent> Channel::ExtentOnRail(const TransferRequest& transfer) const {
-  Extent extent = {transfer.local, transfer.remote_address, transfer.size};
-  if (is_local()) return extent;
-  const std::optional<uint32_t> rkey = transfer.remote_keys.On({});
-  if (!rkey || (!transfer.region && transfer.size > kMaxBouncedSize)) return std::nullopt;
-  extent.rkey = *rkey;
-  if (transfer.region) extent.lkey = transfer.region->lkeys.On({});
-  return extent;
+  if (!is_local()) return path_.ExtentWithKeys(transfer);
+  return Extent{transfer.local, transfer.remote_address, transfer.size};
 }
 
 // One that lacks a key joins the backlog, and is ended from there.
 RailStatus Channel::Post(TransferRequest& transfer) {
   const std::optional<Extent> extent = ExtentOnRail(transfer);
   if (!extent) return RailStatus::kBusy;
-  const RailStatus status = transfer.type == Request::Type::kWrite
-                                ? rail_->PostWrite(route_, *extent, transfer)
-                                : rail_->PostRead(route_, *extent, transfer);
+  const RailStatus status = path_.PostTransfer(*extent, transfer);
   if (status == RailStatus::kOk) NotePosted();
   return status;
 }
@@ -98,11 +103,11 @@ RailStatus Channel::Post(TransferRequest& transfer) {
 RailStatus Channel::PostIfDue(OwnRequest& request) {
   if (!request.due) return RailStatus::kOk;
   if (!may_post()) return RailStatus::kBusy;
-  const Bytes introduction(reinterpret_cast<const char*>(&context_.introduction),
-                           sizeof(Introduction));
+  const Introduction introduction = introducer_.Complete(context_.introduction);
+  const Bytes packet(reinterpret_cast<const char*>(&introduction), sizeof(introduction));
   const RailStatus status = &request == &probe_
-                                ? rail_->PostProbe(route_, request)
-                                : rail_->PostSend(route_, introduction, {}, request);
+                                ? path_.rail().PostProbe(path_.route(), request)
+                                : path_.rail().PostSend(path_.route(), packet, {}, request);
   if (status != RailStatus::kOk) return status;
   request.due = false;
   NotePosted();
@@ -117,31 +122,43 @@ void Channel::NotePosted() {
   }
 }
 
+// It does not count as use, or probing a dead rail would keep an idle channel awake.
+void Channel::NoteSidePost() {
+  ++in_flight_;
+  RequestTicks(kTickWhileSending);
+}
+
 void Channel::PostBacklog() {
+  if (suspicion_) AdvanceWatch();
   if (failure_unreported_) return;
   // What is still in flight may come back too, and must be posted again ahead of the backlog.
-  if (in_flight_ != 0 && (backlog_.has_new_returns() || rail_failed_)) return;
+  if (in_flight_ != 0 && (backlog_.has_new_returns() || move_ != Move::kNone)) return;
   if (paused_until_ && context_.options.clock() < *paused_until_) return;
   paused_until_.reset();
-  if (rail_failed_) MoveToNextRail();
+  if (move_ != Move::kNone) ChangeRail();
   HandleRefusal(ConnectAndPost());
 }
 
-RailStatus Channel::ConnectAndPost() {
-  if (!connected_ && (reconnecting_ || probe_.due || !backlog_.empty())) {
-    RailStatus status = rail_->Connect(address_, route_);
-    if (status == RailStatus::kFailed && is_local()) {
-      Disconnect();
-      rail_ = context_.options.rails.front();
-      status = rail_->Connect(address_, route_);
-    }
-    if (status != RailStatus::kOk) return status;
-    connected_ = true;
-    reconnecting_ = false;
-    // On each rail anew, since the receiver may poll this one first.
-    introduction_.due = true;
+RailStatus Channel::Connect() {
+  RailStatus status = path_.Connect(address_);
+  if (status == RailStatus::kFailed && is_local()) {
+    Disconnect();
+    path_ = Path(PreferredRail(context_.options.rails));
+    status = path_.Connect(address_);
   }
-  for (OwnRequest* const request : {&probe_, &introduction_}) {
+  if (status != RailStatus::kOk) return status;
+  if (!is_local()) peer_rail_count_ = path_.peer_rail().rail_count;
+  reconnecting_ = false;
+  // On each rail anew, since the receiver may poll this one first.
+  introducer_.due = true;
+  return status;
+}
+
+RailStatus Channel::ConnectAndPost() {
+  if (!path_.connected() && (reconnecting_ || probe_.due || !backlog_.empty())) {
+    if (const RailStatus status = Connect(); status != RailStatus::kOk) return status;
+  }
+  for (OwnRequest* const request : std::initializer_list<OwnRequest*>{&probe_, &introducer_}) {
     if (const RailStatus status = PostIfDue(*request); status != RailStatus::kOk) return status;
   }
   while (Request* const request = backlog_.front()) {
@@ -172,14 +189,14 @@ void Channel::StartWaiting() {
 }
 
 void Channel::StopWaitingIfIdle() {
-  if (!backlog_.empty() || failure_unreported_ || reconnecting_ || rail_failed_) return;
-  if (introduction_.due || probe_.due) return;
+  if (!backlog_.empty() || failure_unreported_ || reconnecting_ || move_ != Move::kNone) return;
+  if (introducer_.due || probe_.due || suspicion_) return;
   // Off the list, it would post without limit.
   if (stall_guard_.holds_back() && in_flight_ != 0) return;
   StopHoldingBack();
-  refused_since_.reset();
+  trouble_.ForgetRefusal();
   // With nothing left to deliver, nothing else would stop the timeout.
-  if (in_flight_ == 0 && awaited_answers_ == 0) trouble_.reset();
+  if (in_flight_ == 0 && awaited_answers_ == 0) trouble_.Stop();
   context_.waiting.Remove(this);
   waiting_ = false;
 }
@@ -199,7 +216,8 @@ void Channel::StopTicks() {
 
 void Channel::Tick(TimePoint now) {
   if (watch_.is_starting()) AdvanceWatch();
-  if (in_flight_ != 0) CutIfStalled(now);
+  if (in_flight_ != 0 && path_.connected()) CutIfStalled(now);
+  if (may_use_side_paths()) LookForBetterRail(now);
   if (std::exchange(posted_since_tick_, false) || in_flight_ != 0) {
     quiet_since_ = now;
     return RequestTicks(kTickWhileSending);
@@ -215,34 +233,58 @@ void Channel::Tick(TimePoint now) {
   }
 }
 
+// The peer's end.
+
 // The watch starts at a tick, because most channels have connected by then and need none.
 void Channel::WatchPeer() {
-  if (gone_ || connected_ || address_.is_service_name()) return;
+  if (gone_ || path_.connected() || address_.is_service_name()) return;
   watch_.Start();
   if (watch_.is_starting()) RequestTicks(kTickWhileWatchStarts);
 }
 
 void Channel::AdvanceWatch() {
-  Rail& rail = *context_.options.rails.front();
-  if (gone_ || connected_) return watch_.Stop(rail);
-  if (watch_.Advance(rail, address_)) MarkGone();
-  if (watch_.is_starting()) RequestTicks(kTickWhileWatchStarts);
+  const std::vector<Rail*>& rails = context_.options.rails;
+  if (gone_ || (path_.connected() && !path_.IsPeerGone())) {
+    watch_.Stop(rails);
+  } else if (const size_t without_peer = watch_.Advance(rails, address_)) {
+    rails_without_peer_ = static_cast<uint8_t>(without_peer);
+    suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
+  }
+  if (watch_.is_starting()) return RequestTicks(kTickWhileWatchStarts);
+  suspicion_.reset();
+}
+
+void Channel::OnPeerLeftRail(const Failure& cause) {
+  const std::vector<Rail*>& rails = context_.options.rails;
+  if (rails.size() == 1 || (is_local() && path_.IsPeerGone())) {
+    return MarkGone(cause.code, cause.message);
+  }
+  if (gone_) return;
+  if (watch_.IsPeerGone(rails)) watch_.Stop(rails);
+  watch_.Start();
+  if (!watch_.is_starting() || suspicion_) return;
+  suspicion_ = std::make_unique<Failure>(cause);
+  StartWaiting();
+}
+
+void Channel::CheckWhetherGone() {
+  if (path_.IsPeerGone() || watch_.IsPeerGone(context_.options.rails)) OnPeerLeftRail();
 }
 
 // Stalls.
 
 // A cut costs a new connection, so a stall that delays nobody else is left to end by itself.
 void Channel::CutIfStalled(TimePoint now) {
-  const Blocking blocking = rail_->FindBlocking(route_);
+  const Blocking blocking = path_.rail().FindBlocking(path_.route());
   if (blocking == Blocking::kNothing) return stall_guard_.NoteMovement();
-  if (!stall_guard_.CountTickAtHead()) return;
+  if (!stall_guard_.CountTickAtHead(has_other_rails())) return;
   if (blocking != Blocking::kOtherRoutes && !DelaysOtherBacklog()) return;
-  if (!rail_->Cut(route_)) return;
+  if (!path_.rail().Cut(path_.route())) return;
   FI_INFO(&provider, FI_LOG_EP_DATA, "%s takes no packets, and is held back\n",
           address_.ToString().c_str());
   paused_until_ = now + stall_guard_.HoldBack();
   // A fabric that has failed looks like a stall at first. The probe tells them apart.
-  trouble_.reset();
+  trouble_.Stop();
   probe_.due = true;
   StartWaiting();
 }
@@ -251,8 +293,8 @@ void Channel::CutIfStalled(TimePoint now) {
 // channels to other nodes wait for.
 bool Channel::DelaysOtherBacklog() const {
   return context_.waiting.Find([this](const Channel& other) {
-    return &other != this && other.connected_ && !other.paused_until_ && !other.backlog_.empty() &&
-           other.in_flight_ == 0 &&
+    return &other != this && !other.is_local() && other.path_.connected() && !other.paused_until_ &&
+           !other.backlog_.empty() && other.in_flight_ == 0 &&
            (!stall_guard_.holds_back() || other.address_.node_name() == address_.node_name());
   }) != nullptr;
 }
@@ -267,7 +309,7 @@ void Channel::StopHoldingBack() {
 
 void Channel::OnDelivered(Request& request) {
   --in_flight_;
-  trouble_.reset();
+  trouble_.Stop();
   stall_guard_.NoteMovement();
   if (stall_guard_.holds_back() && request.needs_receive_buffer()) [[unlikely]]
     StopHoldingBack();
@@ -276,15 +318,19 @@ void Channel::OnDelivered(Request& request) {
 
 void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detail) {
   --in_flight_;
+  if (request.side != nullptr) {
+    return request.side->OnUndelivered(request, verdict, detail, context_.options.clock());
+  }
   stall_guard_.NoteMovement();
   StartWaiting();
-  const bool is_own = &request == &introduction_ || &request == &probe_;
+  const bool is_own = &request == &introducer_ || &request == &probe_;
   if (verdict == Verdict::kRejected && !is_own) {
-    return EndRequest(request, {FI_EIO, address_.ToString() + " refused a request: " + detail});
+    introducer_.due |= NoteIfGivenUp(request);
+    return EndRequest(request, RefusalOf(detail));
   }
-  if (verdict == Verdict::kPeerGone) MarkGone();
+  if (verdict == Verdict::kPeerGone) LeaveRailWithoutPeer({FI_EHOSTUNREACH, kPeerEnded});
   if (verdict == Verdict::kUnknown || verdict == Verdict::kRejected) {
-    rail_failed_ = true;
+    move_ = Move::kRailFailed;
     // Only a delivery stops the timeout, and a stopped receiver takes no packet.
     probe_.due = true;
     NoteTrouble({FI_ETIMEDOUT, "the fabric does not deliver; try `xrcctl peer ping`"});
@@ -300,6 +346,16 @@ void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detai
   }
 }
 
+bool Channel::NoteIfGivenUp(Request& failed) {
+  if (failed.type != Request::Type::kPacket || !failed.was_posted) return false;
+  introducer_.NoteGivenUp(static_cast<PacketRequest&>(failed).header().sequence);
+  return true;
+}
+
+Failure Channel::RefusalOf(const char* detail) const {
+  return {FI_EIO, address_.ToString() + " refused a request: " + detail};
+}
+
 void Channel::EndRequest(Request& request, const Failure& failure) {
   context_.requests_delaying_close -= request.delays_close ? 1 : 0;
   request.OnEnded(failure);
@@ -307,57 +363,102 @@ void Channel::EndRequest(Request& request, const Failure& failure) {
 
 // Rails.
 
-void Channel::Disconnect() {
-  rail_->Release(route_);
-  connected_ = introduction_.due = false;
+bool Channel::has_other_rails() const { return context_.options.rails.size() > 1 && !is_local(); }
+
+bool Channel::may_use_side_paths() const {
+  return has_other_rails() && path_.connected() && move_ == Move::kNone && !gone_ &&
+         !failure_unreported_ && !backlog_.has_new_returns() && !stall_guard_.holds_back();
 }
 
-void Channel::MoveToNextRail() {
-  rail_failed_ = false;
-  const std::vector<Rail*>& rails = context_.options.rails;
-  if (rails.size() == 1 || is_local()) return;
+RailSet Channel::transfer_rails() const {
+  return path_.rail().role().stripes ? kAllRails : SetOf(path_.rail().rail_id());
+}
+
+RailSet Channel::wanted_peer_rails() const {
+  if (path_.rail().role().stripes) return kAllRails;
+  return path_.connected() ? SetOf(path_.peer_rail().id) : RailSet{0};
+}
+
+RailSelector& Channel::selector() {
+  if (!selector_) selector_ = std::make_unique<RailSelector>(*this, context_.options);
+  return *selector_;
+}
+
+void Channel::LookForBetterRail(TimePoint now) {
+  if (!selector_ && &PreferredRail(context_.options.rails) == &path_.rail()) return;
+  if (selector().HasBetterRail(path_.rail())) {
+    move_ = Move::kToBetterRail;
+    StartWaiting();
+  } else if (posted_since_tick_) {
+    selector().ProbeOtherRails(path_.rail(), now);
+  }
+}
+
+void Channel::Disconnect() {
+  path_.Release();
+  introducer_.due = false;
+}
+
+void Channel::ChangeRail() {
+  const Move move = std::exchange(move_, Move::kNone);
+  if (!has_other_rails()) return;
+  if (move != Move::kToBetterRail) {
+    selector().NoteFailure(path_.rail(), move == Move::kPeerLacksRail);
+  } else if (!selector().HasBetterRail(path_.rail())) {
+    return;
+  }
   Disconnect();
-  const auto next = std::ranges::find(rails, rail_) + 1;
-  rail_ = next != rails.end() ? *next : rails.front();
-  reconnecting_ = true;
+  path_ = selector().TakeNextPath(path_.rail());
+  introducer_.due = path_.connected();
+  reconnecting_ = !path_.connected();
+  FI_INFO(&provider, FI_LOG_EP_DATA, "traffic to %s moves to rail %d\n",
+          address_.ToString().c_str(), path_.rail().rail_id().index);
+}
+
+void Channel::LeaveRailWithoutPeer(const Failure& cause) {
+  if (!has_other_rails()) return MarkGone(cause.code, cause.message);
+  OnPeerLeftRail(cause);
+  move_ = Move::kPeerLacksRail;
+  // If a rail that the peer does have is failing, that is the cause to report.
+  NoteTrouble(trouble_.is_running() ? Failure(trouble_.cause()) : cause);
 }
 
 // Failures.
 
 void Channel::HandleRefusal(RailStatus status) {
   if (status == RailStatus::kOk || in_flight_ != 0) {
-    refused_since_.reset();
-  } else if (!refused_since_) {
-    refused_since_ = context_.options.clock();
+    trouble_.ForgetRefusal();
+  } else {
+    trouble_.NoteRefusal(context_.options);
   }
   if (status == RailStatus::kOk) return;
-  const Failure& cause = rail_->last_failure();
   if (status == RailStatus::kBusy) {
     // The rail's own attempt may have a later deadline.
-    if (trouble_ && in_flight_ == 0) FailIfTimedOut();
-  } else if (status == RailStatus::kPeerGone) {
-    MarkGone(cause.code, cause.message);
-  } else if (status == RailStatus::kLinkDown) {
-    NoteTrouble(cause);
-    if (failure_unreported_) return;
-    rail_failed_ = true;
-    paused_until_ = context_.options.clock() + kReconnectPause;
+    if (trouble_.is_running() && in_flight_ == 0) FailIfTimedOut();
+    return;
+  }
+  const Failure& cause = path_.rail().last_failure();
+  if (status == RailStatus::kFailed) return MarkFailed(cause.code, cause.message);
+  if (status == RailStatus::kPeerGone) {
+    LeaveRailWithoutPeer(cause);
   } else {
-    MarkFailed(cause.code, cause.message);
+    move_ = Move::kRailFailed;
+    NoteTrouble(cause);
+  }
+  if (failure_unreported_ || gone_) return;
+  if (is_local() || trouble_.CountRefusingRail() % context_.options.rails.size() == 0) {
+    paused_until_ = context_.options.clock() + kReconnectPause;
   }
 }
 
 void Channel::NoteTrouble(const Failure& cause) {
-  if (!trouble_) {
-    trouble_ = std::make_unique<Trouble>(refused_since_.value_or(context_.options.clock()));
-  }
-  trouble_->cause = cause;
+  trouble_.NoteTrouble(cause, context_.options.clock());
   FailIfTimedOut();
 }
 
 void Channel::FailIfTimedOut() {
-  if (context_.options.clock() - trouble_->since <= context_.options.timeout) return;
-  MarkFailed(trouble_->cause.code, trouble_->cause.message);
+  if (!trouble_.HasRunOut(context_.options)) return;
+  MarkFailed(trouble_.cause().code, trouble_.cause().message);
 }
 
 void Channel::MarkFailed(int code, const std::string& reason) {
@@ -372,25 +473,25 @@ void Channel::MarkGone(int code, const std::string& reason) {
   gone_ = true;
 }
 
-void Channel::CheckWhetherGone() {
-  if (connected_ ? rail_->IsPeerGone(route_) : watch_.IsPeerGone(*context_.options.rails.front())) {
-    MarkGone();
-  }
-}
-
 Failure Channel::FailBacklog() {
   Failure failure = failure_;
   if (!backlog_.empty()) FI_WARN(&provider, FI_LOG_EP_DATA, "%s\n", failure.message.c_str());
   Disconnect();
-  failure_unreported_ = reconnecting_ = rail_failed_ = probe_.due = false;
-  trouble_.reset();
-  refused_since_.reset();
+  if (selector_) selector_->CloseSidePaths();
+  failure_unreported_ = reconnecting_ = probe_.due = false;
+  move_ = Move::kNone;
+  trouble_ = {};
   StopHoldingBack();
-  if (gone_) watch_.Stop(*context_.options.rails.front());
+  if (gone_) {
+    watch_.Stop(context_.options.rails);
+    suspicion_.reset();
+  }
   WatchPeer();
   // A request's owner may submit it again at once. That is for the next attempt.
   for (Backlog failed = std::exchange(backlog_, {}); !failed.empty();) {
-    EndRequest(failed.PopFront(), failure);
+    Request& request = failed.PopFront();
+    NoteIfGivenUp(request);
+    EndRequest(request, failure);
   }
   if (!backlog_.empty()) paused_until_ = context_.options.clock() + kPauseAfterFailure;
   return failure;

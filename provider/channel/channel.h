@@ -1,43 +1,31 @@
-// An endpoint's link with one peer. It numbers packets, connects on first use, posts again what a
-// rail did not deliver, moves to another rail when one fails, and decides when the peer cannot be
-// reached. The ChannelTable owns it. Used under the domain's lock.
+// An endpoint's link with one peer. It numbers packets, connects on first use, and posts again what
+// a rail did not deliver. Its parts decide the rest: RailSelector the rail, TroubleTimer when the
+// peer cannot be reached, PeerWatch whether it has ended, and StallGuard when it blocks others. The
+// ChannelTable owns it. Used under the domain's lock.
 //
-// A channel has requests in flight on only one rail at a time. A packet can therefore arrive only
-// after each earlier one has arrived or has been given up, which ReorderBuffer relies on.
+// All packets in flight are on one rail, the *current* one. The channel moves to another only with
+// nothing in flight, so a packet is delivered only after each earlier one has been delivered, or
+// the peer has been told that it never will be.
 
 #ifndef PROVIDER_CHANNEL_CHANNEL_H_
 #define PROVIDER_CHANNEL_CHANNEL_H_
 
 #include <chrono>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "provider/channel/backlog.h"
+#include "provider/channel/introducer.h"
+#include "provider/channel/options.h"
+#include "provider/channel/path.h"
 #include "provider/channel/peer_watch.h"
+#include "provider/channel/rail_selector.h"
 #include "provider/channel/reorder_buffer.h"
-#include "provider/channel/request.h"
 #include "provider/channel/stall_guard.h"
+#include "provider/channel/trouble_timer.h"
 
 namespace xrcm::ofi {
-
-using TimePoint = std::chrono::steady_clock::time_point;
-
-// A *tick* is the channels' timer. These are the times between two ticks.
-inline constexpr std::chrono::milliseconds kTickWhileSending(100);
-inline constexpr std::chrono::milliseconds kNoTicks = std::chrono::milliseconds::max();
-
-struct ChannelOptions {
-  // At least one. They all have the endpoint's address, and accept the same memory keys.
-  std::vector<Rail*> rails;
-  Rail* local_rail = nullptr;  // For peers on this node, if it is not null.
-  std::function<TimePoint()> clock;
-  std::chrono::milliseconds timeout{0};  // How long a peer may stay out of reach.
-  // The latest peers to have gone keep their channels, so that a send to one fails at once.
-  size_t remembered_gone_peers = 16;
-};
 
 struct ChannelContext;
 
@@ -54,14 +42,23 @@ class Channel {
   const Address& address() const { return address_; }
   void SetAddress(const Address& address);
   // Whether it uses the local rail. It leaves that for good if it cannot connect there.
-  bool is_local() const { return rail_ == local_rail_; }
+  bool is_local() const { return &path_.rail() == local_rail_; }
   // Once the peer is gone, it stays so, and `failure` says why.
   bool gone() const { return gone_; }
   const Failure& failure() const { return failure_; }
   size_t waiting_messages() const { return backlog_.messages(); }
 
   // The rails on which a transfer's local region should be registered.
-  RailSet transfer_rails() const { return SetOf(rail_->rail_id()); }
+  RailSet transfer_rails() const;
+  // The rails for which a transfer should have the peer's keys, as the peer numbers them. None
+  // until the channel has connected.
+  RailSet wanted_peer_rails() const;
+  // The rails on which to register a region for the peer to read, and how the peer changes that.
+  RailSet offered_rails() const {
+    return transfer_rails() == kAllRails || rails_read_by_peer_ == 0 ? transfer_rails()
+                                                                     : rails_read_by_peer_;
+  }
+  void NoteRailsReadByPeer(RailSet rails) { rails_read_by_peer_ = rails; }
 
   // Any failure comes later, through the request's OnEnded.
   void Submit(PacketRequest& packet);
@@ -86,9 +83,19 @@ class Channel {
   // Whether the protocol still points to this channel.
   virtual bool IsReferenced() const { return true; }
 
+  // For its parts.
+
+  // The transfer goes to the current rail, and keeps its order there.
+  void SubmitUnstriped(TransferRequest& transfer);
+  // A side path has posted a request. It counts as in flight here too.
+  void NoteSidePost();
+  Failure RefusalOf(const char* detail) const;
+  void EndRequest(Request& request, const Failure& failure);
+
   // For the table.
 
   ReorderBuffer& arrivals() { return arrivals_; }
+  void NotePeerRailCount(uint8_t count) { peer_rail_count_ = count; }
 
   // A peer that sends is running, so a channel that is held back tries again at once.
   void NotePacketFromPeer() {
@@ -97,14 +104,21 @@ class Channel {
   }
   // Makes sure that the channel hears of its peer's end, even if it is not connected.
   void WatchPeer();
-  // Whether the table may destroy it, once the protocol no longer points to it.
-  bool is_finished() const { return gone_ && !waiting_ && in_flight_ == 0; }
+  // Whether the table may destroy it, once the protocol no longer points to it. A peer that may
+  // live on a rail which was not asked can come back, and its sequence numbers must then still be
+  // known.
+  bool is_finished() const {
+    return gone_ && !waiting_ && in_flight_ == 0 &&
+           (is_local() || rails_without_peer_ >= peer_rail_count_);
+  }
   void StopTicks();
 
   void OnDelivered(Request& request);
   void OnUndelivered(Request& request, Verdict verdict, const char* detail);
   void MarkFailed(int code, const std::string& reason);
   void MarkGone(int code = FI_EHOSTUNREACH, const std::string& reason = kPeerEnded);
+  // A rail has said that the peer is not on it.
+  void OnPeerLeftRail(const Failure& cause = {FI_EHOSTUNREACH, kPeerEnded});
   void CheckWhetherGone();
   // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
   bool CancelMessage(const void* context);
@@ -119,8 +133,8 @@ class Channel {
   void PostBacklog();
   // Takes the channel off the waiting list if it has nothing more to do.
   void StopWaitingIfIdle();
-  // Looks for a stall, probes the peer and advances the watch, as each is due. Then it asks for the
-  // next tick, or leaves the ticking list.
+  // Looks for a stall, probes the peer and other rails, and advances the watch, as each is due.
+  // Then it asks for the next tick, or leaves the ticking list.
   void Tick(TimePoint now);
 
   Link<Channel> waiting_link;
@@ -135,8 +149,11 @@ class Channel {
   std::optional<Extent> ExtentOnRail(const TransferRequest& transfer) const;
   RailStatus PostIfDue(OwnRequest& request);
   void NotePosted();
+  RailStatus Connect();
   RailStatus ConnectAndPost();
-  void EndRequest(Request& request, const Failure& failure);
+
+  // True for a packet that has its number, which the peer must then be told to skip.
+  bool NoteIfGivenUp(Request& failed);
 
   void StartWaiting();
   void RequestTicks(std::chrono::milliseconds period);
@@ -147,8 +164,14 @@ class Channel {
   void StopHoldingBack();
   // A channel that is held back has one request in flight at most.
   bool may_post() const { return !stall_guard_.holds_back() || in_flight_ == 0; }
+  bool has_other_rails() const;
+  // Whether other rails may take requests now. They must not keep the channel from draining.
+  bool may_use_side_paths() const;
+  RailSelector& selector();
+  void LookForBetterRail(TimePoint now);
   void Disconnect();
-  void MoveToNextRail();
+  void ChangeRail();
+  void LeaveRailWithoutPeer(const Failure& cause);
   void HandleRefusal(RailStatus status);
   // Starts the timeout, unless it is running, and fails the channel if it has run out.
   void NoteTrouble(const Failure& cause);
@@ -159,38 +182,38 @@ class Channel {
   ReorderBuffer arrivals_;
 
   Rail* const local_rail_;
-  Rail* rail_;
-  Route route_;
+  Path path_;  // On the current rail.
   uint32_t last_sequence_ = 0;
   uint32_t in_flight_ = 0;
   uint32_t awaited_answers_ = 0;
   Backlog backlog_;
-  OwnRequest introduction_{Request::Type::kIntroduction, *this};
+  Introducer introducer_{*this};
   OwnRequest probe_{Request::Type::kProbe, *this};
   StallGuard stall_guard_;
-  PeerWatch watch_;  // On the first rail.
+  TroubleTimer trouble_;
+  std::unique_ptr<RailSelector> selector_;
+  RailSet rails_read_by_peer_ = 0;
+
+  PeerWatch watch_;
+  // The peer has left a rail, and the watch is finding out whether it has ended. This is the cause.
+  std::unique_ptr<Failure> suspicion_;
+  uint8_t peer_rail_count_ = 1;
+  uint8_t rails_without_peer_ = 1;  // Once it is gone.
 
   bool ticking_ = false;  // It is on the ticking list.
   bool posted_since_tick_ = false;
   TimePoint quiet_since_;  // The last tick that found it in use.
 
-  bool connected_ = false;
-  bool waiting_ = false;      // It is on the waiting list, and new requests join the backlog.
-  bool rail_failed_ = false;  // It moves to the next rail once nothing is in flight.
+  bool waiting_ = false;  // It is on the waiting list, and new requests join the backlog.
+  // Why it changes its rail once nothing is in flight.
+  enum class Move : uint8_t { kNone, kToBetterRail, kRailFailed, kPeerLacksRail };
+  Move move_ = Move::kNone;
   // It has left a rail, and connects on the next even with nothing to post, because only a
   // connected route reports the peer's death.
   bool reconnecting_ = false;
   bool failure_unreported_ = false;
   bool gone_ = false;
   Failure failure_;
-  // The timeout runs while there is trouble. Each delivery ends that.
-  struct Trouble {
-    TimePoint since;
-    Failure cause;
-  };
-  std::unique_ptr<Trouble> trouble_;
-  // Since when the rail has taken nothing, with nothing in flight: the start of a connect, say.
-  std::optional<TimePoint> refused_since_;
   std::optional<TimePoint> paused_until_;
 };
 

@@ -11,22 +11,26 @@ namespace {
 // In an all-to-all, every rank of the job can have a backlog.
 constexpr int kChannelsPerProgress = 64;
 
+// A packet that an adapter has acknowledged reaches its CQ within microseconds, or never.
+constexpr std::chrono::seconds kLongestGap(10);
+
 Header HeaderOf(Bytes packet) {
   Header header;
   std::memcpy(&header, packet.data(), sizeof(header));
   return header;
 }
 
-Introduction IntroductionOf(const Address& address) {
-  return {{.source = address.id, .kind = kIntroductionKind}, address};
+Introduction IntroductionOf(const std::vector<Rail*>& rails) {
+  const Address& address = rails.front()->address();
+  return {{.source = address.id, .tag = rails.size(), .kind = kIntroductionKind}, address};
 }
 
 }  // namespace
 
 ChannelTable::ChannelTable(const ChannelOptions& options, Listener& listener)
-    : context_{options, IntroductionOf(options.rails.front()->address())},
+    : context_{options, IntroductionOf(options.rails)},
       listener_(listener),
-      services_(*options.rails.front()) {}
+      services_(context_.options.rails) {}
 
 Channel& ChannelTable::ChannelTo(const Address& address) {
   Channel* const channel = FindChannel(address.id);
@@ -93,10 +97,8 @@ bool ChannelTable::Progress() {
     pacer_.NoteFabricPoll(busy);
     busy |= PollLocalRail();
   }
-  if (!busy && !holding_.empty()) [[unlikely]] {
-    SkipGaps();
-    busy = true;
-  }
+  if (!busy && !gaps_.empty()) [[unlikely]]
+    WatchGaps();
   if (!context_.waiting.empty()) ServeWaitingChannels(/*rails_are_empty=*/!busy);
   return busy;
 }
@@ -144,7 +146,7 @@ void ChannelTable::ReportFailure(Channel& channel) {
   listener_.OnPeerFailed(channel, channel.FailBacklog());
 }
 
-// The rails are empty, so no packet of these peers is left to come, and none is held.
+// The rails are empty, so no packet of these peers is left to come.
 void ChannelTable::ForgetGonePeers() {
   const auto remembered = std::min(gone_.size(), context_.options.remembered_gone_peers);
   const auto old_end = gone_.end() - static_cast<ptrdiff_t>(remembered);
@@ -152,6 +154,7 @@ void ChannelTable::ForgetGonePeers() {
     if (!channel->is_finished() || channel->IsReferenced()) return false;
     channel->StopTicks();
     services_.Remove(*channel);
+    gaps_.remove_if([=](const Gap& gap) { return gap.channel == channel; });
     channels_.erase(uint64_t{channel->address().id});
     return true;
   };
@@ -184,14 +187,14 @@ void ChannelTable::OnPacket(Bytes packet) {
     if (distance <= 0) return;
     // A single rail keeps the order, so there a gap never fills.
     if (context_.options.rails.size() > 1) {
-      if (std::ranges::find(holding_, &channel) == holding_.end()) holding_.push_front(&channel);
-      return arrivals.Hold(header.sequence, packet);
+      arrivals.Hold(header.sequence, packet);
+      return NoteGap(channel);
     }
   }
   arrivals.AdvanceTo(header.sequence);
   listener_.OnPacket(channel, header, packet.subspan(sizeof(header)));
-  if (arrivals.holds_packets()) [[unlikely]]
-    ReleaseHeldPackets(channel, /*skip_gaps=*/false);
+  if (arrivals.has_gap()) [[unlikely]]
+    ReleaseHeldPackets(channel);
 }
 
 void ChannelTable::OnIntroduction(Bytes packet) {
@@ -202,18 +205,41 @@ void ChannelTable::OnIntroduction(Bytes packet) {
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a malformed introduction\n");
     return;
   }
-  ChannelTo(sender).WatchPeer();
+  const Header header = HeaderOf(packet);
+  Channel& channel = ChannelTo(sender);
+  channel.NotePeerRailCount(static_cast<uint8_t>(header.tag));
+  channel.WatchPeer();
+  if (header.data == 0 || context_.options.rails.size() == 1) return;
+  channel.arrivals().Skip(header.sequence,
+                          header.sequence + static_cast<uint32_t>(header.data) - 1);
+  ReleaseHeldPackets(channel);
+  if (channel.arrivals().has_gap()) NoteGap(channel);
 }
 
-// The rails are empty. What is missing before a held packet would have been on one of them by now,
-// so its sender has given it up.
-void ChannelTable::SkipGaps() {
-  for (Channel* const channel : holding_) ReleaseHeldPackets(*channel, /*skip_gaps=*/true);
-  holding_.clear();
+void ChannelTable::NoteGap(Channel& channel) {
+  if (std::ranges::find(gaps_, &channel, &Gap::channel) != gaps_.end()) return;
+  gaps_.push_front({&channel, channel.arrivals().last_passed_on(), context_.options.clock()});
 }
 
-void ChannelTable::ReleaseHeldPackets(Channel& channel, bool skip_gaps) {
-  channel.arrivals().Release(skip_gaps, [&](Bytes packet) {
+// Only an adapter that fails between acknowledging a packet and storing it leaves a gap for good.
+// Going on without that packet would match later messages with the wrong receives.
+void ChannelTable::WatchGaps() {
+  gaps_.remove_if([this](const Gap& gap) { return broken_ || !gap.channel->arrivals().has_gap(); });
+  const TimePoint now = context_.options.clock();
+  for (Gap& gap : gaps_) {
+    const uint32_t last = gap.channel->arrivals().last_passed_on();
+    if (last != gap.last_passed_on) gap = {gap.channel, last, now};
+    // Twice, since the process may have been stopped between the poll and this.
+    if (now - gap.since > kLongestGap && std::exchange(gap.overdue, true)) {
+      return OnBroken({FI_EIO, "a packet from " + gap.channel->address().ToString() +
+                                   " was acknowledged and then lost; see the kernel's log for an "
+                                   "adapter that failed"});
+    }
+  }
+}
+
+void ChannelTable::ReleaseHeldPackets(Channel& channel) {
+  channel.arrivals().Release([&](Bytes packet) {
     listener_.OnPacket(channel, HeaderOf(packet), packet.subspan(sizeof(Header)));
   });
 }
@@ -229,7 +255,7 @@ void ChannelTable::OnUndelivered(RailRequest& posted, Verdict verdict, const cha
 }
 
 void ChannelTable::OnPeerGone(uint64_t peer_id) {
-  if (Channel* const channel = FindChannel(peer_id)) channel->MarkGone();
+  if (Channel* const channel = FindChannel(peer_id)) channel->OnPeerLeftRail();
 }
 
 void ChannelTable::OnEventsMissed() {

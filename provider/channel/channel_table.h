@@ -63,7 +63,7 @@ class ChannelTable final : private Rail::Listener {
   // Set once the endpoint can do nothing more.
   const Failure& broken() const { return broken_; }
   // There is work that only another call of Progress will do, and that no event will announce.
-  bool needs_progress() const { return !context_.waiting.empty() || !holding_.empty(); }
+  bool needs_progress() const { return !context_.waiting.empty() || !gaps_.empty(); }
   bool has_requests_delaying_close() const { return context_.requests_delaying_close != 0; }
 
  private:
@@ -81,9 +81,10 @@ class ChannelTable final : private Rail::Listener {
   void OnIntroduction(Bytes packet);
   void ReportFailure(Channel& channel);
   void ForgetGonePeers();
-  void ReleaseHeldPackets(Channel& channel, bool skip_gaps);
+  void ReleaseHeldPackets(Channel& channel);
+  void NoteGap(Channel& channel);
   // These two stay out of line, so that an empty poll is short enough to be inlined.
-  [[gnu::noinline]] void SkipGaps();
+  [[gnu::noinline]] void WatchGaps();
   [[gnu::noinline]] void ServeWaitingChannels(bool rails_are_empty);
 
   ChannelContext context_;
@@ -91,8 +92,15 @@ class ChannelTable final : private Rail::Listener {
   std::unordered_map<uint64_t, std::unique_ptr<Channel>> channels_;
   ServiceTable services_;
   Channel* latest_ = nullptr;  // Saves the look-up in a run of packets to or from one peer.
-  // The channels that have held a packet since the rails were last empty.
-  std::forward_list<Channel*> holding_;
+  // The channels that wait for a gap to fill, with the state in which the rails' last empty poll
+  // found them.
+  struct Gap {
+    Channel* channel;
+    uint32_t last_passed_on;
+    TimePoint since;
+    bool overdue = false;
+  };
+  std::forward_list<Gap> gaps_;
   // The channels whose peers have gone, oldest first. ForgetGonePeers runs when there are
   // `forget_at_` of them.
   std::deque<Channel*> gone_;

@@ -1,8 +1,13 @@
-// Learns of a peer's end for a channel that is not connected to it, as when the peer only ever
-// sends. Its channel owns it, and always passes the same rail.
+// Finds out whether a peer has ended, and learns of its end later, for a channel that has no
+// working connection to it: when the peer only ever sends, or has left the channel's rail. A peer
+// has ended only if none of the rails has it. Its channel owns this, and always passes the same
+// rails.
 
 #ifndef PROVIDER_CHANNEL_PEER_WATCH_H_
 #define PROVIDER_CHANNEL_PEER_WATCH_H_
+
+#include <memory>
+#include <vector>
 
 #include "provider/rail/rail.h"
 
@@ -16,26 +21,23 @@ class PeerWatch {
   void Start() {
     if (state_ == State::kOff) state_ = State::kStarting;
   }
-  // True if the peer is gone already.
-  bool Advance(Rail& rail, const Address& peer) {
-    const RailStatus status = rail.Watch(peer, route_);
-    if (status == RailStatus::kOk) state_ = State::kOn;
-    if (status == RailStatus::kPeerGone || status == RailStatus::kFailed) Stop(rail);
-    return status == RailStatus::kPeerGone;
+  // Asks all rails, and stays with the first that has the peer. Gives 0, or once all have answered
+  // and none has it, how many are sure of that.
+  size_t Advance(const std::vector<Rail*>& rails, const Address& peer);
+  // Whether the peer has left the rail that it stayed with.
+  bool IsPeerGone(const std::vector<Rail*>& rails) const {
+    return state_ == State::kOn && rails[watching_]->IsPeerGone(routes_[watching_]);
   }
-  bool IsPeerGone(const Rail& rail) const {
-    return state_ == State::kOn && rail.IsPeerGone(route_);
-  }
-  void Stop(Rail& rail) {
-    rail.Unwatch(route_);
-    state_ = State::kOff;
-  }
+  void Stop(const std::vector<Rail*>& rails);
 
  private:
   enum class State : uint8_t { kOff, kStarting, kOn };
 
-  Route route_;
+  std::unique_ptr<Route[]> routes_;  // By rail, from the first Advance on.
   State state_ = State::kOff;
+  uint8_t watching_ = 0;
+  RailSet answered_ = 0;
+  uint8_t without_peer_ = 0;
 };
 
 }  // namespace xrcm::ofi

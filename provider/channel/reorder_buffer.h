@@ -1,8 +1,8 @@
 // Puts the packets of one peer back in order, and drops repeats. Its channel owns it.
 //
-// A gap in the sequence numbers has one of two causes. The missing packet may be waiting, not yet
-// polled, on another rail; or its sender has given it up. So a packet behind a gap is held until
-// the gap fills, or until the caller knows that it never will.
+// A gap in the sequence numbers has one of two causes. The missing packet may be on its way through
+// another adapter; or its sender has given it up, and says so. What follows a gap is held until the
+// one or the other arrives.
 
 #ifndef PROVIDER_CHANNEL_REORDER_BUFFER_H_
 #define PROVIDER_CHANNEL_REORDER_BUFFER_H_
@@ -22,35 +22,44 @@ class ReorderBuffer {
   int32_t DistanceTo(uint32_t sequence) const { return static_cast<int32_t>(sequence - last_); }
   // Notes that the caller passes this packet on. All lower numbers are repeats from now on.
   void AdvanceTo(uint32_t sequence) { last_ = sequence; }
+  uint32_t last_passed_on() const { return last_; }
 
-  bool holds_packets() const { return !held_.empty(); }
+  bool has_gap() const { return !held_.empty(); }
 
   // Keeps a copy of a packet that is behind a gap.
   void Hold(uint32_t sequence, Bytes packet) {
-    auto before = held_.before_begin();
-    for (auto next = held_.begin();
-         next != held_.end() && DistanceTo(next->sequence) <= DistanceTo(sequence); ++next) {
-      if (next->sequence == sequence) return;
-      before = next;
-    }
-    held_.insert_after(before, {sequence, {packet.begin(), packet.end()}});
+    Insert({sequence, sequence, {packet.begin(), packet.end()}});
   }
+  // The sender has given these numbers up. Call Release afterwards.
+  void Skip(uint32_t first, uint32_t last) { Insert({first, last, {}}); }
 
-  // Calls `deliver` with the held packets that are due, or with all if `skip_gaps`.
+  // Calls `deliver` with the held packets that are due.
   template <typename Deliver>
-  void Release(bool skip_gaps, const Deliver& deliver) {
-    while (!held_.empty() && (skip_gaps || DistanceTo(held_.front().sequence) == 1)) {
-      AdvanceTo(held_.front().sequence);
-      deliver(Bytes(held_.front().bytes));
-      held_.pop_front();
+  void Release(const Deliver& deliver) {
+    for (; !held_.empty() && DistanceTo(held_.front().first) <= 1; held_.pop_front()) {
+      const Held& next = held_.front();
+      if (DistanceTo(next.last) <= 0) continue;
+      AdvanceTo(next.last);
+      if (!next.bytes.empty()) deliver(Bytes(next.bytes));
     }
   }
 
  private:
+  // A packet, or without bytes a range to skip. A repeat is dropped when its turn comes.
   struct Held {
-    uint32_t sequence;
+    uint32_t first;
+    uint32_t last;
     std::vector<char> bytes;
   };
+
+  void Insert(Held entry) {
+    auto before = held_.before_begin();
+    for (auto next = held_.begin();
+         next != held_.end() && DistanceTo(next->first) <= DistanceTo(entry.first); ++next) {
+      before = next;
+    }
+    held_.insert_after(before, std::move(entry));
+  }
 
   uint32_t last_ = 0;
   std::forward_list<Held> held_;  // The lowest number first.

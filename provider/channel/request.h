@@ -14,6 +14,7 @@
 namespace xrcm::ofi {
 
 class Channel;
+class SidePath;
 
 // protocol/packets.h has the values, except for the one packet that is the channel's own.
 enum class PacketKind : uint16_t;
@@ -30,6 +31,8 @@ struct Header {
 };
 
 // Tells a receiver whose packets follow. It has no sequence number, since a repeat does no harm.
+// Its header's `tag` is the number of the sender's rails. `data` counts the packets that the sender
+// has given up, from `sequence` on.
 struct Introduction {
   Header header;
   Address address;
@@ -72,6 +75,7 @@ class Request : public RailRequest {
   // These are the channel's.
   bool was_posted = false;
   Channel* channel = nullptr;
+  SidePath* side = nullptr;  // While it is in flight on one.
   Link<Request> link;
 
  protected:
@@ -137,12 +141,13 @@ class TransferRequest : public Request {
 };
 
 // An introduction or a probe. The channel posts these for itself, and they never join its backlog.
-class OwnRequest final : public Request {
+class OwnRequest : public Request {
  public:
   OwnRequest(Type request_type, Channel& owner) : Request(request_type, Lane::kControl) {
     delays_close = false;
     channel = &owner;
   }
+  virtual ~OwnRequest() = default;
   void OnEnded(const Failure&) override {}
 
   bool due = false;  // It is to be posted.

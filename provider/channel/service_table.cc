@@ -1,6 +1,7 @@
 #include "provider/channel/service_table.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace xrcm::ofi {
 namespace {
@@ -16,7 +17,7 @@ void ServiceTable::Add(Channel& channel) {
   Service& service = services_[channel.address().ServiceName().id];
   service.channels.push_back(&channel);
   service.had_endpoint = true;
-  rail_.Unwatch(service.look_up);
+  EndLookUp(service);
 }
 
 void ServiceTable::Remove(Channel& channel) {
@@ -33,19 +34,37 @@ Channel* ServiceTable::FindLive(const Address& name) const {
   return live != channels.rend() ? *live : nullptr;
 }
 
+RailStatus ServiceTable::AskRails(Service& service, Address& address, Failure& failure) {
+  for (size_t i = 0; i < rails_.size(); ++i) {
+    if ((service.failed_look_ups >> i & 1) != 0) continue;
+    const RailStatus status =
+        rails_[i]->LookUpService(address, /*wait=*/!service.had_endpoint, service.look_ups[i]);
+    if (status == RailStatus::kOk) return status;
+    if (status == RailStatus::kBusy) continue;
+    service.failed_look_ups |= 1U << i;
+    failure = rails_[i]->last_failure();
+  }
+  return std::popcount(service.failed_look_ups) == std::ssize(rails_) ? RailStatus::kFailed
+                                                                      : RailStatus::kBusy;
+}
+
+void ServiceTable::EndLookUp(Service& service) {
+  for (size_t i = 0; i < rails_.size(); ++i) rails_[i]->Unwatch(service.look_ups[i]);
+  service.failed_look_ups = 0;
+}
+
 std::optional<Address> ServiceTable::LookUp(Channel& placeholder) {
   Address found = placeholder.address();
   Service& service = services_[found.id];
   const bool wanted = placeholder.has_backlog() && !placeholder.has_failure_to_report();
-  const RailStatus status =
-      wanted ? rail_.LookUpService(found, /*wait=*/!service.had_endpoint, service.look_up)
-             : RailStatus::kBusy;
-  if (!wanted || status != RailStatus::kBusy) rail_.Unwatch(service.look_up);
+  Failure failure;
+  const RailStatus status = wanted ? AskRails(service, found, failure) : RailStatus::kBusy;
+  if (!wanted || status != RailStatus::kBusy) EndLookUp(service);
   if (status == RailStatus::kBusy) return std::nullopt;
   // The daemon may hear of an endpoint's end later than its channel did.
   const auto is_found = [&](const Channel* channel) { return channel->address().id == found.id; };
   if (status != RailStatus::kOk) {
-    placeholder.MarkFailed(rail_.last_failure().code, rail_.last_failure().message);
+    placeholder.MarkFailed(failure.code, failure.message);
   } else if (std::ranges::any_of(service.channels, is_found)) {
     placeholder.MarkFailed(FI_EHOSTUNREACH, kPeerEnded);
   } else {

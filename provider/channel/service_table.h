@@ -19,7 +19,7 @@ namespace xrcm::ofi {
 
 class ServiceTable {
  public:
-  explicit ServiceTable(Rail& rail) : rail_(rail) {}
+  explicit ServiceTable(const std::vector<Rail*>& rails) : rails_(rails) {}
 
   // These two ignore a channel unless it is to an endpoint that has a service.
   void Add(Channel& channel);
@@ -35,13 +35,19 @@ class ServiceTable {
  private:
   struct Service {
     std::vector<Channel*> channels;  // Oldest first.
-    Route look_up;
+    // The server may have only some of the rails, so all are asked.
+    Route look_ups[kMaxRails];
+    RailSet failed_look_ups = 0;
     // Only the first endpoint is waited for. Otherwise a client would learn of its server's end
     // only at the timeout.
     bool had_endpoint = false;
   };
 
-  Rail& rail_;
+  // kBusy until a rail has found it, or all have failed. Then `failure` has the last one's cause.
+  RailStatus AskRails(Service& service, Address& address, Failure& failure);
+  void EndLookUp(Service& service);
+
+  const std::vector<Rail*>& rails_;
   std::unordered_map<uint64_t, Service> services_;  // By the name's id.
 };
 

@@ -15,10 +15,12 @@ class StallGuard {
   bool holds_back() const { return cuts_ != 0; }
 
   // For a tick that finds one of the channel's packets at the head of the queue. True once it has
-  // been there for too long: 300 ms, or 100 ms if the peer is known to be stalled.
-  bool CountTickAtHead() {
+  // been there for too long: 300 ms, or 100 ms if the peer is known to be stalled. A fabric that
+  // has failed looks like a stall too, and each cut starts the transport's retries anew. So where
+  // another rail could take over, it waits 700 ms, by when those retries have ended by default.
+  bool CountTickAtHead(bool has_other_rails) {
     if (ticks_at_head_ < UINT8_MAX) ++ticks_at_head_;
-    return ticks_at_head_ >= (holds_back() ? 2 : 4);
+    return ticks_at_head_ >= (holds_back() ? 2 : has_other_rails ? 8 : 4);
   }
   void NoteMovement() { ticks_at_head_ = 0; }
 

@@ -117,7 +117,7 @@ TEST_F(Budget, HoldsForEndpointsOnDifferentThreads) {
 
 TEST(BouncePool, ShrinksOnlyOnceItHasBeenIdleForAWhile) {
   CountingDevice device;
-  BouncePool pool(device, PageRange::PageSize());
+  BouncePool pool(device, PageRange::PageSize(), 16);
   std::vector<PacketBuffer> taken = {pool.Take()};
   const size_t least = device.pinned;
   while (!pool.has_grown()) taken.push_back(pool.Take());

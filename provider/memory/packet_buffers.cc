@@ -5,7 +5,6 @@
 namespace xrcm::ofi {
 namespace {
 
-constexpr size_t kBounceBuffersPerSlab = 16;
 // Long enough that registering the slabs again costs a negligible part of the time.
 constexpr std::chrono::milliseconds kIdleTimeBeforeShrinking(500);
 
@@ -33,21 +32,21 @@ bool PacketSlab::Allocate(MemoryDevice& device, size_t count, size_t buffer_size
 bool BouncePool::Grow() {
   using enum PinBudget::Use;
   PacketSlab slab;
-  if (!slab.Allocate(device_, kBounceBuffersPerSlab, buffer_size_, Access::kLocalWrite,
+  if (!slab.Allocate(device_, buffers_per_slab_, buffer_size_, Access::kLocalWrite,
                      slabs_.empty() ? kEndpoint : kMoreBounceBuffers)) {
     return false;
   }
-  idle_.reserve((slabs_.size() + 1) * kBounceBuffersPerSlab);  // So that Give never allocates.
+  idle_.reserve((slabs_.size() + 1) * buffers_per_slab_);  // So that Give never allocates.
   GiveAll(slabs_.emplace_back(std::move(slab)));
   return true;
 }
 
 void BouncePool::GiveAll(const PacketSlab& slab) {
-  for (size_t i = 0; i < kBounceBuffersPerSlab; ++i) Give(slab[i]);
+  for (size_t i = 0; i < buffers_per_slab_; ++i) Give(slab[i]);
 }
 
 void BouncePool::ShrinkIfIdle(std::chrono::steady_clock::time_point now) {
-  if (std::exchange(taken_lately_, false) || idle_.size() < slabs_.size() * kBounceBuffersPerSlab) {
+  if (std::exchange(taken_lately_, false) || idle_.size() < slabs_.size() * buffers_per_slab_) {
     idle_since_ = now;
   } else if (has_grown() && now - idle_since_ >= kIdleTimeBeforeShrinking) {
     slabs_.resize(1);

@@ -41,8 +41,8 @@ class PacketSlab {
 // flight hold them. The pool grows with those, as far as the budget allows, and shrinks when idle.
 class BouncePool {
  public:
-  BouncePool(MemoryDevice& device, size_t buffer_size)
-      : device_(device), buffer_size_(buffer_size) {}
+  BouncePool(MemoryDevice& device, size_t buffer_size, size_t buffers_per_slab)
+      : device_(device), buffer_size_(buffer_size), buffers_per_slab_(buffers_per_slab) {}
 
   // Adds a slab. False, with errno set, if it cannot.
   bool Grow();
@@ -66,6 +66,7 @@ class BouncePool {
 
   MemoryDevice& device_;
   const size_t buffer_size_;
+  const size_t buffers_per_slab_;
   std::vector<PacketSlab> slabs_;
   std::vector<PacketBuffer> idle_;
   bool taken_lately_ = false;  // Since the last call of ShrinkIfIdle.

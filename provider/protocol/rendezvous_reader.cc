@@ -23,6 +23,8 @@ void RendezvousReader::ReadMessage(const Message& message, const IoVector& into,
   transfer.done = std::move(done);
   transfer.rest = into.Slice(0, message.size);
   transfer.received = 0;
+  transfer.may_stripe = true;
+  transfer.has_renewed_keys = false;
   transfer.copy_until = message.size > kEagerLimit ? 0 : SIZE_MAX;
   transfer.offer = envelope.first_piece;
   ++transfer.peer->references;
@@ -59,9 +61,10 @@ bool RendezvousReader::RegisterNextPiece(Transfer& transfer) {
   // The old piece goes before the next is registered, so that only one counts against the budget.
   transfer.region = nullptr;
   // Not rounded to pages, so that the reads do not depend on where the buffer lies.
-  transfer.registered = {begin, begin + std::min(size, mr_cache_.largest_piece())};
+  const RailSet rails = transfer.peer->transfer_rails();
+  transfer.registered = {begin, begin + std::min(size, mr_cache_.largest_piece(rails))};
   transfer.region = mr_cache_.TryRegister(PageRange::Around(start, transfer.registered.size()),
-                                          Access::kLocalWrite, MrCache::Hold::kForTransfer);
+                                          Access::kLocalWrite, MrCache::Hold::kForTransfer, rails);
   return transfer.region != nullptr;
 }
 
@@ -81,12 +84,19 @@ void RendezvousReader::OnReadEnded(Transfer& transfer, const Failure& failure) {
   if (failure) [[unlikely]] {
     const bool can_copy = failure.code == FI_EIO || failure.code == FI_ENOKEY;
     if (!can_copy || transfer.peer->gone()) return End(transfer, failure);
+    // The two ends have registered on different rails. The pull says which one the read takes.
+    if (failure.code == FI_ENOKEY && !std::exchange(transfer.has_renewed_keys, true)) {
+      transfer.region = nullptr;
+      transfer.offer = {};
+      return Continue(transfer);
+    }
     // If the read was refused, its key has been revoked. Only the sender knows whether that was
     // because this send failed, or another one that shared the key.
     CopyThisPiece(transfer);
     return StartPull(transfer);
   }
   const size_t size = transfer.size;
+  transfer.has_renewed_keys = false;
   transfer.offer.address += size;
   transfer.offer.size -= size;
   transfer.received += size;
@@ -115,6 +125,7 @@ void RendezvousReader::StartPull(Transfer& transfer) {
                   .kind = PacketKind::kPull,
                   .flags = wants_copy ? kWantsCopy : uint16_t{0}});
   pull.AppendToHead(PullRequest{transfer.rest.size()});
+  pull.AppendToHead(peer.wanted_peer_rails());
   peer.Submit(pull);
 }
 

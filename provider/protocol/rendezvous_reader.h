@@ -45,9 +45,10 @@ class RendezvousReader {
     Callback done;
     IoVector rest;  // Of the buffer: what is still to be filled.
     size_t received = 0;
-    size_t copy_until = 0;  // It asks for copies until it has received this much.
-    RemoteSegment offer{};  // What is left of the sender's latest piece.
-    PageRange registered;   // This side's latest piece.
+    size_t copy_until = 0;          // It asks for copies until it has received this much.
+    RemoteSegment offer{};          // What is left of the sender's latest piece.
+    PageRange registered;           // This side's latest piece.
+    bool has_renewed_keys = false;  // Since its last read.
   };
   struct Pull final : PacketRequest, Pooled<Pull> {
     Pull() : PacketRequest(Lane::kControl) {}

@@ -24,9 +24,10 @@ RemoteSegment RendezvousServer::OfferPiece(Send& send, const IoVector& rest, MrC
   if (send.payload.size() <= kEagerLimit) return {};
   const auto start = reinterpret_cast<uintptr_t>(rest.start());
   if (send.peer->is_local()) return {start, rest.segments().front().iov_len};
-  const size_t size = std::min(rest.segments().front().iov_len, mr_cache_.largest_piece());
-  send.offered =
-      mr_cache_.TryRegister(PageRange::Around(rest.start(), size), Access::kRemoteRead, hold);
+  const RailSet rails = send.peer->offered_rails();
+  const size_t size = std::min(rest.segments().front().iov_len, mr_cache_.largest_piece(rails));
+  send.offered = mr_cache_.TryRegister(PageRange::Around(rest.start(), size), Access::kRemoteRead,
+                                       hold, rails);
   if (!send.offered) return {};
   return {start + send.offered->remote_offset, size, send.offered->rkeys};
 }
@@ -40,6 +41,7 @@ void RendezvousServer::OnPull(Peer& peer, const Header& header, Bytes body) {
   if (!valid) return control_.SendAbort(peer, header.tag);
 
   send->was_pulled = true;
+  if (RailSet rails = 0; TakePart(body, rails) && rails != 0) peer.NoteRailsReadByPeer(rails);
   // The receiver has finished with the last piece.
   send->offered = nullptr;
   const IoVector rest = send->payload.Slice(header.data, request.size);

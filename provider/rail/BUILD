@@ -16,23 +16,47 @@ provider_library(
     ],
 )
 
+provider_library(
+    name = "nearness",
+    srcs = ["nearness.cc"],
+    hdrs = ["nearness.h"],
+    deps = ["//provider/memory"],
+)
+
+cc_test(
+    name = "nearness_test",
+    size = "small",
+    srcs = ["nearness_test.cc"],
+    deps = [
+        ":nearness",
+        "@gtest",
+    ],
+)
+
 # The only part of the provider that knows verbs or libxrcm.
 provider_library(
     name = "xrc",
     srcs = [
         "closing.cc",
         "receive_buffers.cc",
+        "reopening_rail.cc",
         "ring_claims.cc",
+        "xrc_client.cc",
         "xrc_rail.cc",
+        "xrc_rails.cc",
     ],
     hdrs = [
         "closing.h",
         "receive_buffers.h",
+        "reopening_rail.h",
         "ring_claims.h",
+        "xrc_client.h",
         "xrc_rail.h",
+        "xrc_rails.h",
     ],
     visibility = ["//provider:__pkg__"],
     deps = [
+        ":nearness",
         ":rail",
         "//base",
         "//base:memlock",

@@ -12,10 +12,13 @@ namespace {
 constexpr size_t kInboxLimit = 4;
 
 // Null unless the key is good for these bytes.
-const FakeFabric::Registration* FindRegion(const FakeFabric::Host& host, uint32_t key,
+const FakeFabric::Registration* FindRegion(const FakeFabric::Port& port, uint32_t key,
                                            uint64_t address, size_t size, bool is_remote) {
-  const auto found = host.regions.find(key);
-  if (found == host.regions.end()) return nullptr;
+  const auto found = port.host->regions.find(key);
+  if (found == port.host->regions.end()) return nullptr;
+  if (found->second.rail != port.rail || found->second.generation != port.id.generation) {
+    throw std::logic_error("a key is used on a rail that it is not for");
+  }
   if (is_remote) address -= found->second.remote_offset;
   const bool covers =
       address + size >= address && found->second.range.Covers({address, address + size});
@@ -30,7 +33,7 @@ FakeFabric::Host& FakeFabric::AddHost() {
                   .rank = Address::kLastService + static_cast<uint32_t>(hosts_.size()),
                   .node = "fake"};
   for (size_t rail = 0; rail < options_.rails; ++rail) {
-    host.ports.push_back({.host = &host, .rail = rail});
+    host.ports.push_back({.host = &host, .rail = rail, .id = {host.rail_count++}});
   }
   return host;
 }
@@ -44,7 +47,8 @@ FakeFabric::Wire& FakeFabric::WireBetween(Port& from, uint64_t peer_id) {
 
 bool FakeFabric::ExecuteNext(Wire& wire) {
   if (wire.executed == wire.in_flight.size()) return false;
-  if (!wire.to->host->alive) return RefuseNext(wire, Verdict::kPeerGone);
+  if (!wire.to->host->alive || !IsIntact(wire, wire.connected_in))
+    return RefuseNext(wire, Verdict::kPeerGone);
   if (!wire.from->link_up || !wire.to->link_up) return CutWire(wire, 0);
   const Work& work = wire.in_flight[wire.executed];
   if (!work.packet.empty()) {
@@ -55,6 +59,7 @@ bool FakeFabric::ExecuteNext(Wire& wire) {
   } else if (!work.is_probe && !ExecuteTransfer(wire, work)) {
     return RefuseNext(wire, Verdict::kRejected);
   }
+  wire.to->delivered_bytes += work.packet.size() + work.extent.size;
   ++wire.executed;
   return true;
 }
@@ -63,16 +68,16 @@ bool FakeFabric::ExecuteTransfer(const Wire& wire, const Work& work) {
   const Extent& extent = work.extent;
   if (extent.lkey) {
     const Registration* const local =
-        FindRegion(*wire.from->host, *extent.lkey, reinterpret_cast<uintptr_t>(extent.local),
-                   extent.size, /*is_remote=*/false);
+        FindRegion(*wire.from, *extent.lkey, reinterpret_cast<uintptr_t>(extent.local), extent.size,
+                   /*is_remote=*/false);
     if (local == nullptr || (!work.is_write && local->access != Access::kLocalWrite)) {
       throw std::logic_error("a transfer is in flight on memory that is not registered for it");
     }
   } else if (extent.size > kMaxBouncedSize) {
     throw std::logic_error("a transfer is too long for a bounce buffer");
   }
-  const Registration* const remote = FindRegion(*wire.to->host, extent.rkey, extent.remote_address,
-                                                extent.size, /*is_remote=*/true);
+  const Registration* const remote =
+      FindRegion(*wire.to, extent.rkey, extent.remote_address, extent.size, /*is_remote=*/true);
   if (remote == nullptr ||
       !(work.is_write ? AllowsRemoteWrite : AllowsRemoteRead)(remote->access)) {
     return false;
@@ -104,6 +109,7 @@ bool FakeFabric::RepeatLastPacket(Wire& wire) {
 
 bool FakeFabric::CutWire(Wire& wire, size_t late, Verdict verdict) {
   if (wire.in_flight.empty()) return false;
+  if (!IsIntact(wire, wire.connected_in)) late = 0;
   for (size_t i = wire.executed; i < wire.in_flight.size() && i < wire.executed + late; ++i) {
     if (!wire.in_flight[i].packet.empty()) wire.late_packets.push_back(wire.in_flight[i].packet);
   }
@@ -125,21 +131,59 @@ void FakeFabric::KillHost(Host& host) {
     for (auto& [id, wire] : port.wires) CutWire(wire, 0);
     RaiseEvent(port);
   }
+  for (const Port& port : host.ports) TellPeersOfEnd(port);
+}
+
+void FakeFabric::RemoveDevice(Port& port) {
+  if (!std::exchange(port.present, false)) return;
+  while (Land(port)) continue;
+  for (auto& [id, wire] : port.wires) {
+    CutWire(wire, 0);
+    wire.late_packets.clear();
+  }
+  port.must_report_loss = true;
+  RaiseEvent(port);
+  TellPeersOfEnd(port);
+}
+
+void FakeFabric::RestoreDevice(Port& port) {
+  if (!std::exchange(port.present, true)) ++port.id.generation;
+}
+
+bool FakeFabric::IsIntact(const Wire& wire, std::pair<uint8_t, uint8_t> generations) {
+  return wire.from->present && wire.to->present &&
+         generations == std::pair(wire.from->id.generation, wire.to->id.generation);
+}
+
+void FakeFabric::TellPeersOfEnd(const Port& ended) {
   for (Host& other : hosts_) {
-    for (Port& port : other.ports) {
-      const auto found = port.wires.find(host.address.id);
-      if (found == port.wires.end() || !(found->second.connected || found->second.watched))
-        continue;
-      found->second.must_report_death = true;
-      RaiseEvent(port);
-    }
+    if (other.ports.size() <= ended.rail) continue;  // Memory ran out while it was added.
+    Port& port = other.ports[ended.rail];
+    while (Land(port)) continue;
+    const auto found = port.wires.find(ended.host->address.id);
+    if (found == port.wires.end()) continue;
+    Wire& wire = found->second;
+    wire.late_packets.clear();
+    wire.last_packet.clear();
+    if (!wire.connected && !wire.watched) continue;
+    wire.must_report_death = true;
+    RaiseEvent(port);
   }
 }
 
 void FakeFabric::DeliverPacket(Wire& wire, const std::string& packet) {
   if (!wire.to->host->alive || !wire.from->host->alive) return;
+  if (!wire.to->present || !wire.from->present) return;
+  if (options_.delays_landing) return wire.to->landing.push_back(packet);
   wire.to->inbox.push_back({.packet = packet});
   if (options_.automatic && wire.to->inbox.size() >= kInboxLimit) RaiseEvent(*wire.to);
+}
+
+bool FakeFabric::Land(Port& port) {
+  if (port.landing.empty()) return false;
+  port.inbox.push_back({.packet = std::move(port.landing.front())});
+  port.landing.pop_front();
+  return true;
 }
 
 void FakeFabric::GiveVerdict(Wire& wire, Verdict verdict) {

@@ -24,7 +24,9 @@ class FakeFabric {
     size_t depth = 4;          // Requests in flight to one peer.
     size_t poll_batch = 4;     // Packets and verdicts that one poll passes on.
     int connect_attempts = 1;  // Calls of Connect before the one that succeeds.
-    bool automatic = false;    // Requests take effect as they are posted, and event_fd works.
+    // A delivered packet cannot be polled until Land is called, as with separate adapters.
+    bool delays_landing = false;
+    bool automatic = false;  // Requests take effect as they are posted, and event_fd works.
   };
 
   struct Host;
@@ -54,6 +56,8 @@ class FakeFabric {
     int cuts_by_sender = 0;
     bool connected = false;
     bool watched = false;
+    // The generations of its two ports when it was connected, or last watched.
+    std::pair<uint8_t, uint8_t> connected_in, watched_in;
     bool fail_next_connect = false;
     bool must_report_death = false;
   };
@@ -70,12 +74,18 @@ class FakeFabric {
   struct Port {
     Host* host = nullptr;
     size_t rail = 0;
+    RailId id;  // The host numbers its rails in an order of its own.
+    RailRole role;
+    bool present = true;  // False while its device is away, or if the host has none.
+    std::deque<std::string> landing;
     std::deque<Arrival> inbox;
+    size_t delivered_bytes = 0;      // Sent or written to it, or read from it.
     std::map<uint64_t, Wire> wires;  // By the peer's id.
     bool link_up = true;
     bool out_of_buffers = false;  // Packets to it wait, and block their wires.
     WakeOn armed_for = WakeOn::kUrgentWork;
     bool has_events = false;
+    bool must_report_loss = false;
     bool drops_events = false;  // It reports deaths by OnEventsMissed only.
     Fd event_fd;
   };
@@ -84,13 +94,16 @@ class FakeFabric {
     PageRange range;
     Access access;
     uint64_t remote_offset = 0;
+    size_t rail = 0;
+    uint8_t generation = 0;
   };
 
   // One endpoint.
   struct Host {
     Address address;
     bool alive = true;
-    std::deque<Port> ports;
+    std::deque<Port> ports;                    // One for each rail of the fabric.
+    uint8_t rail_count = 0;                    // Those that it has.
     std::map<uint32_t, Registration> regions;  // By key.
     bool refuses_to_pin = false;
   };
@@ -120,6 +133,15 @@ class FakeFabric {
   // The next request gets this verdict, and those behind it kNotDelivered.
   bool RefuseNext(Wire& wire, Verdict verdict);
 
+  // The oldest packet that was delivered to the port can now be polled. False if there is none.
+  bool Land(Port& port);
+  // The host lives on without this rail, whose keys and routes are then worthless. It must have
+  // another.
+  void RemoveDevice(Port& port);
+  void RestoreDevice(Port& port);
+  // Whether both ports are still those that a connect or a watch found.
+  static bool IsIntact(const Wire& wire, std::pair<uint8_t, uint8_t> generations);
+
   // Its requests in flight get kUnknown, its rails break, and its peers hear that it is gone.
   void KillHost(Host& host);
 
@@ -127,6 +149,7 @@ class FakeFabric {
   bool ExecuteTransfer(const Wire& wire, const Work& work);
   void DeliverPacket(Wire& wire, const std::string& packet);
   void GiveVerdict(Wire& wire, Verdict verdict);
+  void TellPeersOfEnd(const Port& ended);
   void RaiseEvent(Port& port);
   void WakeUpIfArmed(Port& port, WakeOn work);
 

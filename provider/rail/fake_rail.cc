@@ -7,7 +7,14 @@
 namespace xrcm::ofi {
 namespace {
 
-FakeFabric::Wire& WireOf(Route route) { return *static_cast<FakeFabric::Wire*>(route.handle); }
+// A route's handle points to its wire, and for a watch one byte into it.
+bool IsWatch(Route route) { return (reinterpret_cast<uintptr_t>(route.handle) & 1) != 0; }
+FakeFabric::Wire& WireOf(Route route) {
+  return *reinterpret_cast<FakeFabric::Wire*>(static_cast<char*>(route.handle) -
+                                              (IsWatch(route) ? 1 : 0));
+}
+
+bool HasPeer(const FakeFabric::Wire& wire) { return wire.to->host->alive && wire.to->present; }
 
 struct FakeRegion final : RegionKeys {
   FakeRegion(FakeFabric& in_fabric, FakeFabric::Host& of_host) : fabric(in_fabric), host(of_host) {}
@@ -63,7 +70,8 @@ Region FakeRail::ExposeMemory(PageRange bytes, Access access, uint64_t remote_of
   region->lkeys.Set(rail_id(), region->key);
   region->rkeys.Set(rail_id(), region->key);
   region->remote_offset = remote_offset;
-  port_.host->regions[region->key] = {bytes, access, remote_offset};
+  port_.host->regions[region->key] = {bytes, access, remote_offset, port_.rail,
+                                      port_.id.generation};
   return region;
 }
 
@@ -76,14 +84,17 @@ RailStatus FakeRail::Connect(const Address& peer, Route& route) {
   if (!peer.valid()) throw std::logic_error("a connect without the peer's address");
   const std::lock_guard lock(fabric_.mutex());
   FakeFabric::Wire& wire = fabric_.WireBetween(port_, peer.id);
+  if (wire.connected) throw std::logic_error("a second route is connected to one peer");
   route.handle = &wire;
+  if (!port_.present) return Refuse(RailStatus::kLinkDown, ENODEV, "the device is away");
   if (wire.connect_attempts++ < fabric_.options().connect_attempts) return RailStatus::kBusy;
-  if (!wire.to->host->alive) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
+  if (!HasPeer(wire)) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
   if (!port_.link_up) return Refuse(RailStatus::kLinkDown, ENETDOWN, "the port is down");
   if (std::exchange(wire.fail_next_connect, false)) {
     return Refuse(RailStatus::kFailed, ETIMEDOUT, "the connect timed out");
   }
   wire.connected = true;
+  wire.connected_in = {port_.id.generation, wire.to->id.generation};
   return RailStatus::kOk;
 }
 
@@ -101,15 +112,26 @@ void FakeRail::Release(Route& route) {
 
 bool FakeRail::IsPeerGone(Route route) const {
   const std::lock_guard lock(fabric_.mutex());
-  return !WireOf(route).to->host->alive;
+  const FakeFabric::Wire& wire = WireOf(route);
+  return !wire.to->host->alive ||
+         !FakeFabric::IsIntact(wire, IsWatch(route) ? wire.watched_in : wire.connected_in);
+}
+
+PeerRail FakeRail::PeerRailOf(Route route) const {
+  const std::lock_guard lock(fabric_.mutex());
+  return {WireOf(route).to->id, WireOf(route).to->host->rail_count};
 }
 
 RailStatus FakeRail::Watch(const Address& peer, Route& route) {
   const std::lock_guard lock(fabric_.mutex());
   FakeFabric::Wire& wire = fabric_.WireBetween(port_, peer.id);
-  if (std::exchange(route.handle, &wire) == nullptr) return RailStatus::kBusy;
-  if (!wire.to->host->alive) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
+  if (!port_.present) return Refuse(RailStatus::kFailed, ENODEV, "the device is away");
+  if (std::exchange(route.handle, reinterpret_cast<char*>(&wire) + 1) == nullptr) {
+    return RailStatus::kBusy;
+  }
+  if (!HasPeer(wire)) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
   wire.watched = true;
+  wire.watched_in = {port_.id.generation, wire.to->id.generation};
   return RailStatus::kOk;
 }
 
@@ -173,6 +195,9 @@ RailStatus FakeRail::Post(Route route, FakeFabric::Work work) {
   }
   if (!port_.host->alive) return Refuse(RailStatus::kFailed, ESTALE, "the device has gone");
   if (!port_.link_up) return Refuse(RailStatus::kLinkDown, ENETDOWN, "the port is down");
+  if (!port_.present || port_.id.generation != wire.connected_in.first) {
+    return Refuse(RailStatus::kLinkDown, ENODEV, "the device has been away");
+  }
   wire.in_flight.push_back(std::move(work));
   if (fabric_.options().automatic) {
     fabric_.ExecuteNext(wire);
@@ -212,9 +237,10 @@ void FakeRail::TakeEvents(Listener& listener) {
     if (std::exchange(wire.must_report_death, false)) dead.push_back(id);
   }
   const bool broken = !port_.host->alive;
+  const bool lost = std::exchange(port_.must_report_loss, false);
   lock.unlock();
   if (broken) return listener.OnBroken({FI_ECONNABORTED, "the device has gone"});
-  if (port_.drops_events) return listener.OnEventsMissed();
+  if (port_.drops_events || lost) return listener.OnEventsMissed();
   for (const uint64_t id : dead) listener.OnPeerGone(id);
 }
 

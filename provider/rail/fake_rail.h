@@ -18,12 +18,17 @@ class FakeRail final : public Rail {
   // Adds a host to an automatic fabric, and gives its first rail.
   static Failure Open(FakeFabric& fabric, Rails& rails);
 
+  FakeFabric::Port& port() { return port_; }
+
+  RailId rail_id() const override { return port_.present ? port_.id : RailId{port_.id.index, 0}; }
   Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
 
   const Address& address() const override { return port_.host->address; }
+  RailRole role() const override { return port_.role; }
   RailStatus Connect(const Address& peer, Route& route) override;
   void Release(Route& route) override;
   bool IsPeerGone(Route route) const override;
+  PeerRail PeerRailOf(Route route) const override;
   RailStatus Watch(const Address& peer, Route& route) override;
   void Unwatch(Route& route) override;
   Blocking FindBlocking(Route route) override;

@@ -7,7 +7,9 @@
 //   2. If a packet is lost, so are all that were in flight behind it.
 //   3. After a verdict other than kDelivered, posts are refused until every request that was in
 //      flight has had its verdict. So what is posted again keeps its order.
-//   4. Once a packet is kDelivered, the receiver's rail passes it on before it next polls empty.
+//   4. A packet that is kDelivered will be passed on by the receiver's rail, though perhaps after
+//      one that was sent later over another rail. Once the receiver's rail has said that the sender
+//      is gone, it passes the packet on before it next polls empty.
 // A packet whose verdict is kUnknown may still arrive, even much later, but not after its sender is
 // known to be gone.
 
@@ -64,8 +66,10 @@ struct Extent {
 // What raises the event that ArmWakeUp asks for. Each includes those before it.
 enum class WakeOn {
   kNothing,
-  kUrgentWork,  // A request that fails, or a packet that has `wakes_peer`.
-  kAnyWork,     // Any verdict or packet.
+  // A request that fails, or a packet that has `wakes_peer`. On the local rail also the end of a
+  // read, and a writer that has no room.
+  kUrgentWork,
+  kAnyWork,  // Any verdict or packet.
 };
 
 // The answer to a connect or a post. For the last three, Rail::last_failure has the cause.
@@ -73,7 +77,7 @@ enum class RailStatus {
   kOk,
   kBusy,      // Poll, and try again.
   kLinkDown,  // It may work after a while, or on another rail.
-  kPeerGone,  // For good.
+  kPeerGone,  // The peer is not on this rail. If it has no other, it has ended.
   kFailed,    // This attempt to reach the peer is over.
 };
 
@@ -95,6 +99,21 @@ enum class Blocking {
   kOtherRoutes,
 };
 
+// The far end of a route.
+struct PeerRail {
+  RailId id;               // The peer's keys for this rail are under this.
+  uint8_t rail_count = 1;  // How many rails the peer has.
+};
+
+// How an endpoint with several rails should use one of them.
+struct RailRole {
+  uint32_t preference = 0;  // Lower is better.
+  bool stripes = false;     // Large transfers are split over the rails. The same for all of them.
+};
+
+// One of several rails may close, as when its device goes, and open again with a new generation in
+// its `rail_id`. Requests in flight still get their verdicts. Meanwhile Connect gives kLinkDown and
+// Watch kFailed. The routes from before take no more posts, and count as IsPeerGone.
 class Rail : public MemoryDevice {
  public:
   // Called from Poll and TakeEvents only. It may post.
@@ -105,11 +124,11 @@ class Rail : public MemoryDevice {
     virtual void OnDelivered(RailRequest& request) = 0;
     // Any other verdict. `detail` is the device's word for it.
     virtual void OnUndelivered(RailRequest& request, Verdict verdict, const char* detail) = 0;
-    // A peer to which a route was connected, or that was watched, has closed its endpoint, or died.
+    // A peer to which a route was connected, or that was watched, has left this rail.
     virtual void OnPeerGone(uint64_t peer_id) = 0;
     // Some calls of OnPeerGone may have been left out: ask IsPeerGone of each route.
     virtual void OnEventsMissed() = 0;
-    // Nothing will arrive any more. Requests in flight still get their verdicts.
+    // Nothing will arrive any more, on any rail. Requests in flight still get their verdicts.
     virtual void OnBroken(const Failure& failure) = 0;
 
    protected:
@@ -120,12 +139,15 @@ class Rail : public MemoryDevice {
 
   // The endpoint's own.
   virtual const Address& address() const = 0;
+  virtual RailRole role() const { return {}; }
 
   // Call it until it gives kOk, and then post. Whatever it gives, the route may need a Release.
   virtual RailStatus Connect(const Address& peer, Route& route) = 0;
   // The route must have nothing in flight. It can be connected again.
   virtual void Release(Route& route) = 0;
   virtual bool IsPeerGone(Route route) const = 0;
+  // For a route that Connect has just given kOk for.
+  virtual PeerRail PeerRailOf(Route) const { return {}; }
 
   // Like Connect and Release, for a route that takes no posts and costs no connection. It is only
   // for OnPeerGone and IsPeerGone.
@@ -173,7 +195,7 @@ class Rail : public MemoryDevice {
   virtual void TakeEvents(Listener& listener) = 0;
 
   // Ends the requests in flight without a verdict, so that their memory can be deregistered. After
-  // this, only destroy the rail.
+  // this, only destroy the rail. The local rail may still be polled.
   virtual void StopTraffic() = 0;
 };
 

@@ -14,13 +14,14 @@ constexpr size_t kFewestBuffers = 16;
 
 }  // namespace
 
-// A process with many endpoints and a low limit gives the later ones fewer buffers.
-bool ReceiveBuffers::Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most) {
+// A process with many endpoints or rails and a low limit gives the later ones fewer buffers.
+bool ReceiveBuffers::Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most, size_t rails) {
   device_ = &device;
   queue_ = queue;
   most_ = most;
-  const size_t affordable = PinBudget::Get().spare() / 4 / kMaxPacketSize;
-  const size_t count = std::min(std::clamp(affordable, kFewestBuffers, kFirstBuffers), most_);
+  const size_t affordable = PinBudget::Get().spare() / 4 / rails / kMaxPacketSize;
+  const size_t fewest = rails > 2 ? kFewestBuffers / 2 : kFewestBuffers;
+  const size_t count = std::min(std::clamp(affordable, fewest, kFirstBuffers), most_);
   if (!AddSlab(count, PinBudget::Use::kEndpoint)) return false;
   ArmLowEvent();
   return true;

@@ -17,8 +17,9 @@ namespace xrcm::ofi {
 class ReceiveBuffers {
  public:
   // Posts the first buffers to `queue`, which has room for `most`, and arms it. False, with errno
-  // set, if the memory cannot be had. Destroy the queue before this object.
-  bool Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most);
+  // set, if the memory cannot be had. The endpoint's `rails` share the budget. Destroy the queue
+  // before this object.
+  bool Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most, size_t rails);
   // For when the queue has run low. Adds buffers, if the queue and the budget have room.
   void Grow();
 

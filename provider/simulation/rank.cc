@@ -23,13 +23,23 @@ std::vector<iovec> SplitBuffer(std::vector<char>& buffer, size_t count) {
 
 }  // namespace
 
-Rank::Rank(FakeFabric& fabric, Ledger& ledger, Messenger::Options options)
+Rank::Rank(FakeFabric& fabric, Ledger& ledger, Messenger::Options options,
+           std::vector<size_t> rails)
     : ledger_(ledger),
       host_(fabric.AddHost()),
-      messenger_(WithNewRails(fabric, std::move(options)), *this, *this) {}
+      messenger_(WithNewRails(fabric, std::move(options), std::move(rails)), *this, *this) {}
 
-Messenger::Options Rank::WithNewRails(FakeFabric& fabric, Messenger::Options options) {
-  for (FakeFabric::Port& port : host_.ports) {
+Messenger::Options Rank::WithNewRails(FakeFabric& fabric, Messenger::Options options,
+                                      std::vector<size_t> rails) {
+  if (rails.empty()) {
+    for (const FakeFabric::Port& port : host_.ports) rails.push_back(port.rail);
+  }
+  for (FakeFabric::Port& port : host_.ports) port.present = false;
+  host_.rail_count = 0;
+  for (const size_t rail : rails) {
+    FakeFabric::Port& port = host_.ports[rail];
+    port.present = true;
+    port.role.preference = port.id.index = host_.rail_count++;
     options.channels.rails.push_back(&rails_.emplace_back(fabric, port));
   }
   return options;
@@ -75,9 +85,8 @@ void Rank::StartReceive(ReceiveRecord& receive, uint64_t flags, size_t segments)
 }
 
 bool Rank::ProgressIfNeeded() {
-  const bool signalled = std::ranges::any_of(host_.ports, [](const FakeFabric::Port& port) {
-    return port.has_events || !port.inbox.empty();
-  });
+  const bool signalled = std::ranges::any_of(
+      rails_, [](FakeRail& rail) { return rail.port().has_events || !rail.port().inbox.empty(); });
   if (!signalled && !messenger_.needs_progress()) return false;
   messenger_.TakeEvents();
   messenger_.Progress();

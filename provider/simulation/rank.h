@@ -15,7 +15,9 @@ namespace xrcm::ofi::simulation {
 class Rank final : private CompletionSink {
  public:
   // Add the ranks to a fabric in the order of their numbers. It fills in the options' rails.
-  Rank(FakeFabric& fabric, Ledger& ledger, Messenger::Options options);
+  // `rails` are those of the fabric that it has, in its own order; by default all.
+  Rank(FakeFabric& fabric, Ledger& ledger, Messenger::Options options,
+       std::vector<size_t> rails = {});
 
   // The buffer is passed in that many segments.
   void PostSend(SendRecord& send, size_t segments = 1);
@@ -27,6 +29,8 @@ class Rank final : private CompletionSink {
   // False if there was none.
   bool ProgressIfNeeded();
 
+  // Its own ports, in its own order.
+  FakeFabric::Port& port(size_t index) { return rails_[index].port(); }
   FakeFabric::Host& host() { return host_; }
   Messenger& messenger() { return messenger_; }
 
@@ -36,7 +40,8 @@ class Rank final : private CompletionSink {
   void ReportNotice(const fi_cq_tagged_entry& entry, uint64_t source_id,
                     const Failure& failure) override;
 
-  Messenger::Options WithNewRails(FakeFabric& fabric, Messenger::Options options);
+  Messenger::Options WithNewRails(FakeFabric& fabric, Messenger::Options options,
+                                  std::vector<size_t> rails);
   void StartReceive(ReceiveRecord& receive, uint64_t flags, size_t segments);
 
   Ledger& ledger_;

@@ -28,20 +28,27 @@ class Schedule {
         fabric_({.rails = static_cast<size_t>(Between(1, 3)),
                  .depth = static_cast<size_t>(Between(1, 8)),
                  .poll_batch = static_cast<size_t>(Between(1, 4)),
-                 .connect_attempts = Between(0, 2)}),
+                 .connect_attempts = Between(0, 2),
+                 .delays_landing = !OneIn(4)}),
+        common_rail_(Between(0, static_cast<int>(fabric_.options().rails) - 1)),
         ledger_(rank_count_, verbose) {
     if (harsh_) ledger_.AllowFailures();
     const Messenger::Options options = {
         .channels = {.clock = [this] { return now_; },
                      .timeout = harsh_ ? 100ms : 1h,
-                     .remembered_gone_peers = 0},
+                     .remembered_gone_peers = 0,
+                     .smallest_stripe = 1000},
         .mr_cache = {.piece = OneIn(2) ? SIZE_MAX : Between(3000, 20'000)},
         .backlog_limit = OneIn(4) ? 4U : 1024U,
         .unexpected_bytes = OneIn(2) ? 64U << 20 : Between(0, 8000)};
     if (options.unexpected_bytes < 1 << 20) ledger_.AllowThrottling();
     for (int rank = 0; rank < rank_count_; ++rank) {
-      Rank& added = ranks_.emplace_back(fabric_, ledger_, options);
-      for (FakeFabric::Port& port : added.host().ports) port.drops_events = OneIn(8);
+      Rank& added = ranks_.emplace_back(fabric_, ledger_, options, AnyRails());
+      const bool stripes = added.host().rail_count > 1 && !OneIn(3);
+      for (FakeFabric::Port& port : added.host().ports) {
+        port.drops_events = OneIn(8);
+        port.role.stripes = stripes;
+      }
     }
   }
 
@@ -73,6 +80,15 @@ class Schedule {
   template <typename Items>
   auto& AnyOf(Items& items) {
     return *std::next(items.begin(), Between(0, static_cast<int>(items.size()) - 1));
+  }
+
+  std::vector<size_t> AnyRails() {
+    std::vector<size_t> rails;
+    for (size_t rail = 0; rail < fabric_.options().rails; ++rail) {
+      if (rail != common_rail_ && OneIn(6)) continue;
+      rails.insert(rails.begin() + Between(0, static_cast<int>(rails.size())), rail);
+    }
+    return rails;
   }
 
   void Trace(const char* what, int rank = kAny) const {
@@ -163,6 +179,23 @@ class Schedule {
     }
     coverage_.overtakes += overtaking ? 1 : 0;
     ranks_[rank].messenger().Progress();
+    CountUseOfRails(rank);
+  }
+
+  void CountUseOfRails(int rank) {
+    std::map<uint64_t, int> rails_with_transfers;
+    for (const FakeFabric::Port& port : ranks_[rank].host().ports) {
+      for (const auto& [id, wire] : port.wires) {
+        if (wire.in_flight.empty()) continue;
+        const FakeFabric::Work& newest = wire.in_flight.back();
+        if (newest.extent.size != 0 && ++rails_with_transfers[id] == 2) ++coverage_.stripes;
+        if (newest.packet.empty()) continue;
+        uint32_t& last = preference_of_last_packet_[{rank, id}];
+        // A rail that fails can drive it to a better one too, but then a probe goes first.
+        if (port.role.preference < last && !wire.in_flight.front().is_probe) ++coverage_.moves_back;
+        last = port.role.preference;
+      }
+    }
   }
 
   // The fabric.
@@ -178,6 +211,9 @@ class Schedule {
   }
 
   void MoveRequests(int rank) {
+    // One adapter may be far behind the other.
+    FakeFabric::Port& port = AnyOf(ranks_[rank].host().ports);
+    for (int count = Between(0, 3); count != 0; --count) fabric_.Land(port);
     FakeFabric::Wire* const wire = AnyWire(rank);
     if (wire == nullptr) return;
     if (OneIn(3)) wire->room_taken = Between(0, static_cast<int>(fabric_.options().depth) - 1);
@@ -189,7 +225,7 @@ class Schedule {
   void InjectFault(int rank) {
     FakeFabric::Wire* const wire = AnyWire(rank);
     if (wire == nullptr) return;
-    const int choice = Between(0, 39);
+    const int choice = Between(0, 43);
     if (choice < 16) {
       if (!fabric_.CutWire(*wire, Between(0, 3))) return;
       Trace("a wire is cut at", rank);
@@ -212,9 +248,20 @@ class Schedule {
       } else if (fabric_.RefuseNext(*wire, Verdict::kRejected)) {
         Trace("a request is rejected at", rank);
       }
+    } else if (choice >= 40) {
+      RemoveOrRestoreDevice(rank);
     } else if (choice >= 38 && deadly_ && ledger_.state(rank) == RankState::kAlive) {
       EndRank(rank);
     }
+  }
+
+  void RemoveOrRestoreDevice(int rank) {
+    FakeFabric::Port& port = ranks_[rank].port(Between(0, ranks_[rank].host().rail_count - 1));
+    if (port.rail == common_rail_) return;
+    Trace(port.present ? "a device goes at" : "a device is back at", rank);
+    if (!port.present) return fabric_.RestoreDevice(port);
+    fabric_.RemoveDevice(port);
+    ++coverage_.lost_devices;
   }
 
   void EndRank(int rank) {
@@ -243,6 +290,7 @@ class Schedule {
         if (ledger_.HasLeft(rank)) continue;
         moved |= ranks_[rank].ProgressIfNeeded();
         for (FakeFabric::Port& port : ranks_[rank].host().ports) {
+          while (fabric_.Land(port)) moved = true;
           for (auto& [id, wire] : port.wires) {
             moved |= fabric_.ExecuteNext(wire);
             moved |= fabric_.AcknowledgeNext(wire);
@@ -306,7 +354,9 @@ class Schedule {
   const int fault_rate_;
   TimePoint now_;
   FakeFabric fabric_;
+  const size_t common_rail_;  // All ranks have it, and keep its device.
   Ledger ledger_;
+  std::map<std::pair<int, uint64_t>, uint32_t> preference_of_last_packet_;
   std::deque<Rank> ranks_;
 };
 

@@ -20,6 +20,9 @@ struct Coverage {
   uint64_t overtakes = 0;  // Polls that found packets of one sender on two rails.
   uint64_t stalls = 0;     // Those that a sender ended with a cut.
   uint64_t deaths = 0;
+  uint64_t lost_devices = 0;
+  uint64_t stripes = 0;     // Transfers that were found in flight on two rails to one peer.
+  uint64_t moves_back = 0;  // Senders that were found on a rail which they prefer to their last.
 };
 
 // Throws if a rule is broken. With `verbose`, it prints the operations and the faults.

@@ -47,14 +47,15 @@ TEST(Schedules, KeepTheOrderDeliverOnceAndEndEveryOperation) {
             << " messages (" << seen.large_messages << " large); " << seen.failed_sends
             << " sends failed and " << seen.cancelled_sends << " were cancelled, through "
             << seen.cuts << " cuts, " << seen.repeats << " repeats, " << seen.overtakes
-            << " races between rails, " << seen.stalls << " stalls and " << seen.deaths
-            << " deaths\n";
+            << " races between rails, " << seen.stripes << " stripes, " << seen.moves_back
+            << " moves back, " << seen.lost_devices << " lost devices, " << seen.stalls
+            << " stalls and " << seen.deaths << " deaths\n";
   if (count < kSchedules) return;
   for (const uint64_t often : {seen.large_messages, seen.failed_sends, seen.cuts, seen.repeats}) {
     EXPECT_GT(often, count);
   }
-  for (const uint64_t sometimes :
-       {seen.cancelled_sends, seen.overtakes, seen.stalls, seen.deaths}) {
+  for (const uint64_t sometimes : {seen.cancelled_sends, seen.overtakes, seen.stalls, seen.deaths,
+                                   seen.stripes, seen.moves_back, seen.lost_devices}) {
     EXPECT_GT(sometimes, count / 10);
   }
 }
@@ -220,10 +221,10 @@ TEST(ReorderBuffer, KeepsTheOrderWhereSequenceNumbersWrap) {
   arrivals.Hold(0, std::string_view("b"));
   std::string released;
   const auto note = [&](Bytes packet) { released += packet[0]; };
-  arrivals.Release(/*skip_gaps=*/false, note);
+  arrivals.Release(note);
   EXPECT_EQ(released, "");
   arrivals.AdvanceTo(UINT32_MAX - 1);
-  arrivals.Release(/*skip_gaps=*/false, note);
+  arrivals.Release(note);
   EXPECT_EQ(released, "abc");
   EXPECT_LT(arrivals.DistanceTo(UINT32_MAX), 0);
 }

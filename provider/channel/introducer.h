@@ -1,0 +1,39 @@
+// The request that tells a peer whose packets follow, and which sequence numbers will never come
+// because their packets have failed. Its channel owns it, and posts it ahead of any later packet.
+
+#ifndef PROVIDER_CHANNEL_INTRODUCER_H_
+#define PROVIDER_CHANNEL_INTRODUCER_H_
+
+#include "provider/channel/request.h"
+
+namespace xrcm::ofi {
+
+class Introducer final : public OwnRequest {
+ public:
+  explicit Introducer(Channel& owner) : OwnRequest(Type::kIntroduction, owner) {}
+
+  // One range is enough: no later packet is delivered before the introduction that goes ahead of
+  // it, so whatever else fails meanwhile continues the range.
+  void NoteGivenUp(uint32_t sequence) {
+    if (given_up_ == 0) first_given_up_ = sequence;
+    given_up_ = sequence - first_given_up_ + 1;
+  }
+
+  // Adds that range to the endpoint's introduction.
+  Introduction Complete(Introduction introduction) const {
+    introduction.header.sequence = first_given_up_;
+    introduction.header.data = given_up_;
+    return introduction;
+  }
+
+  // It ends only by being delivered.
+  void OnEnded(const Failure&) override { given_up_ = 0; }
+
+ private:
+  uint32_t first_given_up_ = 0;
+  uint32_t given_up_ = 0;
+};
+
+}  // namespace xrcm::ofi
+
+#endif  // PROVIDER_CHANNEL_INTRODUCER_H_
