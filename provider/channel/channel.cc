@@ -407,12 +407,21 @@ void Channel::ChangeRail() {
   } else if (!selector().HasBetterRail(path_.rail())) {
     return;
   }
+  if (move == Move::kRailFailed && path_.connected()) {
+    introducer_.NoteFailedRail(path_.peer_rail().id);
+  }
   Disconnect();
   path_ = selector().TakeNextPath(path_.rail());
   introducer_.due = path_.connected();
   reconnecting_ = !path_.connected();
   FI_INFO(&provider, FI_LOG_EP_DATA, "traffic to %s moves to rail %d\n",
           address_.ToString().c_str(), path_.rail().rail_id().index);
+}
+
+void Channel::AvoidRails(RailSet failed) {
+  if (!may_use_side_paths() || (failed & SetOf(path_.rail().rail_id())) == 0) return;
+  move_ = Move::kRailFailedPeer;
+  StartWaiting();
 }
 
 void Channel::LeaveRailWithoutPeer(const Failure& cause) {

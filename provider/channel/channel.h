@@ -95,6 +95,8 @@ class Channel {
   // For the table.
 
   ReorderBuffer& arrivals() { return arrivals_; }
+  // The peer could not reach this endpoint over these rails.
+  void AvoidRails(RailSet failed);
   void NotePeerRailCount(uint8_t count) { peer_rail_count_ = count; }
 
   // A peer that sends is running, so a channel that is held back tries again at once.
@@ -206,7 +208,7 @@ class Channel {
 
   bool waiting_ = false;  // It is on the waiting list, and new requests join the backlog.
   // Why it changes its rail once nothing is in flight.
-  enum class Move : uint8_t { kNone, kToBetterRail, kRailFailed, kPeerLacksRail };
+  enum class Move : uint8_t { kNone, kToBetterRail, kRailFailed, kRailFailedPeer, kPeerLacksRail };
   Move move_ = Move::kNone;
   // It has left a rail, and connects on the next even with nothing to post, because only a
   // connected route reports the peer's death.

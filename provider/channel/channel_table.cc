@@ -208,6 +208,7 @@ void ChannelTable::OnIntroduction(Bytes packet) {
   const Header header = HeaderOf(packet);
   Channel& channel = ChannelTo(sender);
   channel.NotePeerRailCount(static_cast<uint8_t>(header.tag));
+  channel.AvoidRails(static_cast<RailSet>(header.flags));
   channel.WatchPeer();
   if (header.data == 0 || context_.options.rails.size() == 1) return;
   channel.arrivals().Skip(header.sequence,

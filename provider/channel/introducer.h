@@ -19,19 +19,24 @@ class Introducer final : public OwnRequest {
     given_up_ = sequence - first_given_up_ + 1;
   }
 
-  // Adds that range to the endpoint's introduction.
+  // The peer's own traffic would take as long again to find that out. It is the peer's id.
+  void NoteFailedRail(RailId rail) { failed_rails_ |= SetOf(rail); }
+
+  // Adds those two to the endpoint's introduction.
   Introduction Complete(Introduction introduction) const {
     introduction.header.sequence = first_given_up_;
     introduction.header.data = given_up_;
+    introduction.header.flags = failed_rails_;
     return introduction;
   }
 
   // It ends only by being delivered.
-  void OnEnded(const Failure&) override { given_up_ = 0; }
+  void OnEnded(const Failure&) override { given_up_ = failed_rails_ = 0; }
 
  private:
   uint32_t first_given_up_ = 0;
   uint32_t given_up_ = 0;
+  RailSet failed_rails_ = 0;
 };
 
 }  // namespace xrcm::ofi

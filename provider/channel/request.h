@@ -32,7 +32,8 @@ struct Header {
 
 // Tells a receiver whose packets follow. It has no sequence number, since a repeat does no harm.
 // Its header's `tag` is the number of the sender's rails. `data` counts the packets that the sender
-// has given up, from `sequence` on.
+// has given up, from `sequence` on. `flags` is the set of the receiver's rails that have just
+// failed the sender.
 struct Introduction {
   Header header;
   Address address;
