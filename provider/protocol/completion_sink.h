@@ -14,6 +14,9 @@ namespace xrcm::ofi {
 // In place of the Address::id of a message's sender.
 inline constexpr uint64_t kNoSource = 0;
 
+// Saves making a Failure, with its string, for each success.
+inline const Failure kSuccess;
+
 class CompletionSink {
  public:
   // A send or a receive has ended. A success needs a queue entry only if one is `wanted`.

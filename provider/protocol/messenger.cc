@@ -53,7 +53,7 @@ int Messenger::Access(const Address& target, const RmaOperation& operation) {
 int Messenger::Receive(const Address* source, const Operation& operation, size_t min_room) {
   if (broken()) [[unlikely]]
     return -broken().code;
-  was_busy_ = true;
+  ++calls_since_release_;
   return receiver_.StartReceive(source != nullptr ? &PeerAt(*source) : nullptr, operation,
                                 min_room);
 }
@@ -66,18 +66,29 @@ void Messenger::Cancel(const void* context) {
 
 bool Messenger::Progress() {
   const bool busy = channels_.Progress();
-  if (!fences_.empty()) [[unlikely]]
-    fences_.StartUnblocked();
-  if (busy) {
-    was_busy_ = true;
-  } else {
-    mr_cache_.EvictStale();
-    if (std::exchange(was_busy_, false)) ReleaseIdleMemory();
-  }
+  FollowUpPoll(busy, /*calls_per_release=*/1);
   return busy;
 }
 
+// An MPI polls until it finds nothing, and only then returns a message. So that poll must be short.
+void Messenger::ProgressBriefly() {
+  FollowUpPoll(channels_.ProgressBriefly(), /*calls_per_release=*/64);
+}
+
+void Messenger::FollowUpPoll(bool busy, uint32_t calls_per_release) {
+  if (!fences_.empty()) [[unlikely]]
+    fences_.StartUnblocked();
+  if (!busy) {
+    mr_cache_.EvictStale();
+    if (calls_since_release_ == 0) return;
+    if (calls_since_release_ >= calls_per_release) [[unlikely]]
+      return ReleaseIdleMemory();
+  }
+  ++calls_since_release_;
+}
+
 void Messenger::ReleaseIdleMemory() {
+  calls_since_release_ = 0;
   control_.ReleaseIdleMemory();
   sender_.sends().ReleaseIdleMemory();
   sender_.server().ReleaseIdleMemory();

@@ -42,6 +42,8 @@ class Messenger final : private ChannelTable::Listener {
 
   // False if the rails had nothing.
   bool Progress();
+  // For the application's polls, as in ChannelTable.
+  void ProgressBriefly();
   // For when one of a rail's event_fds is readable. Call Progress afterwards, until it gives false.
   void TakeEvents() { channels_.TakeEvents(); }
   // The timer, as in ChannelTable.
@@ -74,6 +76,7 @@ class Messenger final : private ChannelTable::Listener {
   void OnPeerFailed(Channel& channel, const Failure& failure) override;
   void OnBroken(const Failure& failure) override;
 
+  void FollowUpPoll(bool busy, uint32_t calls_per_release);
   [[gnu::noinline]] void ReleaseIdleMemory();
   Peer& PeerAt(const Address& address) { return static_cast<Peer&>(channels_.ChannelTo(address)); }
 
@@ -88,7 +91,7 @@ class Messenger final : private ChannelTable::Listener {
   RmaServer rma_server_;
   FenceQueue fences_;
   bool closing_ = false;
-  bool was_busy_ = false;  // Since the last empty poll.
+  uint32_t calls_since_release_ = 0;  // Of idle memory, from the first that had work to do.
 };
 
 }  // namespace xrcm::ofi
