@@ -186,10 +186,7 @@ void ChannelTable::OnPacket(Bytes packet) {
   if (distance != 1) [[unlikely]] {
     if (distance <= 0) return;
     // A single rail keeps the order, so there a gap never fills.
-    if (context_.options.rails.size() > 1) {
-      arrivals.Hold(header.sequence, packet);
-      return NoteGap(channel);
-    }
+    if (context_.options.rails.size() > 1) return HoldPacket(channel, packet);
   }
   arrivals.AdvanceTo(header.sequence);
   listener_.OnPacket(channel, header, packet.subspan(sizeof(header)));
@@ -215,6 +212,11 @@ void ChannelTable::OnIntroduction(Bytes packet) {
                           header.sequence + static_cast<uint32_t>(header.data) - 1);
   ReleaseHeldPackets(channel);
   if (channel.arrivals().has_gap()) NoteGap(channel);
+}
+
+void ChannelTable::HoldPacket(Channel& channel, Bytes packet) {
+  channel.arrivals().Hold(HeaderOf(packet).sequence, packet);
+  NoteGap(channel);
 }
 
 void ChannelTable::NoteGap(Channel& channel) {

@@ -78,10 +78,12 @@ class ChannelTable final : private Rail::Listener {
   // The channel that an address with a service leads to, if there is one under another id.
   Channel* FindServiceChannel(const Address& address);
   bool PollLocalRail();
-  void OnIntroduction(Bytes packet);
   void ReportFailure(Channel& channel);
   void ForgetGonePeers();
-  void ReleaseHeldPackets(Channel& channel);
+  // These three stay out of line, so that a packet that is due saves no registers for them.
+  [[gnu::noinline]] void OnIntroduction(Bytes packet);
+  [[gnu::noinline]] void HoldPacket(Channel& channel, Bytes packet);
+  [[gnu::noinline]] void ReleaseHeldPackets(Channel& channel);
   void NoteGap(Channel& channel);
   // These two stay out of line, so that an empty poll is short enough to be inlined.
   [[gnu::noinline]] void WatchGaps();
