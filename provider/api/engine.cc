@@ -157,7 +157,7 @@ int Engine::Cancel(const void* context) {
 int Engine::Progress() {
   wake_ups_.NoteApplicationPoll();
   return CallMessenger([&] {
-    messenger_.Progress();
+    messenger_.ProgressBriefly();
     return -messenger_.broken().code;
   });
 }

@@ -177,8 +177,8 @@ void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
   CopyBytes(buffer, body);
   matcher.Remove(receive);
   receives_.Give(receive);
-  sink_.ReportTransfer(EntryFor(header, body.size(), receive->context, buffer), header.source, {},
-                       (receive->flags & FI_COMPLETION) != 0);
+  sink_.ReportTransfer(EntryFor(header, body.size(), receive->context, buffer), header.source,
+                       kSuccess, (receive->flags & FI_COMPLETION) != 0);
 }
 
 void MessageReceiver::TakeMessage(Peer& peer, const Header& header, Bytes body, Receive* receive) {

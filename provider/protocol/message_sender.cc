@@ -31,7 +31,7 @@ bool MessageSender::TrySendAtOnce(Peer& peer, const Operation& operation) {
     return false;
   }
   sink_.ReportTransfer({operation.context, FI_SEND | (operation.flags & (FI_MSG | FI_TAGGED))},
-                       kNoSource, {}, operation.has(FI_COMPLETION));
+                       kNoSource, kSuccess, operation.has(FI_COMPLETION));
   return true;
 }
 
