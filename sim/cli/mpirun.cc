@@ -47,6 +47,8 @@ void SelectProviderInOpenMpi() {
 std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& hosts) {
   SelectProviderInOpenMpi();
   SetDefaults({{"OMPI_MCA_osc_rdma_btls", "ofi"},
+               // Below osc sm's: within one host, a compare-and-swap crashes osc rdma.
+               {"OMPI_MCA_osc_rdma_priority", "90"},
                {"OMPI_MCA_plm", "rsh"},
                {"OMPI_MCA_plm_rsh_agent", agent},
                {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
@@ -73,27 +75,34 @@ std::vector<std::string> OpenMpi5(const std::string& wrapper) {
   return {"mpirun", "--map-by", "slot:oversubscribe", "--bind-to", "none"};
 }
 
-// The launchers of MPICH and Intel MPI take the same options.
-std::vector<std::string> HydraCommand(const std::string& agent, const std::string& hosts) {
-  return {"mpirun", "-launcher", "rsh", "-launcher-exec", agent, "-iface", "lo", "-hosts", hosts};
-}
-
 std::vector<std::string> Mpich(const std::string& agent, const std::string& hosts) {
   SetDefaults({{"MPIR_CVAR_CH4_NETMOD", "ofi"},
                {"MPIR_CVAR_NOLOCAL", "1"},
                {"MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"},
                {"MPIR_CVAR_CH4_OFI_ENABLE_DATA_AUTO_PROGRESS", "1"}});
-  return HydraCommand(agent, hosts);
+  return {"mpirun", "-launcher", "rsh", "-launcher-exec", agent, "-iface", "lo", "-hosts", hosts};
 }
 
 // It keeps its own shared memory within a node: with I_MPI_FABRICS=ofi, its shared windows fail.
-std::vector<std::string> IntelMpi(const std::string& agent, const std::string& hosts) {
+std::vector<std::string> IntelMpi(const std::string& agent, int ranks_per_node) {
   // Without the first, it would pin the first rank of every node to the same core.
   SetDefaults({{"I_MPI_PIN", "0"}, {"FI_XRCM_YIELD", "1"}});
-  return HydraCommand(agent, hosts);
+  // Its launcher does not read a count after a host's name.
+  return {"mpirun",
+          "-launcher",
+          "rsh",
+          "-launcher-exec",
+          agent,
+          "-iface",
+          "lo",
+          "-hosts",
+          Variable("XRCM_NODES"),
+          "-ppn",
+          std::to_string(ranks_per_node)};
 }
 
-std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::string& hosts) {
+std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::string& hosts,
+                                         int ranks_per_node) {
   const std::string version = LauncherVersion();
   const std::string agent = job_dir + "/" + kMpiAgentName;
   if (version.find("(Open MPI) 4.") != std::string::npos) return OpenMpi4(agent, hosts);
@@ -101,7 +110,7 @@ std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::
     return OpenMpi5(job_dir + "/" + kMpiRankName);
   }
   if (version.find("HYDRA") != std::string::npos) return Mpich(agent, hosts);
-  if (version.find("Intel(R) MPI") != std::string::npos) return IntelMpi(agent, hosts);
+  if (version.find("Intel(R) MPI") != std::string::npos) return IntelMpi(agent, ranks_per_node);
   throw std::runtime_error(
       "PATH needs the mpirun of Open MPI, MPICH or Intel MPI; `mpirun --version` says: " +
       version.substr(0, version.find('\n')));
@@ -144,7 +153,8 @@ int RunMpiJob(const ClusterDir& dir, const Job& job) {
   SetVariable("TMPDIR", job_dir.path());
   SetDefaults({{"FI_PROVIDER", "xrcm"}});
 
-  std::vector<std::string> command = LauncherCommand(job_dir.path(), Join(hosts, ","));
+  std::vector<std::string> command =
+      LauncherCommand(job_dir.path(), Join(hosts, ","), job.ranks_per_node);
   command.insert(command.end(), {"-n", Variable("XRCM_SIZE"), job_dir.path() + "/" + kMpiRankName});
   command.insert(command.end(), job.command.begin(), job.command.end());
 

@@ -45,15 +45,10 @@ static inline void Verify(const int* values, int length, int seed) {
   for (int i = 0; i < length; ++i) REQUIRE(values[i] == seed * 7919 + i);
 }
 
-// MPICH uses a provider's atomics only for a window with these hints. The caller frees them.
+// MPICH and Intel MPI use a provider's atomics only with these hints. The caller frees them.
 static inline MPI_Info MakeAtomicsHints(void) {
   MPI_Info hints;
   MPI_Info_create(&hints);
-  char version[MPI_MAX_LIBRARY_VERSION_STRING];
-  int length;
-  MPI_Get_library_version(version, &length);
-  // With the first, Intel MPI 2021.17 takes large accumulates past the end of the window.
-  if (strstr(version, "Intel") != NULL) return hints;
   MPI_Info_set(hints, "disable_shm_accumulate", "true");
   MPI_Info_set(hints, "accumulate_ops", "same_op");
   return hints;

@@ -26,7 +26,11 @@ struct Window {
 static struct Window OpenWindow(MPI_Comm comm, enum Flavor flavor, MPI_Aint bytes) {
   struct Window window = {.comm = comm, .flavor = flavor};
   MPI_Info hints = MakeAtomicsHints();
-  int members;
+  char version[MPI_MAX_LIBRARY_VERSION_STRING];
+  int members, length;
+  MPI_Get_library_version(version, &length);
+  // With it, Intel MPI 2021.17 takes large accumulates past the end of the window.
+  if (strstr(version, "Intel") != NULL) MPI_Info_delete(hints, "disable_shm_accumulate");
   MPI_Comm_rank(comm, &window.rank);
   MPI_Comm_size(comm, &members);
   window.left = (window.rank + members - 1) % members;

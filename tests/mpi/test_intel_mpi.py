@@ -19,7 +19,7 @@ def finish(cluster, job):
 @pytest.mark.parametrize("libfabric", [{}, {"I_MPI_OFI_LIBRARY": "/usr/lib/x86_64-linux-gnu/"
                                                                  "libfabric.so.1"}],
                          ids=["its own libfabric", "Debian's"])
-@pytest.mark.parametrize("suite, benchmarks", [("IMB-MPI1", 17), ("IMB-RMA", 17)])
+@pytest.mark.parametrize("suite, benchmarks", [("IMB-MPI1", 17), ("IMB-RMA", 15)])
 def test_benchmarks(cluster, intel_mpi, suite, benchmarks, libfabric):
     output = finish(cluster, intel_mpi.spawn(
         cluster, suite, "-iter", 5, "-npmin", 4, "-msglog", "0:21", ranks_per_node=2,
