@@ -38,6 +38,8 @@ void SelectProviderInOpenMpi() {
                {"OMPI_MCA_btl", "self,ofi"},
                {"OMPI_MCA_btl_ofi_provider_include", "xrcm"},
                {"OMPI_MCA_btl_ofi_progress_mode", "auto"},
+               // On softhca, its cache of registrations keeps those of freed windows.
+               {"OMPI_MCA_mpi_leave_pinned", "0"},
                // Accumulates as single atomics abort or go wrong in btl ofi, over any provider.
                {"OMPI_MCA_osc_rdma_network_max_amo", "0"},
                // Open MPI takes each simulated node for a machine with cores of its own.

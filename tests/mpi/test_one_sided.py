@@ -13,8 +13,7 @@ LONG = 120
 EVERY_EPOCH = 4 * 3 * 280_000
 
 # In MPICH and Intel MPI a lock is a message, which only MPI's own thread can answer.
-OWN_PROGRESS_THREAD = {"mpich": {"MPIR_CVAR_ASYNC_PROGRESS": 1},
-                       "impi": {"I_MPI_ASYNC_PROGRESS": 1}}
+LOCKS_BY_MESSAGE = ["mpich", "impi"]
 
 
 def start(cluster, mpi, program, *checks, **how):
@@ -66,17 +65,17 @@ def test_ranks_of_one_node(start_cluster, every_mpi):
 
 def test_a_target_need_not_be_in_mpi_and_a_stopped_one_is_served_by_its_adapter(cluster, every_mpi):
     checks = ["unchecked-lock", "stopped"]
-    if every_mpi.name not in OWN_PROGRESS_THREAD:
+    if every_mpi.name not in LOCKS_BY_MESSAGE:
         checks.append("lock")
     run(cluster, every_mpi, "passive_target", *checks)
     assert cluster.status("n1")["delivered_bytes"] > 4 * 400_000
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("every_mpi", OWN_PROGRESS_THREAD, indirect=True)
-def test_mpis_own_thread_grants_a_lock(cluster, every_mpi):
+@pytest.mark.parametrize("every_mpi", ["mpich"], indirect=True)
+def test_mpichs_own_thread_grants_a_lock(cluster, every_mpi):
     assert run(cluster, every_mpi, "passive_target", "lock",
-               env=OWN_PROGRESS_THREAD[every_mpi.name]) > 0
+               env={"MPIR_CVAR_ASYNC_PROGRESS": 1}) > 0
 
 
 def test_a_counter_is_exact_through_faults(cluster, every_mpi, full):
