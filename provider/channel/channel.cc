@@ -103,7 +103,8 @@ RailStatus Channel::Post(TransferRequest& transfer) {
 RailStatus Channel::PostIfDue(OwnRequest& request) {
   if (!request.due) return RailStatus::kOk;
   if (!may_post()) return RailStatus::kBusy;
-  const Introduction introduction = introducer_.Complete(context_.introduction);
+  const Introduction introduction =
+      introducer_.Complete(context_.introduction, path_.peer_rail().id);
   const Bytes packet(reinterpret_cast<const char*>(&introduction), sizeof(introduction));
   const RailStatus status = &request == &probe_
                                 ? path_.rail().PostProbe(path_.route(), request)
@@ -248,7 +249,10 @@ void Channel::AdvanceWatch() {
     watch_.Stop(rails);
   } else if (const size_t without_peer = watch_.Advance(rails, address_)) {
     rails_without_peer_ = static_cast<uint8_t>(without_peer);
-    suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
+    // A peer that was never heard of may have only the rails that are closed here just now.
+    if (without_peer == rails.size() || peer_rail_count_ != 0) {
+      suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
+    }
   }
   if (watch_.is_starting()) return RequestTicks(kTickWhileWatchStarts);
   suspicion_.reset();
@@ -260,11 +264,18 @@ void Channel::OnPeerLeftRail(const Failure& cause) {
     return MarkGone(cause.code, cause.message);
   }
   if (gone_) return;
-  if (watch_.IsPeerGone(rails)) watch_.Stop(rails);
+  // A watch that is in place asks again: its route shows the peer's end only after the next poll.
+  if (!watch_.is_starting()) watch_.Stop(rails);
   watch_.Start();
   if (!watch_.is_starting() || suspicion_) return;
   suspicion_ = std::make_unique<Failure>(cause);
   StartWaiting();
+}
+
+bool Channel::ReviveIfGone() {
+  if (!gone_ || failure_unreported_ || is_local()) return false;
+  gone_ = false;
+  return true;
 }
 
 void Channel::CheckWhetherGone() {

@@ -122,6 +122,9 @@ class Channel {
   // A rail has said that the peer is not on it.
   void OnPeerLeftRail(const Failure& cause = {FI_EHOSTUNREACH, kPeerEnded});
   void CheckWhetherGone();
+  // For a peer that has introduced itself after all, as when it had no rail in common with us for a
+  // while. False if it was not gone, or that has yet to be reported.
+  bool ReviveIfGone();
   // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
   bool CancelMessage(const void* context);
 
@@ -199,7 +202,7 @@ class Channel {
   PeerWatch watch_;
   // The peer has left a rail, and the watch is finding out whether it has ended. This is the cause.
   std::unique_ptr<Failure> suspicion_;
-  uint8_t peer_rail_count_ = 1;
+  uint8_t peer_rail_count_ = 0;     // 0 until it has been heard of.
   uint8_t rails_without_peer_ = 1;  // Once it is gone.
 
   bool ticking_ = false;  // It is on the ticking list.

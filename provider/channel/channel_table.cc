@@ -204,6 +204,11 @@ void ChannelTable::OnIntroduction(Bytes packet) {
   }
   const Header header = HeaderOf(packet);
   Channel& channel = ChannelTo(sender);
+  const bool has_several_rails = header.tag > 1 || context_.options.rails.size() > 1;
+  if (has_several_rails && !broken_ && channel.ReviveIfGone()) {
+    channel.listed_as_gone = false;
+    std::erase(gone_, &channel);
+  }
   channel.NotePeerRailCount(static_cast<uint8_t>(header.tag));
   channel.AvoidRails(static_cast<RailSet>(header.flags));
   channel.WatchPeer();

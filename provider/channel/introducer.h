@@ -19,14 +19,16 @@ class Introducer final : public OwnRequest {
     given_up_ = sequence - first_given_up_ + 1;
   }
 
-  // The peer's own traffic would take as long again to find that out. It is the peer's id.
+  // Tells the peer which of its rails has failed, so that it need not wait for its own retries.
+  // `rail` is in the peer's numbering.
   void NoteFailedRail(RailId rail) { failed_rails_ |= SetOf(rail); }
 
-  // Adds those two to the endpoint's introduction.
-  Introduction Complete(Introduction introduction) const {
+  // Adds the gap and the failed rails to the endpoint's introduction. The rail that carries it may
+  // have failed before, but works if it arrives.
+  Introduction Complete(Introduction introduction, RailId carrier) const {
     introduction.header.sequence = first_given_up_;
     introduction.header.data = given_up_;
-    introduction.header.flags = failed_rails_;
+    introduction.header.flags = failed_rails_ & ~SetOf(carrier);
     return introduction;
   }
 

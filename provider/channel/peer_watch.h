@@ -21,8 +21,8 @@ class PeerWatch {
   void Start() {
     if (state_ == State::kOff) state_ = State::kStarting;
   }
-  // Asks all rails, and stays with the first that has the peer. Gives 0, or once all have answered
-  // and none has it, how many are sure of that.
+  // Asks all rails, and stays with the first that has the peer. Returns 0, unless all have
+  // answered and none has the peer. Then it returns how many of them reported it absent.
   size_t Advance(const std::vector<Rail*>& rails, const Address& peer);
   // Whether the peer has left the rail that it stayed with.
   bool IsPeerGone(const std::vector<Rail*>& rails) const {

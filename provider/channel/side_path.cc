@@ -24,8 +24,8 @@ void SidePath::Advance(TimePoint now) {
   if (status == RailStatus::kOk) {
     status = rail().PostProbe(path_.route(), probe_);
     if (status == RailStatus::kOk) return NotePosted(probe_);
-    // The rail keeps trying to connect, at a pace of its own.
-    if (status == RailStatus::kLinkDown) return;
+    // The route stays, since the rail keeps trying to connect it.
+    if (status == RailStatus::kLinkDown) return NoteFailure(now, /*peer_lacks_rail=*/false);
   }
   if (status == RailStatus::kBusy) return;
   Close();

@@ -27,6 +27,7 @@ struct RmaAccess : Pooled<RmaAccess> {
     bool is_queued = false;
     bool has_started = false;
     bool has_done_a_piece = false;
+    bool was_refused = false;  // By the adapter.
     bool owes_notice = false;  // The target is to be told of its end, and has not been.
     RemoteKeys keys;           // Empty while its pieces must be served.
     RemoteKeys failed_keys;
@@ -64,14 +65,21 @@ struct ServedPiece final : PacketRequest, Pooled<ServedPiece> {
   Link<ServedPiece> reply_link;
 };
 
+// What replaces the rkey in a region's key.
+struct LearnedKeys {
+  // What the target has sent. Empty from a refusal until it has served an access with that key.
+  RemoteKeys current;
+  // The adapter refused these for an access that the CPU then served. The region's pages have most
+  // likely been replaced, so they are never tried again.
+  RemoteKeys useless;
+};
+
 struct RmaTarget {
   List<RmaAccess, &RmaAccess::link> queued;  // Those that have a piece to issue, in their turns.
   List<ServedPiece, &ServedPiece::reply_link> awaiting_reply;
   List<DirectPiece, &DirectPiece::target_link> direct_pieces;
   int pieces = 0;
-  // By a region's key: the rkeys that the target has sent, where the key itself has none that fit.
-  // They are empty from a refusal until the target has served an access with that key.
-  std::unordered_map<uint64_t, RemoteKeys> learned_keys;
+  std::unordered_map<uint64_t, LearnedKeys> learned_keys;  // By the region's key.
 };
 
 }  // namespace xrcm::ofi

@@ -34,10 +34,11 @@ bool MayGoDirect(const RmaAccess& access) {
   return operation.has(FI_RMA) && !access.peer->is_local() && !is_small_and_told;
 }
 
-void RememberKeys(RmaTarget& target, uint64_t key, const RemoteKeys& keys) {
+LearnedKeys& LearnedKeysOf(RmaTarget& target, uint64_t key) {
+  auto& learned = target.learned_keys;
   // Nothing tells us of a region that was closed. Forgetting a live one costs one served piece.
-  if (target.learned_keys.size() == kLearnedKeysPerTarget) target.learned_keys.clear();
-  target.learned_keys[key] = keys;
+  if (learned.size() == kLearnedKeysPerTarget && !learned.contains(key)) learned.clear();
+  return learned[key];
 }
 
 void NoteFailure(RmaAccess& access, const Failure& failure) {
@@ -92,21 +93,23 @@ RemoteKeys RmaInitiator::FindKeys(const RmaAccess& access) const {
   if (!options_.has_provider_keys || !MayGoDirect(access)) return {};
   const auto& learned = access.peer->rma->learned_keys;
   const auto found = learned.find(access.operation.key);
-  if (found != learned.end()) return found->second;
+  if (found != learned.end()) return found->second.current;
   return RegionKey::Of(access.operation.key).KeysAt(access.peer->address());
 }
 
 void RmaInitiator::LearnKeys(RmaAccess& access, const RemoteKeys& keys) {
-  if (keys == RemoteKeys() || keys == access.progress.failed_keys) return;
-  access.progress.keys = keys;
-  RememberKeys(*access.peer->rma, access.operation.key, keys);
+  if (keys == RemoteKeys()) return;
+  LearnedKeys& learned = LearnedKeysOf(*access.peer->rma, access.operation.key);
+  const bool has_failed = keys == access.progress.failed_keys;
+  if (has_failed && access.progress.was_refused) learned = {.useless = keys};
+  if (!has_failed && keys != learned.useless) access.progress.keys = learned.current = keys;
 }
 
 // Each refusal breaks the QP to the target's whole node. So the pieces with that key which were
 // behind the refused one lose their rkeys: the channel then ends them, and does not post them
 // again.
 void RmaInitiator::DistrustKey(RmaTarget& target, uint64_t key) {
-  RememberKeys(target, key, {});
+  LearnedKeysOf(target, key).current = {};
   for (DirectPiece* piece = target.direct_pieces.front(); piece != nullptr;
        piece = piece->target_link.next) {
     if (piece->access->operation.key == key) piece->remote_keys = {};
@@ -223,7 +226,10 @@ void RmaInitiator::OnPieceEnded(DirectPiece& piece, const Failure& failure) {
     // The adapter has refused it, or has no key for this rail. The target's CPU either says what is
     // wrong, or does the work and sends the right keys.
     progress.resume_at = std::min(progress.resume_at.value_or(SIZE_MAX), piece.offset);
-    progress.failed_keys = piece.remote_keys;
+    if (piece.remote_keys != RemoteKeys()) {
+      progress.failed_keys = piece.remote_keys;
+      progress.was_refused = failure.code == FI_EIO;
+    }
     if (failure.code == FI_EIO) DistrustKey(*access.peer->rma, access.operation.key);
   } else {
     NoteFailure(access, failure);

@@ -28,7 +28,7 @@ void RemoveFromEpoll(const Fd& epoll, const std::vector<int>& fds) {
   for (const int fd : fds) epoll_ctl(epoll.get(), EPOLL_CTL_DEL, fd, nullptr);
 }
 
-// Lines are limited by their code. No failure has this one, so the notice hides none.
+// TellUser leaves out repeats of an error code. No failure has ENOLINK, so this line hides none.
 void TellOfMissingRail(const std::string& name, const Failure& reason) {
   TellUser(
       {ENOLINK, "going on without rail " + Quote(name) + " until it is back: " + reason.message});

@@ -16,7 +16,8 @@ constexpr uint32_t kRequestsPerNode = 64;
 constexpr uint32_t kReducedRequestsPerNode = 8;
 constexpr uint32_t kRequestsInAll = 1024;
 constexpr size_t kBounceBuffersPerSlab = 16;
-// Several rails divide those two among them, but none gets less than this part.
+// Several rails divide kRequestsInAll and the bounce buffers, but each gets at least 1 in this
+// many.
 constexpr uint32_t kSmallestShare = 4;
 constexpr std::chrono::milliseconds kLongestWaitForDaemon(30'000);
 

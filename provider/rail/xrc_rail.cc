@@ -7,7 +7,6 @@
 
 #include "base/escape.h"
 #include "provider/common/log.h"
-#include "provider/rail/xrc_rails.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -49,14 +48,6 @@ Verdict VerdictOfFailed(const xrcm_completion& completion) {
 }
 
 }  // namespace
-
-Failure XrcRail::Probe(const RailOptions& options, Address& own) {
-  return ProbeXrcRails(options, own);
-}
-
-Failure XrcRail::Open(const RailOptions& options, Rails& rails) {
-  return OpenXrcRails(options, rails);
-}
 
 Failure XrcRail::StartReceiving(const Address& address) {
   if (Failure failure = client_.CreateQueues()) return failure;
@@ -288,8 +279,9 @@ RailStatus XrcRail::StatusOfRefusedPost(Route route, int code) {
     last_failure_ = {FI_ETIMEDOUT, "no rail connects; try `xrcctl peer ping`"};
     return RailStatus::kLinkDown;
   }
-  // On a connection that is up, it is the device that refuses, and it would do so again.
-  const bool by_device = status == RailStatus::kLinkDown &&
+  // On a connection that is up, it is the device that refuses, and it would do so again. But EIO
+  // comes from a device that has just been removed, and then another rail can take over.
+  const bool by_device = status == RailStatus::kLinkDown && !(code == EIO && is_one_of_several()) &&
                          xrcm_destination_state(DestinationOf(route)) == XRCM_STATE_READY;
   return by_device ? RailStatus::kFailed : status;
 }

@@ -15,10 +15,6 @@ namespace xrcm::ofi {
 
 class XrcRail final : public Rail {
  public:
-  // As in xrc_rails.h.
-  static Failure Probe(const RailOptions& options, Address& own);
-  static Failure Open(const RailOptions& options, Rails& rails);
-
   // To open it, open the client's domain and then call StartReceiving, which is as
   // XrcClient::PublishQueue.
   explicit XrcRail(XrcClient::Options options) : client_(std::move(options)) {}

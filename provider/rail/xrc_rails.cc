@@ -80,9 +80,10 @@ Failure OpenDomainsOnceAPortIsUp(Candidates& candidates, std::chrono::millisecon
   }
 }
 
-// The first of the nearest rails goes first, and there the daemon picks the rank. It counts up for
-// each rail, so the processes that have the same nearest rails get consecutive tickets. A process's
-// later endpoints start at the other end, to leave that count alone.
+// The queue is published first on the nearest rail, where the daemon picks its rank. The daemon
+// counts ranks up for each rail, so processes with the same nearest rails get consecutive ones.
+// That rank is the *ticket* by which they spread over those rails. A process's later endpoints
+// publish first on the farthest rail, so that they take no tickets.
 Failure PublishQueues(Candidates& candidates, Address& address) {
   std::vector<Candidate*> order;
   for (Candidate& candidate : candidates) {

@@ -8,13 +8,16 @@
 //   burst TARGET TARGET COUNT Adds to the first, with a wrong write to the second in the middle.
 //                             Gives the values fetched, and then the write's error.
 //   flood TARGET COUNT        Writes 8 bytes so many times, all at once. Gives how many failed.
+//   remap                     Replaces the pages of its own window, which breaks FI_MR_ALLOCATED.
 //   counter                   Gives the first 8 bytes of its own window.
 
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <iostream>
+#include <span>
 #include <sstream>
 #include <vector>
 
@@ -29,6 +32,14 @@ struct Target {
   uint64_t key = 0;
 };
 
+// Anywhere, if `at` is null.
+std::span<uint64_t> Map(void* at, size_t size) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (at != nullptr ? MAP_FIXED : 0);
+  void* const start = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (start == MAP_FAILED) throw std::runtime_error("cannot map the window");
+  return {static_cast<uint64_t*>(start), size / sizeof(uint64_t)};
+}
+
 class RmaPeer {
  public:
   explicit RmaPeer(size_t size)
@@ -38,7 +49,7 @@ class RmaPeer {
                       hints.domain_attr->mr_mode =
                           FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
                     }}),
-        window_(size / sizeof(uint64_t)) {
+        window_(Map(nullptr, size)) {
     Check(fi_mr_reg(party_.domain, window_.data(), size, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0,
                     &region_, nullptr),
           "fi_mr_reg");
@@ -52,6 +63,7 @@ class RmaPeer {
 
   std::string Run(const std::string& verb) {
     if (verb == "counter") return std::to_string(std::atomic_ref(window_[0]).load());
+    if (verb == "remap") return Map(window_.data(), window_.size_bytes()).empty() ? "" : "ok";
     const Target target = ReadTarget();
     if (verb == "add") return FetchAndAdd(target, nullptr);
     if (verb == "flood") return Flood(target);
@@ -125,7 +137,7 @@ class RmaPeer {
   }
 
   Party party_;
-  std::vector<uint64_t> window_;
+  std::span<uint64_t> window_;
   fid_mr* region_ = nullptr;
 };
 

@@ -138,3 +138,28 @@ def test_a_server_hears_of_the_end_of_a_client_that_only_sent(cluster):
     client.process.kill()
     cluster.wait_until(lambda: "has gone" in server.process.stderr, "the server to notice")
     assert cluster.objects("n1")["send_qps"] == 0
+
+
+def test_a_sender_is_forgotten_on_several_rails_by_a_receiver_that_computes(start_cluster):
+    cluster = start_cluster(2, rails=2)
+    server, client = Peer(cluster, "n1", FI_LOG_LEVEL="info"), Peer(cluster, "n0")
+    transfer(client, [server])
+
+    def sleeps_through_a_tick():
+        before = wake_ups(server)
+        time.sleep(1.2)
+        return wake_ups(server) == before
+
+    cluster.wait_until(sleeps_through_a_tick, "the watch to be in place")
+    client.process.kill()
+    cluster.wait_until(lambda: "has gone" in server.process.stderr, "the server to notice")
+
+
+def test_a_peer_that_started_without_the_only_common_rail_comes_back(start_cluster):
+    cluster = start_cluster(2, rails=2)
+    cluster.fault("port-down", "n1", rail=0)
+    one_rail, both = Peer(cluster, "n0", XRCM_RAIL="rail0"), Peer(cluster, "n1")
+    one_rail.post("send", [both])
+    assert one_rail.wait(both) == tally(failed=1)
+    cluster.fault("port-up", "n1", rail=0)
+    transfer(both, [one_rail], RENDEZVOUS)

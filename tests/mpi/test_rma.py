@@ -113,6 +113,16 @@ def test_a_flood_with_a_wrong_key_breaks_the_qp_once(start_cluster):
     assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
 
 
+def test_an_rkey_that_the_adapter_refuses_for_a_live_region_is_given_up(start_cluster):
+    cluster = start_cluster(2)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1")
+    assert target.ask("remap") == "ok"
+    for seed in range(10):
+        assert initiator.ask("write", target, 8, seed) == "ok"
+    cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_repairs_total"] >= 1, "a repair")
+    assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
+
+
 @pytest.mark.parametrize("node", ["n0", "n1"])
 def test_an_atomic_fails_when_its_target_dies(start_cluster, node):
     cluster = start_cluster(2)
