@@ -17,7 +17,6 @@ namespace xrcm::ctl {
 namespace {
 
 using absl::StrCat;
-using Checks = google::protobuf::RepeatedPtrField<v1::Check>;
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
@@ -43,25 +42,6 @@ void PrintState(const v1::NodeStatus& status, bool json) {
   if (json) return PrintJson(status);
   std::cout << Printable(status.node()) << (status.draining() ? " refuses" : " accepts")
             << " new domains, and has " << Count(status.domains(), "domain") << ".\n";
-}
-
-Result<v1::CheckNodeReply> RunChecks(const Invocation& invocation) {
-  XRCM_ASSIGN_OR_RETURN(const Daemon daemon, Daemon::Connect(invocation));
-  XRCM_ASSIGN_OR_RETURN(const v1::NodeStatus status, daemon.GetStatus());
-  XRCM_ASSIGN_OR_RETURN(const v1::CheckNodeReply checks, daemon.CheckNode());
-  v1::CheckNodeReply all;
-  v1::Check& answered = *all.add_checks();
-  answered.set_name("daemon");
-  answered.set_ok(true);
-  answered.set_detail(StrCat("xrcmd ", status.version(), " on ", status.node(), ", up ",
-                             FormatAge(status.uptime_ms()), status.draining() ? ", draining" : ""));
-  all.MergeFrom(checks);
-  return all;
-}
-
-const v1::Check* FirstFailure(const Checks& checks) {
-  const auto failed = std::ranges::find_if_not(checks, &v1::Check::ok);
-  return failed != checks.end() ? &*failed : nullptr;
 }
 
 Result<v1::NodeStatus> SetDraining(const Invocation& invocation, bool draining) {
@@ -125,25 +105,6 @@ Status NodeShow(const Invocation& invocation) {
   return {};
 }
 
-Status NodeCheck(const Invocation& invocation) {
-  v1::CheckNodeReply reply;
-  if (auto ran = RunChecks(invocation); ran.ok()) {
-    reply = *ran;
-  } else {
-    v1::Check& silent = *reply.add_checks();
-    silent.set_name("daemon");
-    silent.set_detail(ran.error().message);
-  }
-  std::vector<Row> rows = {{"CHECK", "RESULT", "DETAIL"}};
-  for (const v1::Check& check : reply.checks()) {
-    rows.push_back({check.name(), check.ok() ? "ok" : "FAILED", check.detail()});
-  }
-  invocation.json ? PrintJson(reply) : PrintTable(rows);
-  // One line, to serve as the reason with which Slurm drains the node.
-  const v1::Check* failed = FirstFailure(reply.checks());
-  return failed != nullptr ? Error{EIO, failed->name() + ": " + failed->detail()} : Status();
-}
-
 Status NodeDrain(const Invocation& invocation) {
   XRCM_ASSIGN_OR_RETURN(v1::NodeStatus status, SetDraining(invocation, true));
   if (invocation.wait && status.domains() != 0) {
@@ -198,8 +159,8 @@ Status PeerPing(const Invocation& invocation) {
                     step.detail()});
   }
   invocation.json ? PrintJson(reply) : PrintTable(rows);
-  const v1::Check* failed = FirstFailure(reply.steps());
-  if (failed == nullptr) return {};
+  const auto failed = std::ranges::find_if_not(reply.steps(), &v1::Check::ok);
+  if (failed == reply.steps().end()) return {};
   return Error{EIO, StrCat("ping ", request.node(), " failed at the step ", Quote(failed->name()))};
 }
 

@@ -159,6 +159,7 @@ void Node::OnPeerRequest(const std::string& peer, const v1::PeerRequest& message
       return links_.AnswerSync(peer, message.sync());
     case v1::PeerRequest::kProbe:
       return ping_responder_.OnProbeRequest(peer, message.probe());
+    case v1::PeerRequest::kActivity:
     case v1::PeerRequest::kHello:
     case v1::PeerRequest::KIND_NOT_SET:  // A kind that a later release added.
       return;
@@ -177,6 +178,7 @@ void Node::OnPeerReply(const std::string& peer, const v1::PeerReply& message) {
       return OnQueueChanges(peer, message.queues());
     case v1::PeerReply::kProbe:
       return pinger_.OnProbeReply(peer, message.probe());
+    case v1::PeerReply::kActivity:
     case v1::PeerReply::kWelcome:
     case v1::PeerReply::kSynced:
     case v1::PeerReply::KIND_NOT_SET:  // A kind that a later release added.

@@ -18,6 +18,7 @@ struct Settings {
 
   std::string node;
   std::map<std::string, std::string> peers;  // The other nodes, with their addresses.
+  std::string node_list;                     // peers.nodes as written, for clients.
   std::vector<std::string> rails;            // The first is the default.
   Timers timers;
   Limits limits;

@@ -335,7 +335,8 @@ def test_random_requests_each_get_an_answer_and_leave_nothing(start_site, full):
     known = {"node": ["n0", "n1"], "domain": ["a", "b"], "rail": [""], "uid": [os.getuid()],
              "client_id": [int(caller.attach("a").id)], "qpn": [0], "incarnation": [0],
              "mask": [0, 1, 0x39, 0x129181, 0x1fffff], "page_token": ["", "0", "~"]}
-    names = sorted(methods().keys() - {"Detach", "DestroyDomain", "SetDraining"})
+    names = sorted(methods().keys() - {"Detach", "DestroyDomain", "SetDraining",
+                                       "ListActivity", "FetchActivity"})
     chance = random.Random(7)
     succeeded = set()
     for _ in range(20_000 if full else 1200):

@@ -12,14 +12,18 @@ from harness import AllToAll, Rank
 
 # What an upgrade changes in a listing, by design.
 VOLATILE = ("age_ms", "adopted", "attached")
+# What release 0.1.0 does not list.
+LABELS = ("job", "job_name", "jobs", "mpi_rank")
 
 
 def listings(cluster, node):
     """All that the node's daemon knows of its jobs."""
+    def lasting(item):
+        return {key: item[key] for key in item if key not in VOLATILE + LABELS}
+
     def rows(kind):
-        reply = json.loads(cluster.run(node, "xrcctl", "--json", kind, "show").stdout)
-        return sorted(json.dumps({key: row[key] for key in row if key not in VOLATILE})
-                      for row in reply[kind + "s"])
+        text = cluster.run(node, "xrcctl", "--json", kind, "show").stdout
+        return sorted(map(json.dumps, json.loads(text, object_hook=lasting)[kind + "s"]))
     return {kind: rows(kind) for kind in ("domain", "client", "queue", "qp", "connection")}
 
 

@@ -142,6 +142,7 @@ void AttachCalls::StartStream(Domain& domain, ClientId client, CallId call) {
   v1::Attached attached;
   attached.set_client_id(Raw(client));
   attached.set_node(env_.node_name());
+  attached.set_node_list(env_.settings().node_list);
   *attached.mutable_domain() = ToProto(domain.key());
   attached.set_domain_incarnation(Raw(domain.id()));
   attached.set_daemon_incarnation(record_.incarnation());
