@@ -20,6 +20,17 @@ cc_library(
     ],
 )
 
+# The layout that the daemon reads. It needs neither libibverbs nor the library.
+cc_library(
+    name = "counters_header",
+    hdrs = ["include/xrcm/counters.h"],
+    includes = ["include"],
+    visibility = [
+        "//proto:__pkg__",
+        "//provider:__subpackages__",
+    ],
+)
+
 # What programs depend on: the public headers and the shared library.
 cc_library(
     name = "xrcm",

@@ -43,6 +43,19 @@ cc_library(
     hdrs = ["constants.h"],
 )
 
+cc_library(
+    name = "counter_file",
+    hdrs = ["counter_file.h"],
+    deps = ["//client:counters_header"],
+)
+
+cc_library(
+    name = "counter_reader",
+    srcs = ["counter_reader.cc"],
+    hdrs = ["counter_reader.h"],
+    deps = [":counter_file"],
+)
+
 installed(
     name = "installed",
     files = {":sources": "share/xrcm/proto/xrcm/v1/"},
