@@ -69,6 +69,23 @@ cc_library(
     deps = [":verbs_core"],
 )
 
+cc_library(
+    name = "port_counters",
+    srcs = ["port_counters.cc"],
+    hdrs = ["port_counters.h"],
+    deps = ["@ibverbs"],
+)
+
+cc_test(
+    name = "port_counters_test",
+    size = "small",
+    srcs = ["port_counters_test.cc"],
+    deps = [
+        ":port_counters",
+        "@gtest",
+    ],
+)
+
 # The one user of librdmacm, kept apart so that libxrcm does not load it.
 cc_library(
     name = "route",
