@@ -12,6 +12,8 @@ constexpr std::chrono::milliseconds kReconnectPause(100);
 // The pause after a failure, when only acks, aborts or throttles wait to be sent again.
 constexpr std::chrono::seconds kPauseAfterFailure(1);
 constexpr std::chrono::seconds kTickWhileWatchStarts(1);
+// A little longer than the longest pause between two attempts to open a rail again.
+constexpr std::chrono::seconds kWaitForClosedRails(10);
 
 // How long a peer that owes an answer may be silent before it is probed.
 std::chrono::milliseconds ProbeInterval(const ChannelOptions& options) {
@@ -250,9 +252,10 @@ void Channel::AdvanceWatch() {
   } else if (const size_t without_peer = watch_.Advance(rails, address_)) {
     rails_without_peer_ = static_cast<uint8_t>(without_peer);
     // A peer that was never heard of may have only the rails that are closed here just now.
-    if (without_peer == rails.size() || peer_rail_count_ != 0) {
-      suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
-    }
+    const bool may_appear = without_peer != rails.size() && peer_rail_count_ == 0 &&
+                            trouble_.is_running() &&
+                            trouble_.Elapsed(context_.options) < kWaitForClosedRails;
+    if (!may_appear) suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
   }
   if (watch_.is_starting()) return RequestTicks(kTickWhileWatchStarts);
   suspicion_.reset();

@@ -30,9 +30,8 @@ class TroubleTimer {
 
   // These need it to be running.
   const Failure& cause() const { return trouble_->cause; }
-  bool HasRunOut(const ChannelOptions& options) const {
-    return options.clock() - trouble_->since > options.timeout;
-  }
+  auto Elapsed(const ChannelOptions& options) const { return options.clock() - trouble_->since; }
+  bool HasRunOut(const ChannelOptions& options) const { return Elapsed(options) > options.timeout; }
   // Counts one more rail that has refused, and gives their number so far.
   size_t CountRefusingRail() { return ++trouble_->refusing_rails; }
 
