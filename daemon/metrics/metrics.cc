@@ -85,6 +85,20 @@ auto& Gauges(Registry& registry, const char* name, const char* help) {
   return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
 }
 
+void AddPortMetrics(const MetricsSnapshot::Rail& rail, Registry& registry) {
+  constexpr double kBytesPerMegabit = 1e6 / 8;
+  if (rail.rate_mbps != 0) {
+    Gauges(registry, "xrcm_port_rate_bytes_per_second", "The rate of the rail's link.")
+        .Add({{"rail", rail.name}})
+        .Set(static_cast<double>(rail.rate_mbps) * kBytesPerMegabit);
+  }
+  for (const auto& [name, count] : rail.port_errors) {
+    Counters(registry, "xrcm_port_errors_total", "The error counters of the rail's port.")
+        .Add({{"rail", rail.name}, {"counter", name}})
+        .Increment(static_cast<double>(count));
+  }
+}
+
 void AddGauges(const MetricsSnapshot& now, Registry& registry) {
   const auto gauge = [&](const char* name, const char* help, uint64_t value,
                          const prometheus::Labels& labels = {}) {
@@ -96,6 +110,7 @@ void AddGauges(const MetricsSnapshot& now, Registry& registry) {
     gauge("xrcm_receive_qps", "Receive QPs that the daemon holds.", rail.receive_qps, labels);
     gauge("xrcm_device_max_qps", "QPs that the rail's device says it can hold, for all users.",
           rail.max_qps, labels);
+    AddPortMetrics(rail, registry);
   }
   gauge("xrcm_adopted_qps", "Receive QPs made before the last restart.", now.adopted_qps);
   gauge("xrcm_domains", "Open domains.", now.domains);

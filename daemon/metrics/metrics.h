@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,7 +22,9 @@ struct MetricsSnapshot {
     std::string name;
     bool up = false;  // Its port is active and can do XRC.
     uint64_t receive_qps = 0;
-    uint64_t max_qps = 0;  // What the device states.
+    uint64_t max_qps = 0;                         // What the device states.
+    uint64_t rate_mbps = 0;                       // 0 if the port states none.
+    std::map<std::string, uint64_t> port_errors;  // By the counter's name, of a fixed list.
   };
 
   std::vector<Rail> rails;
