@@ -5,6 +5,7 @@
 #ifndef DAEMON_CORE_EFFECTS_H_
 #define DAEMON_CORE_EFFECTS_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <variant>
@@ -66,6 +67,22 @@ struct RunJob {
   std::string rail;
   DomainId domain;
   AnyJob job;
+};
+
+// Asks for the counters of some clients, and the states of their processes.
+struct ReadActivity {
+  struct Source {
+    DomainId domain;
+    uint32_t counter_slot;
+  };
+
+  uint32_t uid = 0;          // The user whose share of the threads it takes.
+  bool sum_by_peer = false;  // Whether to fill in the reply's `peers`.
+  // The reply has an entry for each source, in order, with what the core knows of that client.
+  std::vector<Source> sources;
+  v1::ListActivityReply reply;
+  // Gives the completed reply to the core. The rules of Job::done apply.
+  std::function<void(v1::ListActivityReply)> done;
 };
 
 struct Log {
