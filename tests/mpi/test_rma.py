@@ -78,6 +78,25 @@ def test_an_atomic_applies_once_although_an_acknowledgement_is_lost(start_cluste
     cluster.wait_until(lambda: cluster.metrics(sender)["xrcm_repairs_total"] >= 1, "a repair")
 
 
+def test_atomics_and_writes_go_on_through_a_failover_and_back(start_cluster):
+    cluster = start_cluster(2, rails=2, config=QUICK_RETRIES)
+    initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1")
+    assert fetched(initiator.ask("add", target, 1)) == ([0], [])
+    start = 1
+    for rail in (0, 1, 0):
+        before = cluster.status("n1")["rail_bytes"][1 - rail]
+        initiator.begin("add", target, 3000)
+        cluster.fault("fabric-cut", "n1", rail=rail)
+        assert fetched(initiator.process.readline()) == (list(range(start, start + 3000)), [])
+        assert fetched(initiator.ask("add", target, 1)) == ([start + 3000], [])
+        assert cluster.status("n1")["rail_bytes"][1 - rail] > before
+        start += 3001
+        if start < 9000:
+            cluster.fault("fabric-heal", "n1", rail=rail)
+    assert target.ask("counter") == str(start)
+    assert initiator.ask("write", target, MIB, 1) == initiator.ask("read", target, MIB, 1) == "ok"
+
+
 def test_atomics_from_shared_memory_and_from_the_fabric_add_up(start_cluster):
     cluster = start_cluster(2)
     target, neighbour, remote = (RmaPeer(cluster, node) for node in ("n1", "n1", "n0"))
