@@ -9,6 +9,7 @@ tree(
         "//tests/conformance:installed",
         "//tests/mpi:installed",
         "//tests/verbs_core:installed",
+        "//trial:installed",
     ],
 )
 

@@ -77,3 +77,10 @@ installed(
     },
     visibility = ["//tests:__subpackages__"],
 )
+
+# xrcm-report runs it on users' adapters.
+installed(
+    name = "shipped",
+    files = {":verbs_conformance": "libexec/xrcm/"},
+    visibility = ["//trial:__pkg__"],
+)
