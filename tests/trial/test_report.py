@@ -35,8 +35,9 @@ def run_few_conformance_tests(site):
 def test_a_report_has_the_system_and_each_result_and_no_secret(site, full):
     if not full:
         run_few_conformance_tests(site)
+    (site.scratch / "my.toml").write_text('# hunter2\n[[rail]]\nname = "default"  # "hunter2"\n')
     report = site.start("xrcm-report", *QUICK, "--rsh", f"{site.rsh} --password=hunter2",
-                        env={"XRCM_TOKEN": "hunter2"})
+                        "--config", "my.toml", env={"XRCM_TOKEN": "hunter2"})
     report.wait(600, check=True)
     text, results = read_report(site)
     passed = {step for step, result in results.items() if result == "ok"}
@@ -50,6 +51,7 @@ def test_a_report_has_the_system_and_each_result_and_no_secret(site, full):
     assert re.search(r"ibv_devinfo: softhca0 with firmware \d", text)
     assert re.search(r"n1: conformance: [1-9]\d* passed, 0 failed", text)
     assert "2 QPs adopted twice" in text and text.count("is serving n0") == 3
+    assert '  [[rail]]\n  name = "default"\n' in text
     assert "hunter2" not in text and "PRIVATE KEY" not in text
     assert site.leftovers() == []
     site.wait_until_empty()
@@ -85,6 +87,15 @@ def test_a_node_without_xrc_still_gets_a_report(start_cluster):
     assert results.items() >= {"n0: node check": "ok", "n1: ibv_devinfo": "FAILED",
                                "n1: node check": "FAILED", "alltoall": "skipped"}.items()
     assert "no device offers XRC" in text
+
+
+def test_what_a_failing_login_says_is_on_the_terminal_and_not_in_the_file(site):
+    site.on_login("n1", "set -x; export TOKEN=hunter2; exit 3")
+    report = site.start("xrcm-report", *QUICK)
+    assert report.wait() == 1 and "TOKEN=hunter2" in report.stderr
+    text, results = read_report(site)
+    assert results == {"reach the nodes": "FAILED"} and "n1: rsh ended with status 3" in text
+    assert "hunter2" not in text
 
 
 def test_a_report_that_is_killed_says_where_it_was(site):

@@ -11,18 +11,7 @@ import subprocess
 import pytest
 
 from harness import wait_until
-from trial_site import UID, Site, processes_naming
-
-LONG_JOB = ["--ranks-per-node", 1, "--", "xrcm-bench", "alltoall", "--seconds", 600,
-            "--pause-ms", 10]
-WAITING_JOB = ["--", "sh", "-c", 'echo "$XRCM_SOCKET"; exec cat']
-
-
-def start_long_job(site, **how):
-    trial = site.start("xrcm-trial", *LONG_JOB, **how)
-    wait_until(lambda: "have connected" in trial.stderr or trial.returncode is not None, "the job")
-    assert trial.returncode is None, trial.describe()
-    return trial
+from trial_site import UID, WAITING_JOB, Site, processes_naming
 
 
 def end_long_jobs(site, *trials):
@@ -105,7 +94,7 @@ def test_mpirun_needs_no_settings_for_xrcm(site, mpi):
 
 
 def test_two_trials_share_the_nodes_and_a_job_outlives_its_daemon(site):
-    first, second = start_long_job(site), start_long_job(site, uid=UID and UID + 1)
+    first, second = site.start_long_job(), site.start_long_job(uid=UID and UID + 1)
     assert site.totals()["domains"] == 4
     daemons = site.pids("n0", "daemon")
     assert len(daemons) == 2
@@ -132,55 +121,51 @@ def test_one_user_runs_two_trials_and_no_key_is_in_a_file_or_a_command_line(site
     assert site.leftovers() == []
 
 
-def test_sigkill_of_the_launcher_ends_the_daemons_and_all_of_the_job(site):
-    # Each of these processes has site.tmp in its command line.
-    trial = site.start("xrcm-trial", "--", "sh", "-c",
-                       '(setsid sh -c "echo started; sleep 600; : $0" &); sleep 600; :', site.tmp)
-    assert trial.readline() == "started"
-    trial.kill()
-    site.wait_until_clean()
-
-
-def test_sigkill_of_the_process_group_ends_the_ranks_on_the_nodes(site):
-    trial = start_long_job(site)
-    os.killpg(trial.pid, signal.SIGKILL)
-    site.wait_until_clean()
-
-
-def test_a_signal_goes_to_the_job_which_keeps_its_daemons_and_hears_of_a_lost_node(site):
-    trial = site.start("xrcm-trial", "--", "sh", "-c", """
-        trap '"$0" n0 "XRCM_SOCKET=$XRCM_SOCKET xrcctl node check"; exit $((40 + $?))' TERM
-        echo started; while sleep 0.1; do :; done""", site.rsh)
-    assert trial.readline() == "started"
-    os.kill(*site.pids("n1", "agent"), signal.SIGKILL)
-    wait_until(lambda: "n1 has lost its daemon: the agent ended with status 137" in trial.stderr,
-               trial.describe)
-    assert site.files("n1") == []
-    trial.send_signal(signal.SIGTERM)
-    assert trial.wait() == 40
-    site.wait_until_clean()
-
-
-def test_the_next_trial_removes_what_was_left_when_everything_was_killed_at_once(site):
-    trial = site.start("xrcm-trial", *WAITING_JOB)
-    trial.readline()
-    everything = processes_naming(site.tmp)
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in everything:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
-    wait_until(lambda: not processes_naming(site.tmp), "their end")
-    assert len(site.leftovers()) == 2
-    site.trial("--", "sh", "-c", "kill -KILL $$", status=137)
-    assert site.leftovers() == []
-
-
 def test_the_first_rank_that_fails_ends_the_job_with_its_status(site):
     trial = site.trial("--ranks-per-node", 2, "--", "sh", "-c",
                        '[ $XRCM_RANK = 3 ] || { sleep 600; : $0; }; seq 50000; exit 9', site.tmp,
                        status=9)
     assert trial.stdout.split() == [str(number) for number in range(1, 50001)]
     site.wait_until_clean()
+
+
+def test_ranks_that_print_much_do_not_hold_up_the_start_of_the_rest(site):
+    trial = site.trial("--hosts", "n0", "--ranks-per-node", 8, "--", "sh", "-c",
+                       "head -c 200000 /dev/zero", "x" * 100_000)
+    assert len(trial.stdout) == 8 * 200_000
+
+
+def test_hosts_may_be_addresses_or_names_in_any_case(site):
+    wrapper = site.scratch / "by-other-names"
+    wrapper.write_text(f"""#!/bin/sh
+        if [ $1 = 127.0.0.1 ]; then node=n0; else node=n1; fi; exec {site.rsh} $node "$2" """)
+    wrapper.chmod(0o755)
+    trial = site.trial("--hosts", "127.0.0.1,GPU_1.Example.org", "--rsh", wrapper,
+                       "--ranks-per-node", 1, "--", "xrcm-bench", "alltoall", "--rounds", 2)
+    assert "8 (4 send, 4 receive)" in trial.stdout
+
+
+def test_a_parent_that_ignores_sigchld_still_gets_the_jobs_status(site):
+    site.trial("--", "sh", "-c", "exit 7", status=7, under=["env", "--ignore-signal=CHLD"])
+
+
+def test_a_daemon_that_is_killed_again_as_it_starts_is_started_once_more(site):
+    real = site.scratch / "xrcmd"
+    real.touch()
+    stand_in = site.scratch / "dies-the-second-time"
+    stand_in.write_text(f"""#!/bin/sh
+        echo >>"$HOME/starts"; [ $(wc -l <"$HOME/starts") != 2 ] || kill -KILL $$
+        exec {real} "$@" """)
+    stand_in.chmod(0o755)
+    site.on_login("n0", f"mount --bind {site.tree}/bin/xrcmd {real}\n"
+                        f"mount --bind {stand_in} {site.tree}/bin/xrcmd")
+    trial = site.start("xrcm-trial", *WAITING_JOB)
+    trial.readline()
+    os.kill(*site.pids("n0", "daemon"), signal.SIGKILL)
+    wait_until(lambda: trial.stderr.count("\n") >= 2, trial.describe)
+    assert trial.stderr.count("is being started again") == 2
+    wait_until(lambda: (site.files("n0")[0] / "xrcmd.log").read_text().count("is serving") == 2,
+               "a third daemon")
 
 
 def test_a_node_that_cannot_start_is_named_and_nothing_is_left(site):
@@ -198,6 +183,8 @@ def test_a_node_that_cannot_start_is_named_and_nothing_is_left(site):
     assert "n1: xrcmd exited with status 1" in refusal()
     site.on_login("n1", 'mount --bind "$TEST_SITE/n0" "$TEST_SITE/tmp"')
     assert f"two of the nodes share {site.tmp}" in refusal()
+    site.on_login("n1", 'mount -t tmpfs -o size=4k none "$TEST_SITE/tmp"; echo >"$TEST_SITE/tmp/x"')
+    assert "No space left on device; see --tmpdir" in refusal()
     site.on_login("n1", "cat >/dev/null")
     assert "n1 did not start its agent in 1 s" in refusal("--hosts", "n1", "--timeout", 1)
     site.on_login("n1", "")
@@ -234,6 +221,7 @@ def test_bad_input_is_named_and_starts_nothing(site):
         (["--config", "peers.toml"], "has [peers]"),
         (["--config", "wrong.toml"], "'wrong.toml':3: rail.pkey"),
         (["--config", "n5=wrong.toml"], "'n5' is not one of the nodes"),
+        (["--agent"], "unrecognized"),
         (["--\033c"], r"--\x1bc")]
     for options, cause in cases:
         message = site.trial(*options, "--", "true", status=2).stderr

@@ -13,6 +13,10 @@ UID = 2001 if os.geteuid() == 0 else None
 # Such as a Python 3.9, the oldest that the commands support.
 PYTHON = os.environ.get("XRCM_TEST_PYTHON")
 
+LONG_JOB = ["--ranks-per-node", 1, "--", "xrcm-bench", "alltoall", "--seconds", 600,
+            "--pause-ms", 10]
+WAITING_JOB = ["--", "sh", "-c", 'echo "$XRCM_SOCKET"; exec cat']
+
 
 def processes_naming(text):
     """The command lines that hold this text, by pid."""
@@ -24,6 +28,10 @@ def processes_naming(text):
     return found
 
 
+def parent_of(pid):
+    return int(pathlib.Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 class Site(Cluster):
     def __init__(self, tree, nodes=2, *, no_daemons=True, **options):
         super().__init__(tree, nodes, no_daemons=no_daemons, **options)
@@ -33,12 +41,14 @@ class Site(Cluster):
             (self.scratch / name).mkdir()
             (self.scratch / name).chmod(0o1777)
 
-    def start(self, program, *arguments, env=None, uid=UID):
-        """On a host that is none of the nodes. A later option overrides those given here."""
+    def start(self, program, *arguments, env=None, uid=UID, under=()):
+        """On a host that is none of the nodes. A later option overrides those given here.
+
+        `under` is a command that runs the rest."""
         user = {} if uid is None else {"user": uid, "group": uid, "extra_groups": []}
         address = [] if "--installed" in arguments else ["--address", "127.0.0.1"]
         process = Process(
-            [*([PYTHON, "-I"] if PYTHON else []), self.tree / "bin" / program, "--hosts",
+            [*under, *([PYTHON, "-I"] if PYTHON else []), self.tree / "bin" / program, "--hosts",
              ",".join(self.nodes), "--rsh", self.rsh, "--tmpdir", self.tmp, *address, *arguments],
             env={"PATH": self.env["PATH"], "XRCM_SIM": str(self.dir), "HOME": str(self.scratch),
                  "TEST_SITE": str(self.scratch), **(env or {})},
@@ -51,6 +61,13 @@ class Site(Cluster):
         assert process.wait() == status, process.describe()
         return process
 
+    def start_long_job(self, **how):
+        trial = self.start("xrcm-trial", *LONG_JOB, **how)
+        wait_until(lambda: "have connected" in trial.stderr or trial.returncode is not None,
+                   "the job")
+        assert trial.returncode is None, trial.describe()
+        return trial
+
     def on_login(self, node, script):
         (self.scratch / f"{node}.login").write_text(script)
 
@@ -58,9 +75,10 @@ class Site(Cluster):
         return list((self.scratch / node).iterdir())
 
     def pids(self, node, kind):
-        """Those of the node's "daemon" or "agent" processes."""
-        if kind == "agent":
-            return list(processes_naming(f"--agent {node} {self.tmp}/"))
+        """Those of the node's "daemon", "agent" or "keeper" processes."""
+        if kind != "daemon":
+            both = processes_naming(f"--agent {node} {self.tmp}/")
+            return [pid for pid in both if (parent_of(pid) in both) == (kind == "agent")]
         return [pid for pid in processes_naming(f"xrcmd --config {self.tmp}/")
                 if f"XRCM_NODE={node}\0" in pathlib.Path(f"/proc/{pid}/environ").read_text()]
 

@@ -10,6 +10,8 @@
 | signal   | none                                          |
 
 Any of them may be answered by "failed". "died" says that the daemon is being started again.
+
+A *keeper* process is the agent's parent. However the agent ends, the keeper kills what it has left.
 """
 
 import contextlib
@@ -25,9 +27,10 @@ from typing import IO, Optional
 
 from .config import write_config
 from .daemon import Daemon
+from .descendants import kill_descendants
 from .messages import Lines, Message, encode_frames
-from .system import (Failure, Interrupted, end_with_parent, exit_status, ignore_ending_signals,
-                     raise_on_ending_signals)
+from .system import (ENDING_SIGNALS, Failure, Interrupted, adopt_orphans, end_with_parent,
+                     exit_status, hear_of_children, ignore_ending_signals, raise_on_ending_signals)
 from .workspace import Workspace
 
 _MOST_DEATHS_IN_A_MINUTE = 5
@@ -40,6 +43,7 @@ class Agent:
         self._workspace: Optional[Workspace] = None
         self._daemon: Optional[Daemon] = None
         self._announced = False
+        self._has_served = False
         self._restart_wanted = False
         self._deaths: list[float] = []
         self._commands: dict[int, subprocess.Popen[bytes]] = {}
@@ -62,10 +66,15 @@ class Agent:
     def close(self) -> None:
         for command in self._commands.values():
             _signal_group(command, signal.SIGKILL)
+        # Slurm's SIGKILL may be close behind, and a daemon with many QPs is slow to go. So the
+        # directory goes first, and again in case the daemon was just then making a file.
         if self._daemon:
-            self._daemon.stop()
+            self._daemon.send_signal(signal.SIGKILL)
         if self._workspace:
             self._workspace.remove()
+            if self._daemon:
+                self._daemon.stop()
+                self._workspace.remove()
 
     def _send(self, kind: str, **fields: object) -> None:
         for frame in encode_frames(self._node, {"kind": kind, **fields}):
@@ -113,7 +122,7 @@ class Agent:
         if not (daemon := self._daemon):
             return
         if daemon.ready and not self._announced:
-            self._announced = True
+            self._announced = self._has_served = True
             self._send("ready")
         if (returncode := daemon.poll()) is None:
             return
@@ -122,7 +131,7 @@ class Agent:
         if not self._restart_wanted:
             now = time.monotonic()
             self._deaths = [then for then in self._deaths if now - then < 60] + [now]
-            if not daemon.ready or len(self._deaths) > _MOST_DEATHS_IN_A_MINUTE:
+            if not self._has_served or len(self._deaths) > _MOST_DEATHS_IN_A_MINUTE:
                 words = daemon.last_words()
                 return self._send("failed", text=how + (words and f". Its log ends:\n{words}"))
             self._send("died", text=f"{how}, and is being started again")
@@ -206,7 +215,30 @@ def main(node: str, directory: str) -> int:
         hard = resource.getrlimit(limit)[1]
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(limit, (hard, hard))
-    agent = Agent(node, Path(directory))
+    hear_of_children()
+    adopt_orphans()
+    keeper = os.getpid()
+    if (agent := os.fork()) != 0:
+        return _keep_agent(agent)
+    end_with_parent(keeper, signal.SIGTERM)
+    return _run_agent(Agent(node, Path(directory)))
+
+
+def _keep_agent(agent: int) -> int:
+    def forward(number: int, _: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(agent, number)
+
+    for number in ENDING_SIGNALS:
+        signal.signal(number, forward)
+    while (ended := os.wait())[0] != agent:
+        pass
+    ignore_ending_signals()
+    kill_descendants()
+    return exit_status(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _run_agent(agent: Agent) -> int:
     try:
         raise_on_ending_signals()
         with contextlib.suppress(EOFError, BrokenPipeError):

@@ -1,6 +1,6 @@
 """The launcher's side of the agents: starts them, and their daemons and commands, and ends them.
 
-Nothing happens in the background. Messages are read only within read_messages() and the waits.
+Nothing happens in the background. Messages move only within read_messages() and the waits.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import IO, Callable, Optional
 from .config import join_address
 from .messages import FrameReader, Lines, Message, encode_request
 from .options import Site
-from .system import Failure, exit_status
+from .system import Failure, exit_status, say
 from .transport import Transport, remote_shells, slurm_addresses, slurm_step
 
 _CLEANUP_SECONDS = 20
@@ -49,22 +49,23 @@ class _Link:
         try:
             self.process = subprocess.Popen(
                 transport.words, env=transport.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE, start_new_session=True)
+                stderr=subprocess.PIPE, bufsize=0, start_new_session=True)
         except OSError as error:
             raise Failure(f"cannot run {transport.words[0]!r}: {error.strerror}") from None
         assert self.process.stdin and self.process.stdout and self.process.stderr
         self.input, self.output = self.process.stdin, self.process.stdout
         self.error_output = self.process.stderr
+        # An agent whose output is not read stops reading requests, so no write may wait.
+        os.set_blocking(self.input.fileno(), False)
+        self.unsent = bytearray()
         self.lines = Lines()
         self.errors = b""
 
-    def explain(self, what: str) -> str:
-        errors = self.errors.decode(errors="replace").replace("\r\n", "\n").strip()
-        return f"{what}. {self.name} said:\n{errors}" if errors else what
-
 
 class Agents:
-    def __init__(self, site: Site, warn: Callable[[str], None]) -> None:
+    def __init__(self, site: Site, warn: Callable[[str], None], public: bool = False) -> None:
+        """With `public`, failures are for others to read. What srun, the remote shell or a login
+        script has said may hold a secret, and then goes to standard error instead."""
         self.nodes = site.nodes
         # The same on every node, since a job has one XRCM_SOCKET for all its ranks.
         self.directory = os.path.join(site.tmpdir, f"xrcm-trial.{secrets.token_hex(8)}")
@@ -74,6 +75,7 @@ class Agents:
         self.failures: dict[str, str] = {}  # Those, and the nodes that have no daemon, and why.
         self._site = site
         self._warn = warn
+        self._public = public
         self._links: list[_Link] = []
         self._selector = selectors.DefaultSelector()
         self._frames = FrameReader()
@@ -153,13 +155,17 @@ class Agents:
         # Standard error comes first, so that it can explain an end that is read in the same turn.
         ready = [key.data for key, _ in self._selector.select(seconds)]
         for link, pipe in sorted(ready, key=lambda each: each[1] is each[0].output):
-            self._read_pipe(link, pipe)
+            if pipe is link.input:
+                self._write_requests(link)
+            else:
+                self._read_pipe(link, pipe)
 
     def close(self) -> None:
         """Ends the agents' input, and waits until they have cleaned up."""
         for link in self._links:
-            with contextlib.suppress(BrokenPipeError):
-                link.input.close()
+            if link.input in self._selector.get_map():
+                self._selector.unregister(link.input)
+            link.input.close()
         for command in self._commands:
             command.on_output = None
         deadline = time.monotonic() + _CLEANUP_SECONDS
@@ -182,9 +188,25 @@ class Agents:
     def _send(self, nodes: list[str], kind: str, **fields: object) -> None:
         for link in self._links:
             if meant := [node for node in link.nodes if node in nodes and node not in self.lost]:
-                with contextlib.suppress(BrokenPipeError):  # The end of its output will say why.
-                    link.input.write(encode_request({"kind": kind, "to": meant, **fields}))
-                    link.input.flush()
+                if link.input not in self._selector.get_map():
+                    self._selector.register(link.input, selectors.EVENT_WRITE, (link, link.input))
+                link.unsent += encode_request({"kind": kind, "to": meant, **fields})
+
+    def _write_requests(self, link: _Link) -> None:
+        try:
+            with contextlib.suppress(BlockingIOError):
+                del link.unsent[:os.write(link.input.fileno(), link.unsent)]
+        except BrokenPipeError:  # The end of its output will say why.
+            link.unsent.clear()
+        if not link.unsent:
+            self._selector.unregister(link.input)
+
+    def _explain(self, link: _Link, what: str) -> str:
+        errors = link.errors.decode(errors="replace").replace("\r\n", "\n").strip()
+        if errors and self._public:
+            say(f"{link.name} said:\n{errors}")
+            return f"{what}. What {link.name} said is on the terminal only"
+        return f"{what}. {link.name} said:\n{errors}" if errors else what
 
     def _await_answers(self, kind: str, nodes: list[str], task: str) -> dict[str, Message]:
         def missing() -> list[str]:
@@ -199,8 +221,8 @@ class Agents:
         if late := missing():
             link = next(link for link in self._links if late[0] in link.nodes)
             others = f" (nor did {len(late) - 1} more)" if late[1:] else ""
-            raise Failure(link.explain(
-                f"{late[0]} did not {task} in {self._site.timeout} s{others}; see --timeout"))
+            raise Failure(self._explain(
+                link, f"{late[0]} did not {task} in {self._site.timeout} s{others}; see --timeout"))
         return {node: self._answers[node, kind] for node in nodes}
 
     def _read_pipe(self, link: _Link, pipe: IO[bytes]) -> None:
@@ -221,13 +243,17 @@ class Agents:
             self._lose_nodes(link, link.nodes, what)
 
     def _lose_nodes(self, link: _Link, nodes: list[str], what: str) -> None:
+        if not (nodes := [node for node in nodes if node not in self.lost]) or link.input.closed:
+            return
         # The reason comes on standard error, which may be a moment behind.
         with selectors.PollSelector() as errors:
             errors.register(link.error_output, selectors.EVENT_READ)
-            if not link.input.closed and not link.errors and errors.select(0.2):
+            if not link.errors and errors.select(0.2):
                 link.errors = os.read(link.error_output.fileno(), _KEPT_ERROR_BYTES)
+        why = self._explain(link, what)
         for node in nodes:
-            self.failures.setdefault(node, self.lost.setdefault(node, link.explain(what)))
+            self.lost[node] = why
+            self.failures.setdefault(node, why)
 
     def _handle_message(self, link: _Link, node: str, message: Message) -> None:
         kind = message["kind"]

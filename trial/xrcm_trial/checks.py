@@ -123,8 +123,9 @@ class Checks:
             step.seconds = time.monotonic() - began
             step.text = "".join(map(_transcribe, self._started))
             self._file.save()
-        with contextlib.suppress(OSError):
-            print(printable(step.summary()), flush=True)
+        with contextlib.suppress(OSError):  # The terminal may have gone, or may not take UTF-8.
+            print(printable(step.summary()).encode("ascii", "backslashreplace").decode(),
+                  flush=True)
         return step.result == OK
 
     def _on_each(self, title: str, action: Callable[[str], Optional[str]],

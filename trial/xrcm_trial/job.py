@@ -1,22 +1,24 @@
-"""Runs the user's command on the launcher's host, and ends it if the launcher is killed.
+"""Runs the user's command on the launcher's host, and leaves none of its processes behind.
 
-A *keeper* process stands between the two. It passes on signals and the exit status. If the launcher
-dies, the keeper ends every process that the command has started.
+A *keeper* process stands between the two. It passes on signals and the exit status. When the
+command ends or the launcher dies, the keeper ends every process that the command has started.
 """
 
 import contextlib
 import os
 import signal
-import subprocess
-import time
-from pathlib import Path
 from typing import Callable, NoReturn
 
-from .system import ENDING_SIGNALS, adopt_orphans, end_with_parent, exit_status, say
+from .descendants import await_descendants, kill_descendants, signal_descendants
+from .system import (ENDING_SIGNALS, adopt_orphans, end_with_parent, exit_status, rename_process,
+                     say)
 
 _FORWARDED = {*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2}
 _LAUNCHER_DIED = signal.SIGRTMIN
 _AWAITED = {*_FORWARDED, signal.SIGCHLD, _LAUNCHER_DIED}
+_SI_KERNEL = 0x80
+# Time for a filter, such as the gzip of `job > >(gzip)`, to finish after the command.
+_LINGER_SECONDS = 2
 # Time for mpirun or srun to end their ranks on other nodes.
 _GRACE_SECONDS = 5
 
@@ -29,13 +31,19 @@ def run_job(words: list[str], env: dict[str, str], meanwhile: Callable[[], None]
         _keep_job(launcher, words, env, set(mask))
     while True:
         caught = signal.sigtimedwait(_AWAITED, 0.5)
-        # A signal from the terminal has no sender, and has reached the command already.
-        if caught and caught.si_signo in _FORWARDED and caught.si_pid != 0:
+        if caught and caught.si_signo in _FORWARDED and not _has_reached_job(caught):
             os.kill(keeper, caught.si_signo)
         pid, status = os.waitpid(keeper, os.WNOHANG)
         if pid:
             return exit_status(os.waitstatus_to_exitcode(status))
         meanwhile()
+
+
+def _has_reached_job(caught: signal.struct_siginfo) -> bool:
+    """A terminal signals the whole process group, but tells only a session's leader of a hangup."""
+    if caught.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid():
+        return False
+    return caught.si_code == _SI_KERNEL
 
 
 def _keep_job(launcher: int, words: list[str], env: dict[str, str], mask: set[int]) -> NoReturn:
@@ -45,9 +53,12 @@ def _keep_job(launcher: int, words: list[str], env: dict[str, str], mask: set[in
         adopt_orphans()
         _close_own_descriptors()
         status = _wait_for_job(launcher, _start_job(words, env, mask))
+        if not await_descendants(_LINGER_SECONDS if os.getppid() == launcher else 0):
+            signal_descendants(signal.SIGTERM)
+            await_descendants(_GRACE_SECONDS)
+            kill_descendants()
     except OSError as error:
-        say(f"cannot run {words[0]!r}: {error.strerror}")
-        status = 127 if isinstance(error, FileNotFoundError) else 126
+        say(f"cannot start {words[0]!r}: {error.strerror}")
     finally:
         os._exit(status)
 
@@ -60,54 +71,43 @@ def _close_own_descriptors() -> None:
                 os.close(fd)
 
 
-def _start_job(words: list[str], env: dict[str, str], mask: set[int]) -> "subprocess.Popen[bytes]":
+def _start_job(words: list[str], env: dict[str, str], mask: set[int]) -> int:
+    """The job stays in the launcher's process group, for the terminal's sake. The keeper leaves it
+    before the job runs, so that it outlives a kill of that group or of the launcher's name."""
     keeper = os.getpid()
-
-    def prepare_child() -> None:
+    held, release = os.pipe()
+    if (job := os.fork()) == 0:
         end_with_parent(keeper, signal.SIGTERM)
-        for number in ENDING_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(release)
+        os.read(held, 1)
+        _exec_job(words, env, mask)
+    os.setsid()
+    rename_process("trial-keeper")
+    os.close(release)
+    return job
 
-    return subprocess.Popen(words, env=env, close_fds=False, preexec_fn=prepare_child)
+
+def _exec_job(words: list[str], env: dict[str, str], mask: set[int]) -> NoReturn:
+    for number in ENDING_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored.
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        os.execvpe(words[0], words, env)
+    except OSError as error:
+        say(f"cannot run {words[0]!r}: {error.strerror}")
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _wait_for_job(launcher: int, job: "subprocess.Popen[bytes]") -> int:
+def _wait_for_job(launcher: int, job: int) -> int:
     while True:
         caught = signal.sigwaitinfo(_AWAITED)
         if os.getppid() != launcher:
-            _end_descendants()
             return 1
         if caught.si_signo in _FORWARDED and caught.si_pid == launcher:
-            os.kill(job.pid, caught.si_signo)
+            os.kill(job, caught.si_signo)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == job.pid:
-                job.returncode = os.waitstatus_to_exitcode(ended[1])
-                return exit_status(job.returncode)
-
-
-def _end_descendants() -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
-    _signal_descendants(signal.SIGTERM)
-    with contextlib.suppress(ChildProcessError):  # None is left.
-        while True:
-            if os.waitpid(-1, os.WNOHANG)[0]:
-                continue
-            if time.monotonic() > deadline:
-                _signal_descendants(signal.SIGKILL)
-            signal.sigtimedwait({signal.SIGCHLD}, 0.2)
-
-
-def _signal_descendants(number: int) -> None:
-    children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            parent = int((stat / "stat").read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.name))
-    pending = children.pop(os.getpid(), [])
-    while pending:
-        pid = pending.pop()
-        pending += children.pop(pid, [])
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
+            if ended[0] == job:
+                return exit_status(os.waitstatus_to_exitcode(ended[1]))

@@ -2,15 +2,18 @@
 
 import argparse
 import os
+import re
 import time
 
 from .agents import Agents
 from .checks import Checks
 from .options import Parser, Site, add_site_options, positive_integer, read_site
 from .report_file import FAILED, OK, SKIPPED, ReportFile, Step
-from .system import Failure, Interrupted, ignore_ending_signals, raise_on_ending_signals, say
+from .system import (Failure, Interrupted, hear_of_children, ignore_ending_signals,
+                     raise_on_ending_signals, say)
 
 _MAX_RANKS_PER_NODE = 256
+_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|#.*""")
 
 
 def parse_command_line() -> tuple[argparse.Namespace, Site, ReportFile]:
@@ -56,14 +59,16 @@ def _heading(options: argparse.Namespace, site: Site) -> list[str]:
              f"Daemons: {'the installed ones' if options.installed else 'started for this report'}"]
     for node, text in site.configs.items():
         lines.append(f"Configuration of {node or 'the nodes'}:")
-        lines += (f"  {line}" for line in text.splitlines()
-                  if line.strip() and not line.lstrip().startswith("#"))
+        settings = _STRING_OR_COMMENT.sub(r"\1", text)  # A comment may hold anything.
+        lines += (f"  {line.rstrip()}" for line in settings.splitlines() if line.strip())
     return lines
 
 
 def main() -> int:
+    hear_of_children()
     options, site, file = parse_command_line()
-    agents = Agents(site, lambda text: file.steps.append(Step("unexpected", FAILED, text)))
+    agents = Agents(site, lambda text: file.steps.append(Step("unexpected", FAILED, text)),
+                    public=True)
     try:
         raise_on_ending_signals()
         Checks(agents, file, installed=options.installed,

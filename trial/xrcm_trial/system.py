@@ -12,8 +12,10 @@ PREFIX = Path(__file__).resolve().parents[4]
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Failure(Exception):
@@ -55,6 +57,11 @@ def ignore_ending_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+def hear_of_children() -> None:
+    """A parent that ignores SIGCHLD passes that on, and no child could then be waited for."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
 def raise_on_ending_signals() -> None:
     """Only the first signal raises Interrupted, so that a second cannot cut the clean-up short."""
     def interrupt(number: int, _: object) -> NoReturn:
@@ -67,11 +74,22 @@ def raise_on_ending_signals() -> None:
 
 def end_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
     """Called in a new child, which then gets that signal when `parent` dies."""
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
     if os.getppid() != parent:
         os._exit(1)
 
 
 def adopt_orphans() -> None:
     """Descendants that lose their parent become children of this process, and not of init."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def rename_process(name: str) -> None:
+    _libc.prctl(_PR_SET_NAME, name.encode())
+
+
+def create_memory_file(name: str) -> int:
+    """Through libc, because conda's Pythons have no os.memfd_create()."""
+    if (fd := int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise Failure(f"cannot create a file in memory: {os.strerror(ctypes.get_errno())}")
+    return fd

@@ -13,8 +13,8 @@ from .agents import Agents, Command
 from .environment import job_path, job_variables
 from .job import run_job
 from .options import Parser, Site, add_site_options, positive_integer, read_site
-from .system import (Failure, Interrupted, ignore_ending_signals, program, raise_on_ending_signals,
-                     say)
+from .system import (Failure, Interrupted, hear_of_children, ignore_ending_signals, program,
+                     raise_on_ending_signals, say)
 
 # As env(1) and timeout(1) have it, so that it stands apart from most jobs' own.
 _TRIAL_FAILED = 125
@@ -114,7 +114,6 @@ def run_ranks(agents: Agents, words: list[str], added: dict[str, str], per_node:
         node = agents.nodes[rank // per_node]
         ranks.append(agents.spawn(node, words, {**env, "XRCM_RANK": str(rank), "XRCM_NODE": node},
                                   os.getcwd(), write_output))
-        agents.read_messages(0)  # An agent whose output is not read stops reading requests.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
 
@@ -143,6 +142,7 @@ def save_logs(agents: Agents, directory: Path) -> None:
 
 
 def main() -> int:
+    hear_of_children()
     agents = None
     try:
         raise_on_ending_signals()

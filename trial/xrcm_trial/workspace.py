@@ -11,13 +11,16 @@ import re
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 from typing import Optional
 
-from .system import Failure, program
+from .system import Failure, create_memory_file, end_with_parent, program
 
 # Names the host that made a directory. It is written once the directory is locked.
 _HOST_FILE = "host"
+# A directory that lacks that file for so long was being made or removed when its agent was killed.
+_UNNAMED_SECONDS = 600
 # Longer than a job runs. Nothing is gained by less, since the keys end with the trial.
 _CERTIFICATE_DAYS = "365"
 
@@ -34,9 +37,13 @@ class Workspace:
         except OSError as error:
             raise Failure(f"cannot create {directory}: {error.strerror}; see --tmpdir") from None
         self.directory = directory
-        self._lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        (directory / _HOST_FILE).write_text(socket.gethostname())
+        try:
+            self._lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            (directory / _HOST_FILE).write_text(socket.gethostname())
+        except OSError as error:
+            self.remove()
+            raise Failure(f"cannot use {directory}: {error.strerror}; see --tmpdir") from None
 
     def reserve_port(self, host: Optional[str], ports: Optional[list[int]]) -> int:
         """Binds a free port, on all addresses if there is no `host`, and keeps it until the end."""
@@ -71,14 +78,15 @@ class Workspace:
         With an authority on each node no key has to travel, which matters because Slurm does not
         encrypt a step's input. The authority's key is deleted, and the node's is kept in memory.
         """
-        tls = self.directory / "tls"
+        tls, agent = self.directory / "tls", os.getpid()
         for verb in (["init"], ["issue", node]):
             done = subprocess.run(
                 [program("xrcctl"), "cert", *verb, "--dir", str(tls), "--days", _CERTIFICATE_DAYS],
-                stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+                stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
+                preexec_fn=lambda: end_with_parent(agent))
             if done.returncode != 0:
                 raise Failure(f"cannot make a certificate: {done.stderr.strip()}")
-        key = os.memfd_create("xrcm-trial-key")
+        key = create_memory_file("xrcm-trial-key")
         os.fchmod(key, 0o600)
         os.write(key, (tls / f"{node}.key").read_bytes())
         self.key = f"/proc/{os.getpid()}/fd/{key}"
@@ -108,12 +116,18 @@ def remove_abandoned(parent: Path) -> None:
         except OSError:
             continue
         try:
-            # On a shared file system, another host's lock may not be visible here.
-            if (os.fstat(lock).st_uid == os.getuid()
-                    and (path / _HOST_FILE).read_bytes() == socket.gethostname().encode()):
+            if os.fstat(lock).st_uid == os.getuid() and _is_this_hosts(path):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(path)
         except OSError:
             pass  # It is in use.
         finally:
             os.close(lock)
+
+
+def _is_this_hosts(directory: Path) -> bool:
+    """On a shared file system, another host's lock may not be visible here."""
+    file = directory / _HOST_FILE
+    if file.exists() and (host := file.read_bytes()):
+        return host == socket.gethostname().encode()
+    return time.time() - directory.stat().st_mtime > _UNNAMED_SECONDS
