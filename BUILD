@@ -24,6 +24,7 @@ installed(
         "//client:installed",
         "//daemon:installed",
         "//deploy:installed",
+        "//deploy/slurm:installed",
         "//proto:installed",
         "//provider:installed",
         "//sim/cli:installed",
