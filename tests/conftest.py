@@ -13,7 +13,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Cluster, Stubs, Tree  # noqa: E402
+from harness import Cluster, Slurm, Stubs, Tree  # noqa: E402
 
 CLUSTERS = pytest.StashKey[list]()
 
@@ -39,6 +39,14 @@ def pytest_generate_tests(metafunc):
             and not metafunc.config.getoption("--in-flight")):
         metafunc.parametrize("in_flight", [False, True], ids=["at-once", "in-flight"],
                              indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that share a Slurm cluster in one worker."""
+    for item in items:
+        if "shared_slurm" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -110,3 +118,24 @@ def start_cluster(tree, request, in_flight):
 def cluster(start_cluster):
     """Two nodes with the default options."""
     return start_cluster(2)
+
+
+@pytest.fixture(scope="module")
+def slurm_options():
+    """The arguments of Slurm after the tree. A file of tests may override this."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def shared_slurm(tree, slurm_options):
+    if reason := Slurm.why_unavailable():
+        pytest.skip(reason)
+    with Slurm(tree, **slurm_options) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(shared_slurm):
+    """Three idle nodes under real Slurm. The tests of one file share them."""
+    yield shared_slurm
+    shared_slurm.reset()

@@ -4,8 +4,9 @@ from .alltoall import AllToAll
 from .cluster import Cluster
 from .process import Process, stopped
 from .rank import Rank, Refused
+from .slurm import Slurm
 from .tree import Stubs, Tree
 from .wait import DEADLINE, wait_until
 
-__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Stubs", "Tree",
-           "stopped", "wait_until"]
+__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Slurm", "Stubs",
+           "Tree", "stopped", "wait_until"]
