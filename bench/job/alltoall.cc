@@ -87,8 +87,7 @@ void PrintTotals(const Layout& layout, const Counts& totals, double seconds, boo
 class AllToAll {
  public:
   AllToAll(const Layout& layout, const AllToAllOptions& options)
-      : layout_(layout),
-        options_(options),
+      : options_(options),
         member_(layout, {.domain = {.timeout = options.timeout},
                          .receives = ReceivesFor(layout),
                          .message_bytes = MessageBytes(kMaxPayload)}),
@@ -185,7 +184,7 @@ class AllToAll {
     for (const Peer& peer : peers_) WaitFor([&] { return peer.ended; });
     if (!one_sided_.CounterAgrees()) Complain(counts_.corrupt, "the shared counter is wrong");
     // The ranks of a node share its receive QPs, so one of them counts for all.
-    if (!layout_.FirstOnItsNode()) return;
+    if (layout_.local_rank != 0) return;
     std::set<uint32_t> receive_qps;
     for (const Peer& peer : peers_) receive_qps.insert(peer.receive_qpn);
     counts_.recv_qps = receive_qps.size();
@@ -322,9 +321,9 @@ class AllToAll {
   }
 
   const double began_ = Now();
-  const Layout& layout_;
   const AllToAllOptions options_;
   Member member_;
+  const Layout& layout_ = member_.layout;
   const uint64_t job_;
   Buffer outbox_;
   OneSided one_sided_;

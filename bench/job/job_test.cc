@@ -37,7 +37,7 @@ TEST(LayoutTest, RanksFillNodesInBlocks) {
       {{"XRCM_RANK", "2"}, {"XRCM_SIZE", "4"}, {"XRCM_NODES", "a,b"}, {"SLURM_PROCID", "0"}});
   EXPECT_THAT(layout.node_index, ElementsAre(0, 0, 1, 1));
   EXPECT_EQ(layout.Describe(layout.rank), "rank 2 on b");
-  EXPECT_TRUE(layout.FirstOnItsNode());
+  EXPECT_EQ(layout.local_rank, 0U);
 }
 
 TEST(LayoutTest, ReadsASlurmStepWithUnevenNodes) {
@@ -47,6 +47,39 @@ TEST(LayoutTest, ReadsASlurmStepWithUnevenNodes) {
                                   {"SLURM_STEP_TASKS_PER_NODE", "2(x2),1"}});
   EXPECT_THAT(layout.nodes, ElementsAre("n009", "n010", "gpu1"));
   EXPECT_THAT(layout.node_index, ElementsAre(0, 0, 1, 1, 2));
+}
+
+// Rank 2 of `srun -N2 -n4 -m cyclic`, where the second node gave one CPU.
+Variables CyclicStep(Variables changes = {}) {
+  changes.insert({{"SLURM_PROCID", "2"},
+                  {"SLURM_NODEID", "0"},
+                  {"SLURM_LOCALID", "1"},
+                  {"SLURM_DISTRIBUTION", "cyclic"},
+                  {"SLURM_STEP_NODELIST", "a,b"},
+                  {"SLURM_STEP_TASKS_PER_NODE", "3,1"}});
+  return changes;
+}
+
+TEST(LayoutTest, OnlyTheDistributionOverNodesScattersRanks) {
+  for (const char* blocks : {"", "block", "block:cyclic", "block,pack", "*:cyclic"}) {
+    const Layout layout = LayoutOf(CyclicStep({{"SLURM_DISTRIBUTION", blocks}}));
+    EXPECT_THAT(layout.node_index, ElementsAre(0, 0, 0, 1)) << blocks;
+    EXPECT_EQ(layout.local_rank, 2U) << blocks;
+  }
+  for (const char* other : {"cyclic", "cyclic:block", "plane", "plane=2", "arbitrary"}) {
+    EXPECT_TRUE(LayoutOf(CyclicStep({{"SLURM_DISTRIBUTION", other}})).scattered) << other;
+  }
+}
+
+TEST(LayoutTest, AScatteredLayoutNamesNoNodeThatItWasNotTold) {
+  Layout layout = LayoutOf(CyclicStep());
+  EXPECT_EQ(layout.local_rank, 1U);
+  EXPECT_EQ(layout.Describe(2), "rank 2 on a");
+  EXPECT_EQ(layout.Describe(1), "rank 1");
+  layout.Place(1, 1);
+  EXPECT_EQ(layout.Describe(1), "rank 1 on b");
+  EXPECT_THROW(layout.Place(1, 0), std::runtime_error);
+  EXPECT_THROW(layout.Place(4, 0), std::runtime_error);
 }
 
 TEST(LayoutTest, ARefusalNamesTheVariable) {
@@ -67,6 +100,10 @@ TEST(LayoutTest, ARefusalNamesTheVariable) {
   EXPECT_THAT(slurm("2(x3)"), HasSubstr("counts for 2 nodes"));
   EXPECT_THAT(slurm("2(x)"), HasSubstr("expected a number"));
   EXPECT_THAT(slurm("999999(x999999)"), HasSubstr("more than"));
+  EXPECT_THAT(Refusal(CyclicStep({{"SLURM_NODEID", "2"}})),
+              HasSubstr("SLURM_NODEID=\"2\": the job has only 2 nodes"));
+  EXPECT_THAT(Refusal(CyclicStep({{"SLURM_LOCALID", "3"}})),
+              HasSubstr("SLURM_LOCALID=\"3\": the node has only 3 ranks"));
 }
 
 TEST(MessageTest, EveryFlippedBitIsNoticedAndSurvived) {

@@ -1,5 +1,6 @@
 #include "bench/job/layout.h"
 
+#include <algorithm>
 #include <charconv>
 #include <set>
 #include <sstream>
@@ -49,20 +50,19 @@ Variable Require(const Layout::Environment& environment, std::initializer_list<c
                            "XRCM_RANK, XRCM_SIZE and XRCM_NODES");
 }
 
-std::vector<uint32_t> EvenBlocks(const Variable& size, size_t nodes) {
+std::vector<uint32_t> EvenCounts(const Variable& size, size_t nodes) {
   const uint32_t ranks = size.Number();
   if (ranks == 0 || ranks % nodes != 0) {
     size.Refuse("expected a positive multiple of the " + std::to_string(nodes) + " nodes");
   }
-  std::vector<uint32_t> node_index;
-  for (uint32_t rank = 0; rank < ranks; ++rank) node_index.push_back(rank / (ranks / nodes));
-  return node_index;
+  std::vector<uint32_t> counts(nodes, ranks / nodes);
+  return counts;
 }
 
 // "4(x2),3" is two nodes of four ranks and one of three.
-std::vector<uint32_t> SlurmBlocks(const Variable& tasks, size_t nodes) {
-  std::vector<uint32_t> node_index;
-  uint32_t node = 0;
+std::vector<uint32_t> SlurmCounts(const Variable& tasks, size_t nodes) {
+  std::vector<uint32_t> counts;
+  uint64_t total = 0;
   std::istringstream items(tasks.value);
   for (std::string item; std::getline(items, item, ',');) {
     const size_t times = item.ends_with(')') ? item.find("(x") : std::string::npos;
@@ -71,13 +71,37 @@ std::vector<uint32_t> SlurmBlocks(const Variable& tasks, size_t nodes) {
     if (times != std::string::npos) {
       repeats = tasks.Number(item.substr(times + 2, item.size() - times - 3));
     }
-    if (node_index.size() + uint64_t{ranks} * repeats > kMaxRanks) {
-      tasks.Refuse("more than " + std::to_string(kMaxRanks) + " ranks");
-    }
-    for (; repeats > 0; --repeats) node_index.insert(node_index.end(), ranks, node++);
+    total += uint64_t{ranks} * repeats;
+    if (total > kMaxRanks) tasks.Refuse("more than " + std::to_string(kMaxRanks) + " ranks");
+    counts.insert(counts.end(), repeats, ranks);
+    if (counts.size() > nodes) break;
   }
-  if (node != nodes) tasks.Refuse("expected counts for " + std::to_string(nodes) + " nodes");
-  return node_index;
+  if (counts.size() != nodes) {
+    tasks.Refuse("expected counts for " + std::to_string(nodes) + " nodes");
+  }
+  return counts;
+}
+
+// In "block:cyclic,pack", only the first word is about nodes.
+bool IsScattered(const char* distribution) {
+  const std::string_view text = distribution == nullptr ? "" : distribution;
+  const std::string_view over_nodes = text.substr(0, text.find_first_of(":,"));
+  return !over_nodes.empty() && over_nodes != "block" && over_nodes != "*";
+}
+
+// Forgets the nodes of all ranks, and takes this one's place from Slurm.
+void KeepOwnPlace(const Layout::Environment& environment, Layout& layout) {
+  const Variable node = Require(environment, {"SLURM_NODEID"});
+  const Variable local_rank = Require(environment, {"SLURM_LOCALID"});
+  if (node.Number() >= layout.nodes.size()) {
+    node.Refuse("the job has only " + std::to_string(layout.nodes.size()) + " nodes");
+  }
+  layout.local_rank = local_rank.Number();
+  if (const uint32_t ranks = layout.ranks_per_node[node.Number()]; layout.local_rank >= ranks) {
+    local_rank.Refuse("the node has only " + std::to_string(ranks) + " ranks");
+  }
+  std::ranges::fill(layout.node_index, Layout::kUnknownNode);
+  layout.Place(layout.rank, node.Number());
 }
 
 }  // namespace
@@ -87,28 +111,48 @@ Layout Layout::Read(const Environment& environment) {
   const Variable rank = Require(environment, {"XRCM_RANK", "SLURM_PROCID"});
   if (rank.name == "XRCM_RANK") {
     layout.nodes = Require(environment, {"XRCM_NODES"}).Nodes();
-    layout.node_index = EvenBlocks(Require(environment, {"XRCM_SIZE"}), layout.nodes.size());
+    layout.ranks_per_node = EvenCounts(Require(environment, {"XRCM_SIZE"}), layout.nodes.size());
   } else {
     layout.nodes =
         Require(environment, {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"})
             .Nodes();
     const bool counted =
         environment("SLURM_STEP_TASKS_PER_NODE") || environment("SLURM_TASKS_PER_NODE");
-    layout.node_index =
-        counted ? SlurmBlocks(
+    layout.ranks_per_node =
+        counted ? SlurmCounts(
                       Require(environment, {"SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"}),
                       layout.nodes.size())
-                : EvenBlocks(Require(environment, {"SLURM_NTASKS"}), layout.nodes.size());
+                : EvenCounts(Require(environment, {"SLURM_NTASKS"}), layout.nodes.size());
+    layout.scattered = IsScattered(environment("SLURM_DISTRIBUTION"));
+  }
+  for (uint32_t node = 0; node < layout.nodes.size(); ++node) {
+    layout.node_index.insert(layout.node_index.end(), layout.ranks_per_node[node], node);
   }
   layout.rank = rank.Number();
   if (layout.rank >= layout.size()) {
     rank.Refuse("the job has only " + std::to_string(layout.size()) + " ranks");
   }
+  if (layout.scattered) {
+    KeepOwnPlace(environment, layout);
+  } else {
+    const auto first = std::ranges::find(layout.node_index, layout.node_index[layout.rank]);
+    layout.local_rank = layout.rank - (first - layout.node_index.begin());
+  }
   return layout;
 }
 
 std::string Layout::Describe(uint32_t other) const {
-  return "rank " + std::to_string(other) + " on " + NodeOf(other);
+  const bool placed = other < size() && node_index[other] != kUnknownNode;
+  return "rank " + std::to_string(other) + (placed ? " on " + NodeOf(other) : "");
+}
+
+void Layout::Place(uint32_t other, uint32_t node) {
+  if (other >= size() || node_index[other] != kUnknownNode) {
+    throw std::runtime_error("a process on " + nodes[node] + " says that it is " + Describe(other) +
+                             ", of " + std::to_string(size()) +
+                             " ranks. Does another launch use the same XRCM_DOMAIN?");
+  }
+  node_index[other] = node;
 }
 
 }  // namespace xrcm::bench

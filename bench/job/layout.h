@@ -11,8 +11,12 @@ namespace xrcm::bench {
 
 inline constexpr uint32_t kMaxRanks = 1 << 20;
 
-// Ranks fill the nodes in blocks.
+// Unless ranks fill the nodes in blocks, Slurm tells a rank only where it is itself and how many
+// ranks each node has. Its rules for the rest depend on CPU counts that a rank does not see. Such
+// a layout is *scattered*, and the ranks complete it by asking each other (see Member).
 struct Layout {
+  static constexpr uint32_t kUnknownNode = UINT32_MAX;
+
   // Gives a variable's value, or null.
   using Environment = std::function<const char*(const char*)>;
 
@@ -21,13 +25,17 @@ struct Layout {
   static Layout Read(const Environment& environment);
 
   uint32_t size() const { return static_cast<uint32_t>(node_index.size()); }
-  const std::string& NodeOf(uint32_t other) const { return nodes[node_index[other]]; }
-  bool FirstOnItsNode() const { return rank == 0 || node_index[rank - 1] != node_index[rank]; }
-  // "rank 5 on n1".
+  const std::string& NodeOf(uint32_t other) const { return nodes.at(node_index[other]); }
+  // "rank 5 on n1", or "rank 5" while its node is unknown.
   std::string Describe(uint32_t other) const;
+  // Notes where a rank of a scattered layout is. Throws if that contradicts what is known.
+  void Place(uint32_t other, uint32_t node);
 
   uint32_t rank = 0;
+  uint32_t local_rank = 0;  // Among the ranks of its node.
+  bool scattered = false;
   std::vector<std::string> nodes;
+  std::vector<uint32_t> ranks_per_node;
   std::vector<uint32_t> node_index;  // By rank.
 };
 

@@ -24,10 +24,11 @@ struct MemberOptions {
 
 class Member {
  public:
-  // Posts every receive, with its slot as `wr_id`. It does not publish.
-  Member(const Layout& layout, const MemberOptions& options);
+  // Posts every receive, with its slot as `wr_id`. It does not publish `queue`.
+  Member(Layout launched, const MemberOptions& options);
 
-  Address AddressOf(uint32_t rank) const { return {layout.NodeOf(rank), rank}; }
+  // In a scattered layout, the first call waits for every rank to start, and completes `layout`.
+  Address AddressOf(uint32_t rank);
   // Resolves every rank, itself too, and connects.
   std::vector<Destination> ConnectToAll();
   void PostReceive(uint64_t slot) {
@@ -46,14 +47,19 @@ class Member {
   // receive failed.
   static bool HasMessage(const ibv_wc& completion);
 
-  const Layout& layout;
+  Layout layout;
   Domain domain;
   Buffer inbox;
   Queue queue;
   Endpoint endpoint;
 
  private:
+  void LocateRanks();
+
   const size_t last_buffer_ = inbox.slots() - 1;
+  // In a scattered layout, a queue that only tells the others which rank this is. They can find it
+  // without knowing that, by the node and the local rank.
+  Queue nameplate_;
 };
 
 }  // namespace xrcm::bench
