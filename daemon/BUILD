@@ -12,6 +12,7 @@ cc_unity_library(
     ],
     hdrs = ["daemon.h"],
     deps = [
+        "//daemon/activity",
         "//daemon/config",
         "//daemon/core",
         "//daemon/device",

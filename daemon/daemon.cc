@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_split.h"
 #include "base/try.h"
+#include "daemon/activity/activity_reader.h"
 #include "daemon/core/describe.h"
 #include "daemon/core/node.h"
 #include "daemon/device/executor.h"
@@ -181,6 +182,7 @@ class Daemon final : private Executor::Listener {
                    [&](effect::WatchProcess& watch) { WatchProcess(watch); },
                    [&](effect::UnwatchProcess& unwatch) { processes_.erase(unwatch.client); },
                    [&](effect::RunJob& job) { executor_.RunJob(std::move(job)); },
+                   [&](effect::ReadActivity& read) { activity_.StartReading(std::move(read)); },
                    [&](effect::Count& count) { monitor_.CountEvent(count); },
                    [&](effect::Log& line) { Log(line.level, line.topic, line.text); },
                },
@@ -282,6 +284,7 @@ class Daemon final : private Executor::Listener {
   Loop::Watch signal_watch_;
   Monitor monitor_;
   Executor executor_;
+  ActivityReader activity_{loop_, [this](DomainId id) { return executor_.FileOf(id); }};
   std::unique_ptr<PeerStreams> peers_;
   std::unique_ptr<LocalServer> local_;
   std::optional<Handover> handover_;

@@ -20,8 +20,11 @@ std::string Describe(const DomainKey& key) {
 }
 
 std::string Describe(QueueKey key) {
-  return key.index == 0 ? StrCat("rank ", key.rank)
-                        : StrCat("rank ", key.rank, " index ", key.index);
+  // A rank that the daemon assigned is no MPI rank, and should not look like one.
+  const std::string rank = key.rank >= protocol::kFirstAssignedRank
+                               ? absl::StrFormat("assigned rank %#x", key.rank)
+                               : StrCat("rank ", key.rank);
+  return key.index == 0 ? rank : StrCat(rank, " index ", key.index);
 }
 
 std::string Describe(Time span) {

@@ -109,10 +109,10 @@ struct Count {
 
 }  // namespace effect
 
-using Effect =
-    std::variant<effect::Reply, effect::Attached, effect::Notify, effect::Dial, effect::SendRequest,
-                 effect::SendReply, effect::CloseStream, effect::WatchProcess,
-                 effect::UnwatchProcess, effect::RunJob, effect::Log, effect::Count>;
+using Effect = std::variant<effect::Reply, effect::Attached, effect::Notify, effect::Dial,
+                            effect::SendRequest, effect::SendReply, effect::CloseStream,
+                            effect::WatchProcess, effect::UnwatchProcess, effect::RunJob,
+                            effect::ReadActivity, effect::Log, effect::Count>;
 
 struct Batch {
   std::vector<RowChange> rows;

@@ -126,9 +126,13 @@ void Node::OnLinkUp(const std::string& peer) {
     subscriber_.Resubscribe(domain, peer);
     connector_.RetryUnaccepted(domain, peer);
   });
+  activity_fetcher_.AdvanceFetches(peer);
 }
 
-void Node::OnLinkDown(const std::string& peer) { pinger_.AdvancePings(peer); }
+void Node::OnLinkDown(const std::string& peer) {
+  pinger_.AdvancePings(peer);
+  activity_fetcher_.AdvanceFetches(peer);
+}
 
 void Node::OnSynced(const std::string& peer) {
   domains_.ForEach([&](Domain& domain) { resolver_.RecheckLookups(domain, peer); });
@@ -160,6 +164,7 @@ void Node::OnPeerRequest(const std::string& peer, const v1::PeerRequest& message
     case v1::PeerRequest::kProbe:
       return ping_responder_.OnProbeRequest(peer, message.probe());
     case v1::PeerRequest::kActivity:
+      return activity_lister_.OnPeerQuery(peer, message.activity());
     case v1::PeerRequest::kHello:
     case v1::PeerRequest::KIND_NOT_SET:  // A kind that a later release added.
       return;
@@ -179,6 +184,7 @@ void Node::OnPeerReply(const std::string& peer, const v1::PeerReply& message) {
     case v1::PeerReply::kProbe:
       return pinger_.OnProbeReply(peer, message.probe());
     case v1::PeerReply::kActivity:
+      return activity_fetcher_.OnPeerAnswer(peer, message.activity());
     case v1::PeerReply::kWelcome:
     case v1::PeerReply::kSynced:
     case v1::PeerReply::KIND_NOT_SET:  // A kind that a later release added.

@@ -11,6 +11,8 @@
 #include <optional>
 #include <string>
 
+#include "daemon/core/admin/activity_fetcher.h"
+#include "daemon/core/admin/activity_lister.h"
 #include "daemon/core/admin/admin_commands.h"
 #include "daemon/core/admin/explainer.h"
 #include "daemon/core/admin/lister.h"
@@ -59,6 +61,8 @@ class Node final : private PeerLinks::Listener {
   AdminCommands& commands() { return commands_; }
   Lister& lister() { return lister_; }
   Explainer& explainer() { return explainer_; }
+  ActivityLister& activity_lister() { return activity_lister_; }
+  ActivityFetcher& activity_fetcher() { return activity_fetcher_; }
   Pinger& pinger() { return pinger_; }
 
   // The caller of an Attach went away, or read its events too slowly.
@@ -129,6 +133,8 @@ class Node final : private PeerLinks::Listener {
   Explainer explainer_{env_, domains_, links_, resolver_, connector_};
   AdminCommands commands_{env_,   record_,   domains_,   links_,
                           rails_, acceptor_, connector_, teardown_};
+  ActivityLister activity_lister_{env_, domains_, links_};
+  ActivityFetcher activity_fetcher_{env_, domains_, links_};
   Pinger pinger_{env_, links_};
   PingResponder ping_responder_{env_, links_};
 };

@@ -39,6 +39,7 @@ cc_unity_library(
     # Its pkg-config file does not exist.
     linkopts = ["-lgrpc++_reflection"],
     deps = [
+        "//base/proc",
         "//daemon/config",
         "//daemon/core",
         "//daemon/metrics",

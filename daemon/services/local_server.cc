@@ -6,6 +6,7 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "base/proc/process_facts.h"
 #include "base/try.h"
 #include "daemon/core/node.h"
 #include "daemon/services/attach_stream.h"
@@ -37,6 +38,7 @@ constexpr int kShortBatch = 16;
 
 bool MayGetLongReply(const Message&) { return false; }
 bool MayGetLongReply(const v1::ListRequest&) { return true; }
+bool MayGetLongReply(const v1::FetchActivityRequest&) { return true; }
 bool MayGetLongReply(const v1::ResolveRequest& request) {
   return request.destinations_size() > kShortBatch;
 }
@@ -119,6 +121,11 @@ class Dispatcher {
     if (!call.ok()) {
       loop_.Post([stream, call] { stream->EndCall(call.error()); });
       return stream;
+    }
+    // A rank that a launcher started through ssh has none of Slurm's variables.
+    if (request->client_id() == 0 && request->labels().job() == 0) {
+      const_cast<v1::AttachRequest*>(request)->mutable_labels()->set_job(
+          ReadSlurmJob(call->caller.process.pid));
     }
     QueueForLoop(*call, request, [=, this, call = *call] {
       // The stream broke before the core knew of the call, so the core would never end it.
@@ -335,6 +342,10 @@ class AdminService final : public v1::Admin::CallbackService {
   XRCM_UNARY(ListPeers, ListRequest, ListPeersReply, lister().ListPeers, std::nullopt)
   XRCM_UNARY(ExplainDomain, ListRequest, ExplainDomainReply, explainer().ExplainDomain,
              std::nullopt)
+  XRCM_UNARY(ListActivity, ListRequest, ListActivityReply, activity_lister().ListActivity,
+             std::nullopt)
+  XRCM_UNARY(FetchActivity, FetchActivityRequest, FetchActivityReply,
+             activity_fetcher().FetchActivity, std::nullopt)
   XRCM_UNARY(PingPeer, PingPeerRequest, PingPeerReply, pinger().PingPeer, std::nullopt)
   XRCM_UNARY(DestroyDomain, DestroyDomainRequest, DestroyDomainReply, commands().DestroyDomain,
              std::nullopt)

@@ -115,6 +115,9 @@ void Host::ApplyEffect(Effect& effect) {
           [&](effect::RunJob& run) {
             std::visit([&](auto& job) { RunJob(run.domain, std::move(job)); }, run.job);
           },
+          [&](effect::ReadActivity& read) {
+            RunLater([this, read] { ReportEvent([&](Node&) { read.done(read.reply); }); });
+          },
           [&](effect::Log& line) { Trace(line.text.c_str()); },
           [](effect::Count&) {},
       },

@@ -1,15 +1,17 @@
 #include "daemon/core/admin/admin_commands.h"
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "daemon/core/admin/matching.h"
 #include "daemon/core/describe.h"
 #include "daemon/core/proto_convert.h"
 #include "proto/constants.h"
 
 namespace xrcm::daemon {
 
-v1::NodeStatus AdminCommands::StatusFor(const Caller& caller) const {
+v1::NodeStatus AdminCommands::StatusFor(const Caller& caller, const v1::Filter& filter) const {
   const Settings& settings = env_.settings();
   v1::NodeStatus status;
   status.set_node(settings.node);
@@ -20,14 +22,14 @@ v1::NodeStatus AdminCommands::StatusFor(const Caller& caller) const {
   status.set_draining(record_.draining());
   status.set_restartable(settings.restartable);
   status.set_tls(settings.tls);
-  for (const Domain* domain : domains_.VisibleTo(caller)) {
+  for (const Domain* domain : domains_.VisibleTo(caller, filter)) {
+    const DomainCounts counts = CountContents(*domain, filter);
     status.set_domains(status.domains() + 1);
-    status.set_clients(status.clients() + domain->clients.size());
-    status.set_queues(status.queues() + domain->queues.size());
-    status.set_receive_qps(status.receive_qps() + domain->qps.live_count());
-    status.set_connections(status.connections() + domain->connections.size());
-    status.set_waiting_requests(status.waiting_requests() + domain->lookups.size() +
-                                domain->connect_calls.size());
+    status.set_clients(status.clients() + counts.clients);
+    status.set_queues(status.queues() + counts.queues);
+    status.set_receive_qps(status.receive_qps() + counts.receive_qps);
+    status.set_connections(status.connections() + counts.connections);
+    status.set_waiting_requests(status.waiting_requests() + counts.waiting_requests);
   }
   status.set_peers_configured(settings.peers.size());
   for (const auto& [peer, link] : links_.all()) {
@@ -36,8 +38,8 @@ v1::NodeStatus AdminCommands::StatusFor(const Caller& caller) const {
   return status;
 }
 
-void AdminCommands::GetStatus(const Call& call, const v1::GetStatusRequest&) {
-  env_.Reply(call.id, StatusFor(call.caller));
+void AdminCommands::GetStatus(const Call& call, const v1::GetStatusRequest& request) {
+  env_.Reply(call.id, StatusFor(call.caller, request.filter()));
 }
 
 void AdminCommands::CheckNode(const Call& call, HealthCheck check) {
@@ -57,19 +59,36 @@ bool AdminCommands::RequirePrivilegeOrFail(const Call& call, const char* action)
 
 void AdminCommands::DestroyDomain(const Call& call, const v1::DestroyDomainRequest& request) {
   if (!RequirePrivilegeOrFail(call, "destroy a domain")) return;
-  if (!request.filter().has_domain()) {
-    return env_.Fail(call.id, {EINVAL, "name the domain to destroy"});
+  const v1::Filter& filter = request.filter();
+  if (filter.has_job() && filter.job() == 0)
+    return env_.Fail(call.id, {EINVAL, "no job has the number 0"});
+  if (!filter.has_domain() && !filter.has_job()) {
+    return env_.Fail(call.id, {EINVAL, "name the domain to destroy, or its job"});
   }
-  const std::vector<const Domain*> chosen = domains_.VisibleTo(call.caller, request.filter());
-  v1::DestroyDomainReply reply;
-  for (const Domain* domain : chosen) *reply.add_destroyed() = ToProto(domain->key());
+  const std::vector<const Domain*> chosen = domains_.VisibleTo(call.caller, filter);
+  const auto reply = std::make_shared<v1::DestroyDomainReply>();
   const std::function<void()> one_done =
-      AfterCalls(chosen.size() + 1, [this, id = call.id, reply] { env_.Reply(id, reply); });
+      AfterCalls(chosen.size() + 1, [this, id = call.id, reply] { env_.Reply(id, *reply); });
   for (const Domain* domain : chosen) {
-    teardown_.EndDomain(domains_.at(domain->id()), StrCat(User(call.caller.uid), " destroyed it"),
-                        one_done);
+    const v1::DomainKey key = ToProto(domain->key());
+    const bool whole = EndChosenClients(domains_.at(domain->id()), call.caller, filter, one_done);
+    *(whole ? reply->add_destroyed() : reply->add_kept()) = key;
   }
   one_done();
+}
+
+bool AdminCommands::EndChosenClients(Domain& domain, const Caller& caller, const v1::Filter& filter,
+                                     std::function<void()> done) {
+  const std::vector<ClientId> clients = domain.clients.FindByJob(filter.job());
+  if (!filter.has_job() || clients.size() == domain.clients.size()) {
+    teardown_.EndDomain(domain, StrCat(User(caller.uid), " destroyed it"), std::move(done));
+    return true;
+  }
+  const std::string reason = StrCat(User(caller.uid), " ended the clients of job ", filter.job());
+  env_.Log(Severity::kInfo, nullptr, StrCat(reason, " in ", Describe(domain.key())));
+  const std::function<void()> one_done = AfterCalls(clients.size(), std::move(done));
+  for (ClientId client : clients) teardown_.ExpelClient(domain, client, reason, one_done);
+  return false;
 }
 
 void AdminCommands::SetDraining(const Call& call, const v1::SetDrainingRequest& request) {

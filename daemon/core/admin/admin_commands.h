@@ -28,7 +28,7 @@ class AdminCommands {
         started_(env.now()) {}
 
   // The counts cover the domains that the caller may see.
-  v1::NodeStatus StatusFor(const Caller& caller) const;
+  v1::NodeStatus StatusFor(const Caller& caller, const v1::Filter& filter = {}) const;
   void GetStatus(const Call& call, const v1::GetStatusRequest& request);
   // Inspects the rails, and answers with what `check` makes of them. The check itself uses files,
   // sockets and the clock, so it is not part of the core.
@@ -40,6 +40,9 @@ class AdminCommands {
 
  private:
   bool RequirePrivilegeOrFail(const Call& call, const char* action);
+  // Returns whether the whole domain ends.
+  bool EndChosenClients(Domain& domain, const Caller& caller, const v1::Filter& filter,
+                        std::function<void()> done);
 
   Environment& env_;
   NodeRecord& record_;

@@ -1,11 +1,13 @@
 #include "daemon/core/admin/explainer.h"
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <optional>
 #include <set>
 #include <string>
 
+#include "daemon/core/admin/matching.h"
 #include "daemon/core/admin/page.h"
 #include "daemon/core/describe.h"
 #include "daemon/core/proto_convert.h"
@@ -33,11 +35,16 @@ class Explainer::Findings {
     std::string detail;
   };
 
+  explicit Findings(const v1::Filter& filter) : job_(KeepOnlyJob(filter)) {}
+
+  // Other jobs may share the domain. What holds up only their clients is left out.
+  const v1::Filter& job() const { return job_; }
   const std::map<Cause, Entry>& all() const { return entries_; }
 
   // `detail` is called only if the cause is new.
   void Add(Cause cause, const Client* held_up, Time since,
            const std::function<std::string()>& detail) {
+    if (held_up && !JobMatches(job_, held_up->label)) return;
     const auto [at, added] = entries_.try_emplace(std::move(cause), Entry{.since = since});
     if (added) at->second.detail = detail();
     at->second.since = std::min(at->second.since, since);
@@ -45,6 +52,7 @@ class Explainer::Findings {
   }
 
  private:
+  const v1::Filter job_;
   std::map<Cause, Entry> entries_;
 };
 
@@ -55,7 +63,7 @@ void Explainer::ExplainDomain(const Call& call, const v1::ListRequest& request) 
   for (const Domain* domain : domains_.VisibleTo(call.caller, filter)) {
     reply.set_domains(reply.domains() + 1);
     if (page.full()) continue;
-    Findings findings;
+    Findings findings(filter);
     ExamineLookups(*domain, findings);
     for (const auto& [id, client] : domain->clients.all()) ExamineClient(*domain, id, findings);
     ExamineQps(*domain, findings);
@@ -134,9 +142,12 @@ void Explainer::ExamineClient(const Domain& domain, ClientId id, Findings& findi
 void Explainer::ExamineQps(const Domain& domain, Findings& findings) const {
   for (const auto& entry : domain.qps.all()) {
     const ReceiveQp& qp = entry.second;
-    if (!qp.live() || qp.state != IBV_QPS_ERR) continue;
+    if (qp.state != IBV_QPS_ERR || !QpMatches(findings.job(), domain, qp)) continue;
+    const auto holder = std::ranges::find_if(qp.clients, [&](ClientId id) {
+      return ClientMatches(findings.job(), domain.clients.at(id));
+    });
     findings.Add({"broken-connection", qp.sender ? qp.sender->node : env_.node_name()},
-                 qp.clients.empty() ? nullptr : &domain.clients.at(*qp.clients.begin()), env_.now(),
+                 holder == qp.clients.end() ? nullptr : &domain.clients.at(*holder), env_.now(),
                  [&] { return StrCat("receive QP ", qp.qpn, " is in ERR"); });
   }
 }

@@ -1,10 +1,13 @@
 #include "daemon/core/admin/lister.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "daemon/core/admin/matching.h"
 #include "daemon/core/admin/page.h"
 #include "daemon/core/proto_convert.h"
 #include "proto/constants.h"
@@ -20,15 +23,24 @@ void ReplyWithPage(Environment& env, const Call& call, const Page& page, Reply r
   env.Reply(call.id, std::move(reply));
 }
 
-bool PidMatches(const v1::Filter& filter, const Client& client) {
-  return !filter.has_pid() || filter.pid() == client.process.pid;
-}
-
-bool QpMatches(const v1::Filter& filter, const Domain& domain, const ReceiveQp& qp) {
-  const auto pid_matches = [&](ClientId id) { return PidMatches(filter, domain.clients.at(id)); };
-  return qp.live() && (!filter.has_qpn() || filter.qpn() == qp.qpn) &&
-         (!filter.has_node() || (qp.sender && qp.sender->node == filter.node())) &&
-         (!filter.has_pid() || std::ranges::any_of(qp.clients, pid_matches));
+void AddJobs(const v1::Filter& filter, const Domain& domain, v1::DomainInfo& info) {
+  struct Job {
+    std::string name;
+    std::set<uint32_t> mpi_ranks;
+  };
+  std::map<uint32_t, Job> jobs;
+  for (const auto& [id, client] : domain.clients.all()) {
+    if (client.label.empty() || !JobMatches(filter, client.label)) continue;
+    Job& job = jobs[client.label.job];
+    if (job.name.empty()) job.name = client.job_name;
+    if (client.label.mpi_rank) job.mpi_ranks.insert(*client.label.mpi_rank);
+  }
+  for (const auto& [number, job] : jobs) {
+    v1::JobInfo& entry = *info.add_jobs();
+    entry.set_job(number);
+    entry.set_job_name(job.name);
+    entry.mutable_mpi_ranks()->Add(job.mpi_ranks.begin(), job.mpi_ranks.end());
+  }
 }
 
 v1::QpInfo InfoOf(const Environment& env, const Domain& domain, const ReceiveQp& qp) {
@@ -47,11 +59,13 @@ v1::QpInfo InfoOf(const Environment& env, const Domain& domain, const ReceiveQp&
     registration.set_node(qp.sender->node);
     registration.set_endpoint(qp.sender->endpoint.endpoint);
     registration.set_generation(qp.sender->generation);
+    WriteLabel(qp.sender->label, registration);
   }
   for (ClientId id : qp.clients) {
     v1::Registration& registration = *info.add_registrations();
     registration.set_client(Raw(id));
     registration.set_pid(domain.clients.at(id).process.pid);
+    WriteLabel(domain.clients.at(id).label, registration);
   }
   return info;
 }
@@ -77,14 +91,16 @@ void Lister::ListDevices(const Call& call, const v1::ListRequest& request) {
     rail = request.filter().rail().substr(0, protocol::kMaxNameBytes + 1);
   }
   // A node has few rails, so they always fit on one page.
-  rails_.Refresh([this, call, rail] {
+  rails_.Refresh([this, call, rail, job = KeepOnlyJob(request.filter())] {
     v1::ListDevicesReply reply;
     for (v1::DeviceInfo device : rails_.devices()->devices()) {
       if (rail && *rail != device.port().rail()) continue;
-      v1::Filter on_rail;
+      v1::Filter on_rail = job;
       on_rail.set_rail(device.port().rail());
-      for (const Domain* domain : domains_.VisibleTo(call.caller, on_rail)) {
-        device.set_receive_qps(device.receive_qps() + domain->qps.live_count());
+      const std::vector<const Domain*> domains = domains_.VisibleTo(call.caller, on_rail);
+      if (job.has_job() && domains.empty()) continue;
+      for (const Domain* domain : domains) {
+        device.set_receive_qps(device.receive_qps() + CountContents(*domain, job).receive_qps);
       }
       *reply.add_devices() = std::move(device);
     }
@@ -101,11 +117,13 @@ void Lister::ListDomains(const Call& call, const v1::ListRequest& request) {
     *info.mutable_domain() = ToProto(domain->key());
     info.set_incarnation(Raw(domain->id()));
     info.set_age_ms(env_.AgeMs(domain->created()));
-    info.set_clients(domain->clients.size());
-    info.set_queues(domain->queues.size());
-    info.set_receive_qps(domain->qps.live_count());
-    info.set_connections(domain->connections.size());
+    const DomainCounts counts = CountContents(*domain, request.filter());
+    info.set_clients(counts.clients);
+    info.set_queues(counts.queues);
+    info.set_receive_qps(counts.receive_qps);
+    info.set_connections(counts.connections);
     info.set_quarantined(domain->quarantine.size());
+    AddJobs(request.filter(), *domain, info);
   }
   ReplyWithPage(env_, call, page, std::move(reply));
 }
@@ -116,7 +134,7 @@ void Lister::ListClients(const Call& call, const v1::ListRequest& request) {
   for (const Domain* domain : domains_.VisibleTo(call.caller, request.filter())) {
     const Position start(domain->key());
     for (const auto& [id, client] : domain->clients.all()) {
-      if (!PidMatches(request.filter(), client) || !page.TryAdd(start.With(Raw(id)))) continue;
+      if (!ClientMatches(request.filter(), client) || !page.TryAdd(start.With(Raw(id)))) continue;
       v1::ClientInfo& info = *reply.add_clients();
       *info.mutable_domain() = ToProto(domain->key());
       info.set_id(Raw(id));
@@ -126,6 +144,8 @@ void Lister::ListClients(const Call& call, const v1::ListRequest& request) {
       info.set_queues(domain->queues.OwnedBy(id).size());
       info.set_registrations(domain->qps.RegisteredBy(id).size());
       info.set_connections(domain->connections.SlotsOf(id).size());
+      WriteLabel(client.label, info);
+      info.set_job_name(client.job_name);
     }
   }
   ReplyWithPage(env_, call, page, std::move(reply));
@@ -140,10 +160,7 @@ void Lister::ListQueues(const Call& call, const v1::ListRequest& request) {
     for (const auto& [srqn, id] : domain->queues.by_srqn()) {
       const Queue& queue = domain->queues.at(id);
       const Client& client = domain->clients.at(queue.client);
-      if (filter.has_rank() && !(queue.published() && queue.entry.key().rank() == filter.rank())) {
-        continue;
-      }
-      if (!PidMatches(filter, client) || !page.TryAdd(start.With(srqn))) continue;
+      if (!QueueMatches(filter, *domain, queue) || !page.TryAdd(start.With(srqn))) continue;
       v1::QueueInfo& info = *reply.add_queues();
       *info.mutable_domain() = ToProto(domain->key());
       *info.mutable_queue() = queue.entry;
@@ -151,6 +168,7 @@ void Lister::ListQueues(const Call& call, const v1::ListRequest& request) {
       info.set_client(Raw(queue.client));
       info.set_pid(client.process.pid);
       info.set_age_ms(env_.AgeMs(queue.created));
+      WriteLabel(client.label, info);
     }
   }
   ReplyWithPage(env_, call, page, std::move(reply));
@@ -180,7 +198,7 @@ void Lister::ListConnections(const Call& call, const v1::ListRequest& request) {
     for (const auto& [slot, connection] : domain->connections.all()) {
       if (page.full()) break;
       const Client& client = domain->clients.at(slot.client);
-      if (!PidMatches(filter, client)) continue;
+      if (!ClientMatches(filter, client)) continue;
       if (filter.has_node() && filter.node() != slot.node) continue;
       if (filter.has_qpn() && filter.qpn() != connection.send_qpn) continue;
       if (!page.TryAdd(start.With(Raw(slot.client)).With(slot.node).With(slot.endpoint))) continue;
@@ -195,20 +213,30 @@ void Lister::ListConnections(const Call& call, const v1::ListRequest& request) {
       info.set_send_qpn(connection.send_qpn);
       info.set_receive_qpn(connection.receive_qpn);
       info.set_age_ms(env_.AgeMs(connection.created));
+      WriteLabel(client.label, info);
     }
   }
   ReplyWithPage(env_, call, page, std::move(reply));
 }
 
 void Lister::ListPeers(const Call& call, const v1::ListRequest& request) {
-  const std::vector<const Domain*> visible = domains_.VisibleTo(call.caller);
-  const auto is_visible = [&](const auto& served) {
-    return std::ranges::count(visible, &domains_.at(served.second.domain)) > 0;
-  };
+  const v1::Filter& filter = request.filter();
+  const v1::Filter job = KeepOnlyJob(filter);
+  std::map<std::string, DomainCounts> by_peer;
+  for (const Domain* domain : domains_.VisibleTo(call.caller, job)) {
+    for (const auto& [slot, connection] : domain->connections.all()) {
+      if (job.has_job() && !ClientMatches(job, domain->clients.at(slot.client))) continue;
+      ++by_peer[slot.node].connections;
+    }
+    for (const auto& [id, qp] : domain->qps.all()) {
+      if (qp.sender && JobMatches(job, qp.sender->label)) ++by_peer[qp.sender->node].receive_qps;
+    }
+  }
   Page page(request);
   v1::ListPeersReply reply;
   for (const auto& [peer, address] : env_.settings().peers) {
-    if (request.filter().has_node() && request.filter().node() != peer) continue;
+    if (filter.has_node() && filter.node() != peer) continue;
+    if (filter.has_job() && !by_peer.contains(peer)) continue;
     if (!page.TryAdd(Position().With(peer))) continue;
     v1::PeerInfo& info = *reply.add_peers();
     info.set_node(peer);
@@ -220,10 +248,8 @@ void Lister::ListPeers(const Call& call, const v1::ListRequest& request) {
     info.set_version(link->version);
     info.set_age_ms(env_.AgeMs(link->since));
     info.set_last_error(link->last_error);
-    for (const Domain* domain : visible) {
-      info.set_connections(info.connections() + domain->connections.SlotsTo(peer).size());
-    }
-    info.set_receive_qps(std::ranges::count_if(domains_.sender_index().From(peer), is_visible));
+    info.set_connections(by_peer[peer].connections);
+    info.set_receive_qps(by_peer[peer].receive_qps);
   }
   ReplyWithPage(env_, call, page, std::move(reply));
 }

@@ -114,8 +114,10 @@ void Acceptor::OnConnect(const std::string& peer, const v1::PeerConnect& request
   if (!room.ok()) return SendRefused(*domain, peer, key, room.error());
 
   const auto psn = static_cast<uint32_t>(env_.NewId() & verbs::kMaxNumber);
-  const QpId id = domain->qps.AddForSender(
-      domain->withdrawals(), {peer, EndpointOf(key), key.generation(), psn}, request.send_qpn());
+  const JobLabel label = ReadLabel(request.labels(), domain->key().name);
+  const QpId id = domain->qps.AddForSender(domain->withdrawals(),
+                                           {peer, EndpointOf(key), key.generation(), psn, label},
+                                           request.send_qpn());
   domain->RunJob(job::CreateQp{id, job::PeerQp{peer, request.address(), request.send_qpn(), psn,
                                                env_.settings().timers.qp.min_rnr_timer}},
                  [this, ref = QpRef{domain->id(), id}](const Result<uint32_t>& created) {

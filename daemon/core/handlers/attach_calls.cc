@@ -23,7 +23,8 @@ void AttachCalls::AttachNewClient(const Call& call, const v1::AttachRequest& req
                                "xrcmd cannot see the calling process, and so could not tell when "
                                "it ends; run xrcmd in the host's PID namespace"});
   }
-  const NewClient client{call, request.request_id()};
+  const NewClient client{call, request.request_id(), ReadLabel(request.labels(), request.domain()),
+                         ShortenJobName(request.labels().job_name())};
   const Result<Domain*> domain = FindOrCreateDomain(client, request);
   if (!domain.ok()) return env_.Fail(call.id, domain.error());
   if ((*domain)->open()) return AddClient(**domain, client);
@@ -132,10 +133,9 @@ void AttachCalls::OnDomainOpened(DomainId id, const Result<v1::Port>& port) {
 
 void AttachCalls::AddClient(Domain& domain, const NewClient& client) {
   const Process& process = client.call.caller.process;
-  const std::optional<ClientId> earlier =
-      domain.clients.FindByAttachRequest(process, client.request_id);
-  StartStream(domain, earlier ? *earlier : domain.clients.Add(process, client.request_id),
-              client.call.id);
+  std::optional<ClientId> id = domain.clients.FindByAttachRequest(process, client.request_id);
+  if (!id) id = domain.clients.Add(process, client.request_id, client.label, client.job_name);
+  StartStream(domain, *id, client.call.id);
 }
 
 void AttachCalls::StartStream(Domain& domain, ClientId client, CallId call) {

@@ -4,6 +4,7 @@
 #define DAEMON_CORE_HANDLERS_ATTACH_CALLS_H_
 
 #include <map>
+#include <string>
 #include <vector>
 
 #include "daemon/core/handlers/teardown.h"
@@ -30,6 +31,8 @@ class AttachCalls {
   struct NewClient {
     Call call;
     uint64_t request_id = 0;
+    JobLabel label;
+    std::string job_name;
   };
 
   Result<Domain*> FindOrCreateDomain(const NewClient& client, const v1::AttachRequest& request);

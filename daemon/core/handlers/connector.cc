@@ -123,6 +123,8 @@ void Connector::RequestReceiveQp(Domain& domain, const ConnectionSlot& slot) {
   *request.mutable_domain() = ToProto(domain.key());
   request.set_send_qpn(connection.send_qpn);
   *request.mutable_address() = domain.port().address();
+  const JobLabel& label = domain.clients.at(slot.client).label;
+  if (!label.empty()) *request.mutable_labels() = ToProto(label);
   links_.SendRequest(slot.node, std::move(message));
 }
 

@@ -12,6 +12,18 @@ void Teardown::EndClient(Domain& domain, ClientId client, const char* how,
   if (domain.clients.size() == 0) {
     return EndDomain(domain, StrCat("its last client ", how), std::move(done));
   }
+  ReleaseQueuesAndQps(domain, client, std::move(done));
+}
+
+void Teardown::ExpelClient(Domain& domain, ClientId client, const std::string& reason,
+                           std::function<void()> done) {
+  RemoveClient(domain, client,
+               Error{ESTALE, StrCat(Describe(domain.key()), " ended for this process on ",
+                                    env_.node_name(), ": ", reason)});
+  ReleaseQueuesAndQps(domain, client, std::move(done));
+}
+
+void Teardown::ReleaseQueuesAndQps(Domain& domain, ClientId client, std::function<void()> done) {
   queue_calls_.WithdrawQueuesOf(domain, client);
   const std::set<QpId> qps = domain.qps.RegisteredBy(client);
   const std::function<void()> one_done = AfterCalls(qps.size() + 1, std::move(done));

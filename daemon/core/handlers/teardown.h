@@ -35,11 +35,16 @@ class Teardown {
   // The event streams of any remaining clients end with an error that gives `reason`. `done` runs
   // once the device has closed the domain.
   void EndDomain(Domain& domain, const std::string& reason, std::function<void()> done = {});
+  // Ends a client whose process lives on, in a domain that has other clients. Its event stream ends
+  // with an error that gives `reason`. `done` is as for EndClient.
+  void ExpelClient(Domain& domain, ClientId client, const std::string& reason,
+                   std::function<void()> done);
 
  private:
   // Removes the client with its stream, waiting calls and connections. Its queues and registrations
   // are left to the caller.
   void RemoveClient(Domain& domain, ClientId client, const Status& stream_outcome);
+  void ReleaseQueuesAndQps(Domain& domain, ClientId client, std::function<void()> done);
   void LogTotals(const Domain& domain, const std::string& headline);
 
   Environment& env_;

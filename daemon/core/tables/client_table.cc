@@ -1,6 +1,7 @@
 #include "daemon/core/tables/client_table.h"
 
 #include "daemon/core/records.pb.h"
+#include "proto/counter_file.h"
 
 namespace xrcm::daemon {
 namespace {
@@ -18,10 +19,35 @@ std::optional<ClientId> ClientTable::FindByAttachRequest(const Process& process,
   return std::nullopt;
 }
 
-ClientId ClientTable::Add(const Process& process, uint64_t attach_request_id) {
+std::vector<ClientId> ClientTable::FindByJob(uint32_t job) const {
+  std::vector<ClientId> found;
+  for (const auto& [id, client] : clients_) {
+    if (client.label.job == job) found.push_back(id);
+  }
+  return found;
+}
+
+// The lowest that is free, so that the pages which earlier clients touched are used again.
+uint32_t ClientTable::TakeCounterSlot() {
+  uint32_t slot = 1;
+  for (auto taken = counter_slots_.begin(); taken != counter_slots_.end() && *taken == slot;
+       ++taken) {
+    ++slot;
+  }
+  if (slot > protocol::kCounterSlots) return 0;
+  counter_slots_.insert(slot);
+  return slot;
+}
+
+ClientId ClientTable::Add(const Process& process, uint64_t attach_request_id, JobLabel label,
+                          std::string job_name) {
   const ClientId id{env_.NewId()};
-  clients_[id] = {
-      .process = process, .created = env_.now(), .attach_request_id = attach_request_id};
+  clients_[id] = {.process = process,
+                  .created = env_.now(),
+                  .attach_request_id = attach_request_id,
+                  .label = label,
+                  .job_name = std::move(job_name),
+                  .counter_slot = TakeCounterSlot()};
   index_.domain_by_client_[id] = domain_;
   ++total_;
   Save(id);
@@ -31,6 +57,7 @@ ClientId ClientTable::Add(const Process& process, uint64_t attach_request_id) {
 
 void ClientTable::Remove(ClientId id, const Status& stream_outcome) {
   EndStream(id, stream_outcome);
+  counter_slots_.erase(at(id).counter_slot);
   clients_.erase(id);
   index_.domain_by_client_.erase(id);
   env_.EraseRow({domain_, RowKind::kClient, Raw(id)});
@@ -57,6 +84,7 @@ void ClientTable::StartStream(ClientId id, CallId call, v1::Attached greeting) {
   Client& client = clients_.at(id);
   client.stream = call;
   index_.client_by_stream_[call] = id;
+  if (client.counter_slot != 0) greeting.set_counter_slot(client.counter_slot);
   greeting.set_events_missed(std::exchange(client.events_missed, false));
   env_.Emit(effect::Attached{call, std::move(greeting)});
   for (const v1::ReceiveQpEvent& kept : std::exchange(client.kept_events, {})) {
@@ -97,6 +125,9 @@ void ClientTable::Save(ClientId id) {
   record.set_start_time(client.process.start_time);
   record.set_created(client.created.count());
   record.set_attach_request_id(client.attach_request_id);
+  *record.mutable_labels() = ToProto(client.label);
+  record.mutable_labels()->set_job_name(client.job_name);
+  record.set_counter_slot(client.counter_slot);
   for (const auto& [request_id, value] : client.answers) {
     records::Answer& answer = *record.add_answers();
     answer.set_request_id(request_id);
@@ -105,13 +136,17 @@ void ClientTable::Save(ClientId id) {
   env_.PutRow({domain_, RowKind::kClient, Raw(id)}, record);
 }
 
-bool ClientTable::Restore(const Row& row) {
+bool ClientTable::Restore(const Row& row, const std::string& domain_name) {
   records::Client record;
   if (!record.ParseFromString(row.body)) return false;
   const ClientId id{row.key.id};
   Client& client = clients_[id] = {.process = {record.pid(), record.start_time()},
                                    .created = Time(record.created()),
-                                   .attach_request_id = record.attach_request_id()};
+                                   .attach_request_id = record.attach_request_id(),
+                                   .label = ReadLabel(record.labels(), domain_name),
+                                   .job_name = ShortenJobName(record.labels().job_name()),
+                                   .counter_slot = record.counter_slot()};
+  if (client.counter_slot != 0) counter_slots_.insert(client.counter_slot);
   for (const records::Answer& answer : record.answers()) {
     client.answers.emplace_back(answer.request_id(), answer.value());
   }

@@ -7,10 +7,13 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "daemon/core/environment.h"
+#include "daemon/core/job_label.h"
 
 namespace xrcm::daemon {
 
@@ -20,6 +23,9 @@ struct Client {
   Process process;
   Time created{};
   uint64_t attach_request_id = 0;
+  JobLabel label;
+  std::string job_name;
+  uint32_t counter_slot = 0;  // In the domain's file, from 1; 0 if it has none.
   // The request ids and results of its latest calls that must not take effect twice, oldest first.
   std::deque<std::pair<uint64_t, uint64_t>> answers;
 
@@ -54,9 +60,11 @@ class ClientTable {
   // How many clients the domain has had since this daemon started.
   uint64_t total() const { return total_; }
   std::optional<ClientId> FindByAttachRequest(const Process& process, uint64_t request_id) const;
+  std::vector<ClientId> FindByJob(uint32_t job) const;
 
   // The client's process is watched from Add to Remove. Remove also ends its stream.
-  ClientId Add(const Process& process, uint64_t attach_request_id);
+  ClientId Add(const Process& process, uint64_t attach_request_id, JobLabel label,
+               std::string job_name);
   void Remove(ClientId id, const Status& stream_outcome);
 
   // A client repeats a call whose reply it missed, under the same request id. These two let the
@@ -76,16 +84,18 @@ class ClientTable {
   void NotifyOfQpEvent(ClientId id, uint32_t qpn, uint32_t event_type);
 
   // Returns false for a row that is damaged or contradicts earlier ones.
-  bool Restore(const Row& row);
+  bool Restore(const Row& row, const std::string& domain_name);
   void WatchRestoredProcesses();
 
  private:
+  uint32_t TakeCounterSlot();
   void Save(ClientId id);
 
   Environment& env_;
   const DomainId domain_;
   ClientIndex& index_;
   std::map<ClientId, Client> clients_;
+  std::set<uint32_t> counter_slots_;  // Those that are taken.
   uint64_t total_ = 0;
 };
 

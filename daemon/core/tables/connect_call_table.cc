@@ -10,6 +10,12 @@ std::vector<CallId> ConnectCallTable::CallsOf(ClientId client) const {
   return calls;
 }
 
+size_t ConnectCallTable::CountCallsOf(const std::function<bool(ClientId)>& chosen) const {
+  size_t count = 0;
+  for (const auto& [id, entry] : calls_) count += chosen(entry.call.client);
+  return count;
+}
+
 void ConnectCallTable::Add(CallId id, ConnectCall call, const std::set<ConnectionSlot>& awaited) {
   for (const ConnectionSlot& slot : awaited) by_slot_[slot].insert(id);
   calls_[id] = {std::move(call), awaited.size()};

@@ -4,6 +4,7 @@
 #ifndef DAEMON_CORE_TABLES_CONNECT_CALL_TABLE_H_
 #define DAEMON_CORE_TABLES_CONNECT_CALL_TABLE_H_
 
+#include <functional>
 #include <map>
 #include <set>
 #include <vector>
@@ -31,6 +32,7 @@ class ConnectCallTable {
 
   size_t size() const { return calls_.size(); }
   std::vector<CallId> CallsOf(ClientId client) const;
+  size_t CountCallsOf(const std::function<bool(ClientId)>& chosen) const;
 
   // `awaited` are the slots whose attempts are unfinished. There is at least one.
   void Add(CallId id, ConnectCall call, const std::set<ConnectionSlot>& awaited);

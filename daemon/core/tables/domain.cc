@@ -84,13 +84,13 @@ bool Domain::Restore(const Row& row) {
     case RowKind::kDomain:
       return RestoreOwnRow(row);
     case RowKind::kClient:
-      return clients.Restore(row);
+      return clients.Restore(row, key_.name);
     case RowKind::kQueue:
       return queues.Restore(row, clients);
     case RowKind::kQuarantine:
       return quarantine.Restore(row, withdrawals_);
     case RowKind::kQp:
-      return qps.RestoreLive(row, clients);
+      return qps.RestoreLive(row, clients, key_.name);
     case RowKind::kConnection:
       return connections.Restore(row, clients);
     case RowKind::kRelease:

@@ -45,7 +45,8 @@ std::vector<const Domain*> DomainTable::VisibleTo(const Caller& caller,
     if (domain.open() && (caller.privileged || caller.uid == key.uid) &&
         (!filter.has_uid() || filter.uid() == key.uid) &&
         (!filter.has_domain() || filter.domain() == key.name) &&
-        (!filter.has_rail() || filter.rail() == key.rail)) {
+        (!filter.has_rail() || filter.rail() == key.rail) &&
+        (!filter.has_job() || !domain.clients.FindByJob(filter.job()).empty())) {
       visible.push_back(&domain);
     }
   }

@@ -147,11 +147,13 @@ void ReceiveQpTable::Save(QpId id) {
     sender.set_endpoint(qp.sender->endpoint.endpoint);
     sender.set_generation(qp.sender->generation);
     sender.set_psn(qp.sender->psn);
+    if (!qp.sender->label.empty()) *sender.mutable_labels() = ToProto(qp.sender->label);
   }
   env_.PutRow({domain_, RowKind::kQp, Raw(id)}, record);
 }
 
-bool ReceiveQpTable::RestoreLive(const Row& row, const ClientTable& clients) {
+bool ReceiveQpTable::RestoreLive(const Row& row, const ClientTable& clients,
+                                 const std::string& domain_name) {
   records::Qp record;
   if (!record.ParseFromString(row.body) || record.state() > IBV_QPS_ERR) return false;
   ReceiveQp qp{.phase = ReceiveQp::kLive,
@@ -171,6 +173,7 @@ bool ReceiveQpTable::RestoreLive(const Row& row, const ClientTable& clients) {
                  .endpoint = {ClientId{sender.client()}, sender.endpoint()},
                  .generation = sender.generation(),
                  .psn = sender.psn(),
+                 .label = ReadLabel(sender.labels(), domain_name),
                  .lost_because = qp.state == IBV_QPS_ERR ? EIO : 0};
   }
   ++total_;

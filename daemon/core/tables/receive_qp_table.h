@@ -37,6 +37,7 @@ struct RemoteSender {
   RemoteEndpoint endpoint;
   uint64_t generation = 0;
   uint32_t psn = 0;
+  JobLabel label;
   // What the sender's daemon has been told. It is told again if it opens a new stream.
   bool asked_to_renew = false;
   int lost_because = 0;  // An errno, or 0 while the connection is usable.
@@ -121,7 +122,7 @@ class ReceiveQpTable {
   void Remove(QpId id);
 
   // These two return false for a row that is damaged or contradicts earlier ones.
-  bool RestoreLive(const Row& row, const ClientTable& clients);
+  bool RestoreLive(const Row& row, const ClientTable& clients, const std::string& domain_name);
   bool RestoreReleased(const Row& row);
   // Frees the SRQ numbers that no remaining QP can reach. Remove does this itself, so call it only
   // after restoring the rows.
