@@ -5,6 +5,11 @@ load("//tools/bazel:unity.bzl", "cc_unity_library")
 cc_messages(
     name = "reports",
     src = "reports.proto",
+    imports = [
+        "//proto:xrcm/v1/admin.proto",
+        "//proto:xrcm/v1/types.proto",
+    ],
+    deps = ["//proto:admin"],
 )
 
 cc_unity_library(
@@ -16,6 +21,7 @@ cc_unity_library(
     deps = [
         ":reports",
         "//base",
+        "//base/proc",
         "//proto:admin_grpc",
         "//proto:constants",
         "@absl",

@@ -17,8 +17,10 @@ constexpr Command kCommands[] = {
     {.object = "node",
      .verb = "show",
      .run = NodeShow,
+     .synopsis = "[FILTER...]",
      .summary = "the daemon's state and totals",
-     .examples = "node show"},
+     .examples = "node show\nnode show job 4711",
+     .filters = "job"},
     {.object = "node",
      .verb = "check",
      .run = NodeCheck,
@@ -42,18 +44,18 @@ constexpr Command kCommands[] = {
     {.object = "device",
      .verb = "show",
      .run = DeviceShow,
-     .synopsis = "[RAIL]",
+     .synopsis = "[RAIL] [FILTER...]",
      .summary = "each rail's device, port, address and QP count",
      .examples = "device show",
-     .filters = "rail",
+     .filters = "job rail",
      .operand = "rail"},
     {.object = "domain",
      .verb = "show",
      .run = DomainShow,
      .synopsis = "[NAME] [FILTER...]",
      .summary = "the domains on this node",
-     .examples = "domain show\ndomain show uid 1000",
-     .filters = "domain prefix uid rail",
+     .examples = "domain show\ndomain show uid 1000\ndomain show job 4711",
+     .filters = "domain prefix job uid rail",
      .operand = "domain"},
     {.object = "domain",
      .verb = "why",
@@ -61,10 +63,11 @@ constexpr Command kCommands[] = {
      .synopsis = "[NAME] [FILTER...]",
      .summary = "what a job waits for, and what is broken in it",
      .details =
-         "Names ranks that are waited for but not published, pending connects, broken\n"
-         "connections, and peers and ports that are down. It knows this node's part of the job.",
-     .examples = "domain why\ndomain why myjob",
-     .filters = "domain prefix uid rail",
+         "Says who waits for whom, also on other nodes, and names stopped processes, ranks that\n"
+         "are not published, pending connects, broken connections, and peers and ports that are\n"
+         "down.",
+     .examples = "domain why\ndomain why myjob\ndomain why job 4711",
+     .filters = "domain prefix job uid rail",
      .operand = "domain"},
     {.object = "domain",
      .verb = "destroy",
@@ -73,24 +76,26 @@ constexpr Command kCommands[] = {
      .summary = "end a domain with all its clients and receive QPs",
      .details =
          "An unknown name is no error. Without uid, it ends every user's domain of that name.\n"
-         "prefix can stand in for NAME. No process is killed.",
-     .examples = "domain destroy myjob uid 1000\ndomain destroy prefix myjob. uid 1000",
-     .filters = "domain prefix uid rail",
+         "prefix or job can stand in for NAME. With job, other jobs' clients stay, and so does\n"
+         "their domain. No process is killed.",
+     .examples = "domain destroy myjob uid 1000\ndomain destroy prefix myjob. uid 1000\n"
+                 "domain destroy job 4711",
+     .filters = "domain prefix job uid rail",
      .operand = "domain"},
     {.object = "client",
      .verb = "show",
      .run = ClientShow,
      .synopsis = "[FILTER...]",
      .summary = "the processes that have a domain open",
-     .examples = "client show domain myjob",
-     .filters = "domain prefix uid rail pid"},
+     .examples = "client show domain myjob\nclient show job 4711 rank 3",
+     .filters = "domain prefix job uid rail pid rank"},
     {.object = "queue",
      .verb = "show",
      .run = QueueShow,
      .synopsis = "[FILTER...]",
      .summary = "the queues on this node, with their ranks and SRQ numbers",
      .examples = "queue show domain myjob rank 42",
-     .filters = "domain prefix uid rail pid rank"},
+     .filters = "domain prefix job uid rail pid rank"},
     {.object = "qp",
      .verb = "show",
      .run = QpShow,
@@ -99,7 +104,7 @@ constexpr Command kCommands[] = {
      .details =
          "A holder is pid:PID, or node:NODE/CLIENT/ENDPOINT for a connection from that node.",
      .examples = "qp show domain myjob node n1\nqp show state ERR --json",
-     .filters = "domain prefix uid rail node pid qpn state"},
+     .filters = "domain prefix job uid rail node pid rank qpn state"},
     {.object = "connection",
      .verb = "show",
      .run = ConnectionShow,
@@ -107,22 +112,24 @@ constexpr Command kCommands[] = {
      .summary = "the connections that this node's endpoints have made",
      .details = "Those that come in are under `xrcctl qp show`.",
      .examples = "connection show node n1\nconnection show state connecting",
-     .filters = "domain prefix uid rail node pid state"},
+     .filters = "domain prefix job uid rail node pid rank state"},
     {.object = "peer",
      .verb = "show",
      .run = PeerShow,
      .synopsis = "[NODE] [FILTER...]",
      .summary = "the other nodes, and the control stream to each",
      .examples = "peer show\npeer show state down",
-     .filters = "node state",
+     .filters = "node job state",
      .operand = "node"},
     {.object = "peer",
      .verb = "ping",
      .run = PeerPing,
-     .synopsis = "NODE [rail RAIL]",
+     .synopsis = "HOSTLIST... [rail RAIL]",
      .summary = "try the control network, then the fabric",
-     .details = "Shows each step up to the first that fails, and then exits with 1.",
-     .examples = "peer ping n1",
+     .details =
+         "Shows each step up to the first that fails, and then exits with 1. For several nodes\n"
+         "it shows the last step of each.",
+     .examples = "peer ping n1\npeer ping 'n[0-1]'",
      .filters = "node rail",
      .operand = "node"},
     {.object = "peer",
@@ -135,6 +142,16 @@ constexpr Command kCommands[] = {
      .examples = "peer evict n1",
      .filters = "node",
      .operand = "node"},
+    {.object = "top",
+     .run = Top,
+     .synopsis = "[FILTER...] [--count N] [--interval SECONDS]",
+     .summary = "jobs and peers by trouble and traffic, live",
+     .details =
+         "Reports every 2 s until it is interrupted. Into a pipe it appends each report, and\n"
+         "with --json each is one line.",
+     .examples = "top --count 1\ntop job 4711 --interval 0.5 --count 2 --json",
+     .filters = "domain job uid rail",
+     .options = "count interval"},
     {.object = "cert",
      .verb = "init",
      .run = CertInit,
@@ -156,6 +173,11 @@ constexpr Command kCommands[] = {
      .options = "dir out days owner"},
 };
 
+std::string NameOf(const Command& command) {
+  return std::string(command.object) + (command.verb.empty() ? "" : " ") +
+         std::string(command.verb);
+}
+
 std::string Indent(std::string_view lines, const std::string& lead) {
   return lead + absl::StrReplaceAll(std::string(lines), {{"\n", "\n" + lead}}) + "\n";
 }
@@ -171,8 +193,7 @@ void PrintOverview() {
          "a value, such as `domain myjob`; `xrcctl OBJECT help` lists them.\n\nCommands:\n";
   std::vector<Row> rows;
   for (const Command& command : kCommands) {
-    rows.push_back({"  " + std::string(command.object) + " " + std::string(command.verb),
-                    std::string(command.summary)});
+    rows.push_back({"  " + NameOf(command), std::string(command.summary)});
   }
   PrintTable(rows);
   std::cout << R"(
@@ -185,7 +206,8 @@ Options:
 
 Examples:
   xrcctl node check
-  xrcctl domain why myjob
+  xrcctl top
+  xrcctl domain why job 4711
   xrcctl qp show domain myjob node n1
   xrcctl peer ping n1
 
@@ -197,7 +219,7 @@ void PrintHelp(std::string_view object, std::string_view verb) {
   const char* gap = "";
   for (const Command& command : kCommands) {
     if (command.object != object || (!verb.empty() && command.verb != verb)) continue;
-    std::cout << std::exchange(gap, "\n") << "Usage: xrcctl " << object << ' ' << command.verb
+    std::cout << std::exchange(gap, "\n") << "Usage: xrcctl " << NameOf(command)
               << (command.synopsis.empty() ? "" : " ") << command.synopsis << '\n';
     std::string summary = std::string(command.summary) + ".";
     summary[0] = static_cast<char>(std::toupper(summary[0]));

@@ -12,7 +12,7 @@ namespace xrcm::ctl {
 
 struct Command {
   std::string_view object;
-  std::string_view verb;
+  std::string_view verb;  // Empty if the object is the whole command.
   Status (*run)(const Invocation&);
   std::string_view synopsis;  // What follows the verb; empty if nothing may.
   std::string_view summary;

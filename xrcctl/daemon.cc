@@ -88,6 +88,7 @@ Result<Reply> Daemon::Call(Method method, const Request& request) const {
 
 template <typename Reply, typename Method>
 Result<Reply> Daemon::List(Method method, const v1::Filter& filter) const {
+  XRCM_RETURN_IF_ERROR(CheckFilterIsKnown(filter));
   v1::ListRequest request;
   *request.mutable_filter() = filter;
   Reply all;
@@ -100,8 +101,21 @@ Result<Reply> Daemon::List(Method method, const v1::Filter& filter) const {
   return all;
 }
 
-Result<v1::NodeStatus> Daemon::GetStatus() const {
-  return Call<v1::NodeStatus>(&Stub::GetStatus, v1::GetStatusRequest());
+// A daemon ignores the fields that it does not know, and would then show or destroy too much.
+Status Daemon::CheckFilterIsKnown(const v1::Filter& filter) const {
+  if (!filter.has_job() && !filter.has_mpi_rank()) return {};
+  XRCM_ASSIGN_OR_RETURN(const auto status,
+                        Call<v1::NodeStatus>(&Stub::GetStatus, v1::GetStatusRequest()));
+  if (!status.version().starts_with("0.1.")) return {};
+  return Error{ENOSYS, "xrcmd " + status.version() +
+                           " knows no jobs or MPI ranks; restart it after an upgrade"};
+}
+
+Result<v1::NodeStatus> Daemon::GetStatus(const v1::Filter& filter) const {
+  XRCM_RETURN_IF_ERROR(CheckFilterIsKnown(filter));
+  v1::GetStatusRequest request;
+  *request.mutable_filter() = filter;
+  return Call<v1::NodeStatus>(&Stub::GetStatus, request);
 }
 
 Result<v1::CheckNodeReply> Daemon::CheckNode() const {
@@ -125,9 +139,15 @@ Result<v1::EvictPeerReply> Daemon::EvictPeer(const std::string& node) const {
 }
 
 Result<v1::DestroyDomainReply> Daemon::DestroyDomain(const v1::Filter& filter) const {
+  XRCM_RETURN_IF_ERROR(CheckFilterIsKnown(filter));
   v1::DestroyDomainRequest request;
   *request.mutable_filter() = filter;
   return Call<v1::DestroyDomainReply>(&Stub::DestroyDomain, request);
+}
+
+Result<v1::FetchActivityReply> Daemon::FetchActivity(
+    const v1::FetchActivityRequest& request) const {
+  return Call<v1::FetchActivityReply>(&Stub::FetchActivity, request);
 }
 
 Result<v1::ListDevicesReply> Daemon::ListDevices(const v1::Filter& filter) const {
@@ -143,7 +163,9 @@ Result<v1::ListClientsReply> Daemon::ListClients(const v1::Filter& filter) const
 }
 
 Result<v1::ListQueuesReply> Daemon::ListQueues(const v1::Filter& filter) const {
-  return List<v1::ListQueuesReply>(&Stub::ListQueues, filter);
+  v1::Filter of_queues = filter;
+  of_queues.clear_mpi_rank();  // `rank` covers it, and release 0.1.0 knows that field.
+  return List<v1::ListQueuesReply>(&Stub::ListQueues, of_queues);
 }
 
 Result<v1::ListQpsReply> Daemon::ListQps(const v1::Filter& filter) const {
@@ -160,6 +182,10 @@ Result<v1::ListPeersReply> Daemon::ListPeers(const v1::Filter& filter) const {
 
 Result<v1::ExplainDomainReply> Daemon::ExplainDomain(const v1::Filter& filter) const {
   return List<v1::ExplainDomainReply>(&Stub::ExplainDomain, filter);
+}
+
+Result<v1::ListActivityReply> Daemon::ListActivity(const v1::Filter& filter) const {
+  return List<v1::ListActivityReply>(&Stub::ListActivity, filter);
 }
 
 }  // namespace xrcm::ctl

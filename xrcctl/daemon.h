@@ -1,5 +1,5 @@
-// A connection to the local daemon's Admin service, with errors in an operator's terms. For one
-// thread. It does not reconnect.
+// A connection to the local daemon's Admin service, with errors in an operator's terms. Any
+// thread may call it. It does not reconnect.
 #ifndef XRCCTL_DAEMON_H_
 #define XRCCTL_DAEMON_H_
 
@@ -28,12 +28,13 @@ class Daemon {
     return Connect(invocation.socket, CallTimeout(invocation));
   }
 
-  Result<v1::NodeStatus> GetStatus() const;
+  Result<v1::NodeStatus> GetStatus(const v1::Filter& filter = {}) const;
   Result<v1::CheckNodeReply> CheckNode() const;
   Result<v1::NodeStatus> SetDraining(bool draining) const;
   Result<v1::PingPeerReply> PingPeer(const v1::PingPeerRequest& request) const;
   Result<v1::EvictPeerReply> EvictPeer(const std::string& node) const;
   Result<v1::DestroyDomainReply> DestroyDomain(const v1::Filter& filter) const;
+  Result<v1::FetchActivityReply> FetchActivity(const v1::FetchActivityRequest& request) const;
 
   // These give all pages as one.
   Result<v1::ListDevicesReply> ListDevices(const v1::Filter& filter) const;
@@ -44,11 +45,13 @@ class Daemon {
   Result<v1::ListConnectionsReply> ListConnections(const v1::Filter& filter) const;
   Result<v1::ListPeersReply> ListPeers(const v1::Filter& filter) const;
   Result<v1::ExplainDomainReply> ExplainDomain(const v1::Filter& filter) const;
+  Result<v1::ListActivityReply> ListActivity(const v1::Filter& filter) const;
 
  private:
   Daemon(std::shared_ptr<grpc::Channel> channel, std::chrono::milliseconds timeout)
       : channel_(std::move(channel)), timeout_(timeout) {}
 
+  Status CheckFilterIsKnown(const v1::Filter& filter) const;
   template <typename Reply, typename Method, typename Request>
   Result<Reply> Call(Method method, const Request& request) const;
   template <typename Reply, typename Method>

@@ -23,6 +23,8 @@ struct Invocation {
   std::string out;
   std::string owner;
   int days = 0;
+  int count = 0;        // 0 for no end.
+  double interval = 2;  // Seconds.
 };
 
 // The code of an Error in the command line itself, which exits with 2. No errno has this value.
@@ -44,6 +46,7 @@ Status ConnectionShow(const Invocation& invocation);
 Status PeerShow(const Invocation& invocation);
 Status PeerPing(const Invocation& invocation);
 Status PeerEvict(const Invocation& invocation);
+Status Top(const Invocation& invocation);
 Status CertInit(const Invocation& invocation);
 Status CertIssue(const Invocation& invocation);
 

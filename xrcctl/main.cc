@@ -22,7 +22,7 @@ namespace xrcm::ctl {
 namespace {
 
 // Options that only some verbs take have no letter.
-enum { kWait = 256, kDir, kOut, kDays, kOwner };
+enum { kWait = 256, kDir, kOut, kDays, kOwner, kCount, kInterval };
 
 constexpr option kOptions[] = {{"json", no_argument, nullptr, 'j'},
                                {"socket", required_argument, nullptr, 's'},
@@ -34,6 +34,8 @@ constexpr option kOptions[] = {{"json", no_argument, nullptr, 'j'},
                                {"out", required_argument, nullptr, kOut},
                                {"days", required_argument, nullptr, kDays},
                                {"owner", required_argument, nullptr, kOwner},
+                               {"count", required_argument, nullptr, kCount},
+                               {"interval", required_argument, nullptr, kInterval},
                                {}};
 
 struct CommandLine {
@@ -83,6 +85,14 @@ Status TakeOption(int code, const std::string& value, CommandLine& line) {
           invocation.days <= 36500)
         break;
       return Error{kUsage, "--days takes a number from 1 to 36500, not " + Quote(value)};
+    case kCount:
+      if (absl::SimpleAtoi(value, &invocation.count) && invocation.count > 0) break;
+      return Error{kUsage, "--count takes a number from 1 to 2147483647, not " + Quote(value)};
+    case kInterval:
+      if (absl::SimpleAtod(value, &invocation.interval) && invocation.interval >= 0.1 &&
+          invocation.interval <= 86400)
+        break;
+      return Error{kUsage, "--interval takes seconds from 0.1 to 86400, not " + Quote(value)};
     default:
       break;
   }
@@ -170,13 +180,17 @@ Status Run(int argc, char** argv, std::string& topic) {
   }
   topic = object + " ";
 
-  const std::string verb = TakeWord(line.words);
+  // A command such as `top` has no verb, so its filters follow at once.
+  const bool has_verbs = !verbs.front().empty();
+  const bool asks_for_help = !line.words.empty() && line.words.front() == "help";
+  const std::string verb = has_verbs || asks_for_help ? TakeWord(line.words) : "";
   if (verb == "help" || (verb.empty() && line.help)) {
     PrintHelp(object, "");
     return {};
   }
   for (const Command& command : Commands()) {
-    if (command.object != object || command.verb != (verb.empty() ? "show" : verb)) continue;
+    if (command.object != object || command.verb != (verb.empty() && has_verbs ? "show" : verb))
+      continue;
     if (!line.help) return RunCommand(command, line);
     PrintHelp(object, verb);
     return {};

@@ -1,8 +1,6 @@
-// The verbs that test the node or change it.
+// The verbs that change the node, and `node show`, whose report they share.
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <iostream>
 #include <thread>
@@ -75,12 +73,17 @@ Result<v1::NodeStatus> WaitUntilEmpty(const Invocation& invocation, v1::NodeStat
   return status;
 }
 
+std::string DescribeDomain(const v1::DomainKey& domain) {
+  return StrCat(Quote(domain.name()), " of uid ", domain.uid(), " on rail ",
+                Printable(domain.rail()));
+}
+
 Result<v1::DestroyDomainReply> DestroyByPrefix(const Daemon& daemon, const Selection& selection) {
   XRCM_ASSIGN_OR_RETURN(const auto listed, daemon.ListDomains(selection.filter));
   v1::DestroyDomainReply all;
   for (const v1::DomainInfo& domain : listed.domains()) {
     if (!selection.Matches(domain)) continue;
-    v1::Filter exact;
+    v1::Filter exact = selection.filter;
     exact.set_domain(domain.domain().name());
     exact.set_uid(domain.domain().uid());
     exact.set_rail(domain.domain().rail());
@@ -90,17 +93,12 @@ Result<v1::DestroyDomainReply> DestroyByPrefix(const Daemon& daemon, const Selec
   return all;
 }
 
-Result<Selection> SelectPeer(const Invocation& invocation) {
-  XRCM_ASSIGN_OR_RETURN(Selection selection, ParseSelection(invocation));
-  if (!selection.filter.has_node()) return Error{kUsage, "name a node"};
-  return selection;
-}
-
 }  // namespace
 
 Status NodeShow(const Invocation& invocation) {
+  XRCM_ASSIGN_OR_RETURN(const Selection selection, ParseSelection(invocation));
   XRCM_ASSIGN_OR_RETURN(const Daemon daemon, Daemon::Connect(invocation));
-  XRCM_ASSIGN_OR_RETURN(const v1::NodeStatus status, daemon.GetStatus());
+  XRCM_ASSIGN_OR_RETURN(const v1::NodeStatus status, daemon.GetStatus(selection.filter));
   invocation.json ? PrintJson(status) : PrintStatus(status);
   return {};
 }
@@ -123,8 +121,8 @@ Status NodeResume(const Invocation& invocation) {
 
 Status DomainDestroy(const Invocation& invocation) {
   XRCM_ASSIGN_OR_RETURN(const Selection selection, ParseSelection(invocation));
-  if (!selection.filter.has_domain() && selection.prefix.empty()) {
-    return Error{kUsage, "name a domain, or give a prefix"};
+  if (!selection.filter.has_domain() && !selection.filter.has_job() && selection.prefix.empty()) {
+    return Error{kUsage, "name a domain, or give a prefix or a job"};
   }
   XRCM_ASSIGN_OR_RETURN(const Daemon daemon, Daemon::Connect(invocation));
   XRCM_ASSIGN_OR_RETURN(const auto reply, selection.prefix.empty()
@@ -134,38 +132,21 @@ Status DomainDestroy(const Invocation& invocation) {
     PrintJson(reply);
     return {};
   }
-  if (reply.destroyed().empty()) std::cout << "No such domain; nothing to do.\n";
+  if (reply.destroyed().empty() && reply.kept().empty())
+    std::cout << "No such domain; nothing to do.\n";
   for (const v1::DomainKey& domain : reply.destroyed()) {
-    std::cout << "Destroyed " << Quote(domain.name()) << " of uid " << domain.uid() << " on rail "
-              << Printable(domain.rail()) << ".\n";
+    std::cout << "Destroyed " << DescribeDomain(domain) << ".\n";
+  }
+  for (const v1::DomainKey& domain : reply.kept()) {
+    std::cout << "Ended the clients of job " << selection.filter.job() << " in "
+              << DescribeDomain(domain) << ", which has others.\n";
   }
   return {};
 }
 
-Status PeerPing(const Invocation& invocation) {
-  XRCM_ASSIGN_OR_RETURN(const Selection selection, SelectPeer(invocation));
-  v1::PingPeerRequest request;
-  request.set_node(selection.filter.node());
-  request.set_rail(selection.filter.rail());
-  request.set_timeout_ms(CallTimeout(invocation).count());
-  // The daemon's time runs out first, so that it can say at which step.
-  XRCM_ASSIGN_OR_RETURN(const Daemon daemon,
-                        Daemon::Connect(invocation.socket, CallTimeout(invocation) + 5s));
-  XRCM_ASSIGN_OR_RETURN(const v1::PingPeerReply reply, daemon.PingPeer(request));
-  std::vector<Row> rows = {{"STEP", "RESULT", "TIME", "DETAIL"}};
-  for (const v1::Check& step : reply.steps()) {
-    rows.push_back({step.name(), step.ok() ? "ok" : "FAILED",
-                    absl::StrFormat("%.1fms", static_cast<double>(step.elapsed_us()) / 1000),
-                    step.detail()});
-  }
-  invocation.json ? PrintJson(reply) : PrintTable(rows);
-  const auto failed = std::ranges::find_if_not(reply.steps(), &v1::Check::ok);
-  if (failed == reply.steps().end()) return {};
-  return Error{EIO, StrCat("ping ", request.node(), " failed at the step ", Quote(failed->name()))};
-}
-
 Status PeerEvict(const Invocation& invocation) {
-  XRCM_ASSIGN_OR_RETURN(const Selection selection, SelectPeer(invocation));
+  XRCM_ASSIGN_OR_RETURN(const Selection selection, ParseSelection(invocation));
+  if (!selection.filter.has_node()) return Error{kUsage, "name a node"};
   XRCM_ASSIGN_OR_RETURN(const Daemon daemon, Daemon::Connect(invocation));
   XRCM_ASSIGN_OR_RETURN(const v1::EvictPeerReply reply, daemon.EvictPeer(selection.filter.node()));
   if (invocation.json) {

@@ -34,6 +34,9 @@ Result<Selection> ParseSelection(const Invocation& invocation, std::string_view 
       selection.prefix = value;
     } else if (key == "state") {
       XRCM_ASSIGN_OR_RETURN(selection.state, ParseState(value, Split(states)));
+    } else if (key == "job") {
+      XRCM_ASSIGN_OR_RETURN(const uint32_t job, ParseJob(value));
+      filter.set_job(job);
     } else if (key == "uid") {
       XRCM_ASSIGN_OR_RETURN(const uint32_t uid, ParseUser(value));
       filter.set_uid(uid);
@@ -41,7 +44,10 @@ Result<Selection> ParseSelection(const Invocation& invocation, std::string_view 
       XRCM_ASSIGN_OR_RETURN(const uint32_t number, ParseNumber(value, key));
       if (key == "pid") filter.set_pid(number);
       if (key == "qpn") filter.set_qpn(number);
-      if (key == "rank") filter.set_rank(number);
+      if (key != "rank") continue;
+      // Each list reads the one that applies to it.
+      filter.set_rank(number);
+      filter.set_mpi_rank(number);
     }
   }
   // Protobuf checks its strings only when it parses them.

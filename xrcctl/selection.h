@@ -2,6 +2,7 @@
 #ifndef XRCCTL_SELECTION_H_
 #define XRCCTL_SELECTION_H_
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -25,6 +26,12 @@ struct Selection {
       if (!state.empty() && item.state() != state) return false;
     }
     return true;
+  }
+
+  template <typename Item>
+  void KeepMatches(google::protobuf::RepeatedPtrField<Item>& items) const {
+    const auto dropped = [this](const Item& item) { return !Matches(item); };
+    items.erase(std::remove_if(items.begin(), items.end(), dropped), items.end());
   }
 };
 

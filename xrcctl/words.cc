@@ -52,6 +52,12 @@ Result<uint32_t> ParseNumber(const std::string& text, const std::string& what) {
   return value;
 }
 
+Result<uint32_t> ParseJob(const std::string& text) {
+  if (auto job = ParseNumber(text, "job"); job.ok() && *job != 0) return job;
+  return Error{kUsage,
+               "job takes a number from 1 to 4294967295, as in SLURM_JOB_ID, not " + Quote(text)};
+}
+
 Result<uint32_t> ParseUser(const std::string& text) {
   if (auto uid = ParseNumber(text, "uid"); uid.ok()) return uid;
   if (const passwd* user = getpwnam(text.c_str())) return user->pw_uid;

@@ -22,6 +22,9 @@ Result<std::map<std::string, std::string>> ParsePairs(const Invocation& invocati
 // Decimal, or hexadecimal after "0x". `what` names the number in an error.
 Result<uint32_t> ParseNumber(const std::string& text, const std::string& what);
 
+// Slurm's number for a job, which is never 0.
+Result<uint32_t> ParseJob(const std::string& text);
+
 // A uid, or a user's name.
 Result<uint32_t> ParseUser(const std::string& text);
 

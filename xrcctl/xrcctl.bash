@@ -7,7 +7,7 @@ _xrcctl() {
   [[ $cur == = ]] && cur=
   for ((i = 1; i < COMP_CWORD; i++)); do
     case ${COMP_WORDS[i]} in
-      -s | -t | --socket | --timeout | --dir | --out | --days | --owner)
+      -s | -t | --socket | --timeout | --dir | --out | --days | --owner | --count | --interval)
         [[ ${COMP_WORDS[i + 1]} == = ]] && ((i++))
         ((i++))
         ;;
@@ -15,7 +15,7 @@ _xrcctl() {
       *) words+=("${COMP_WORDS[i]}") ;;
     esac
   done
-  local command="${words[0]-} ${words[1]-}" in_domain="domain prefix uid rail"
+  local command="${words[0]-} ${words[1]-}" in_domain="domain prefix job uid rail"
 
   COMPREPLY=()
   case $prev in
@@ -27,23 +27,25 @@ _xrcctl() {
       mapfile -t COMPREPLY < <(compgen -u -- "$cur")
       return
       ;;
-    -t | --timeout | --days) return ;;
+    -t | --timeout | --days | --count | --interval) return ;;
   esac
 
   if [[ $cur == -* ]]; then
     offer="--json --socket --timeout --help --version"
     case $command in
       "node drain") offer+=" --wait" ;;
+      "top "*) offer+=" --count --interval" ;;
       "cert init") offer+=" --dir --days" ;;
       "cert issue") offer+=" --dir --days --out --owner" ;;
     esac
   elif ((${#words[@]} == 0)); then
-    offer="node device domain client queue qp connection peer cert help"
+    offer="node device domain client queue qp connection peer cert top help"
   elif ((${#words[@]} == 1)); then
     case ${words[0]} in
       node) offer="show check drain resume help" ;;
       domain) offer="show why destroy help" ;;
       peer) offer="show ping evict help" ;;
+      top) offer="domain job uid rail help" ;;
       cert) offer="init issue help" ;;
       device | client | queue | qp | connection) offer="show help" ;;
     esac
@@ -56,12 +58,14 @@ _xrcctl() {
   elif [[ " $in_domain node pid qpn rank " != *" $prev "* ]]; then
     case $command in
       "domain "*) offer=$in_domain ;;
-      "client show") offer="$in_domain pid" ;;
-      "queue show") offer="$in_domain pid rank" ;;
-      "qp show") offer="$in_domain node pid qpn state" ;;
-      "connection show") offer="$in_domain node pid state" ;;
-      "peer show") offer="node state" ;;
-      "peer ping") ((${#words[@]} == 3)) && offer="rail" ;;
+      "node show") offer="job" ;;
+      "device show") offer="job rail" ;;
+      "client show" | "queue show") offer="$in_domain pid rank" ;;
+      "qp show") offer="$in_domain node pid rank qpn state" ;;
+      "connection show") offer="$in_domain node pid rank state" ;;
+      "peer show") offer="node job state" ;;
+      "peer ping") ((${#words[@]} >= 3)) && offer="rail" ;;
+      "top "*) offer="domain job uid rail" ;;
     esac
   fi
   mapfile -t COMPREPLY < <(compgen -W "${offer-}" -- "$cur")

@@ -1,5 +1,6 @@
 """A simulated cluster as its operator and its users meet it."""
 
+import base64
 import contextlib
 import json
 import pathlib
@@ -34,6 +35,12 @@ def table(text):
         rows.append({column[0]: line[start:end].rstrip()
                      for column, start, end in zip(columns, starts, starts[1:] + [None])})
     return rows
+
+
+def attach_as(connection, domain, job, name=b"", mpi_rank=None):
+    """Attaches with a job's labels."""
+    encoded = base64.b64encode(name.encode() if isinstance(name, str) else name).decode()
+    return connection.attach(domain, labels={"job": job, "job_name": encoded, "mpi_rank": mpi_rank})
 
 
 class Site(Cluster):

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from admin_site import DAEMON_USER
+from admin_site import DAEMON_USER, attach_as
 
 VERBS = {"node": ["show", "check", "drain", "resume"], "device": ["show"],
          "domain": ["show", "why", "destroy"], "client": ["show"], "queue": ["show"],
@@ -39,7 +39,7 @@ def complete(tree, line):
 def test_every_verb_has_help_a_manual_entry_and_completion(tree, xrcctl):
     overview = xrcctl("--help").stdout
     manual = (tree / "share/man/man1/xrcctl.1").read_text()
-    assert complete(tree, "xrcctl ") == [*VERBS, "help"]
+    assert complete(tree, "xrcctl ") == [*VERBS, "top", "help"]
     for kind, verbs in VERBS.items():
         assert complete(tree, f"xrcctl --json {kind} ") == [*verbs, "help"]
         for verb in verbs:
@@ -48,13 +48,17 @@ def test_every_verb_has_help_a_manual_entry_and_completion(tree, xrcctl):
             assert f"    xrcctl {kind} {verb}" in text
             if filters := re.search(r"Filters: (.*)", text):
                 assert complete(tree, f"xrcctl {kind} {verb} ") == filters[1].split(", ")
+    filters = re.search(r"Filters: (.*)", xrcctl("top", "--help").stdout)[1].split(", ")
+    assert complete(tree, "xrcctl top ") == [*filters, "help"] and '.BR top' in manual
+    assert complete(tree, "xrcctl top --count 1 job 7 ") == filters
+    assert complete(tree, "xrcctl top --i") == ["--interval"]
     assert complete(tree, "xrcctl node drain --w") == ["--wait"]
     assert complete(tree, "xrcctl -t 5 qp show state RT") == ["RTR", "RTS"]
 
 
 def test_every_example_in_the_help_runs(site):
-    site.attach("n0", "myjob")
-    examples = [example for kind in VERBS for example in re.findall(
+    attach_as(site.caller("n0"), "myjob", 4711)
+    examples = [example for kind in [*VERBS, "top"] for example in re.findall(
         r"(?m)^    xrcctl (.*)", site.ctl("n0", kind, "help").stdout)]
     assert len(examples) > 20
     for example in sorted(examples, key=lambda example: example.startswith("node")):
@@ -79,7 +83,14 @@ def test_a_mistake_exits_with_2_and_says_what_would_be_right(xrcctl):
             (["qp", "show", "pid", "-1"], "no option"),
             (["qp", "show", "qpn", "4294967296"], "from 0 to 4294967295"),
             (["qp", "show", "state", "fine"], "there are: RESET"),
-            (["peer", "ping"], "name a node"),
+            (["peer", "ping"], "name a node"), (["peer", "ping", "rail", "a"], "name a node"),
+            (["peer", "ping", "n1", "rail"], "rail needs a value"),
+            (["peer", "ping", "n1", ""], "cannot be empty"),
+            (["peer", "ping", "n[1-"], "is not closed"),
+            (["peer", "ping", "n1", "a/b"], "not a node name"),
+            (["top", "--count", "0"], "--count takes a number"), (["top", "7"], "is not a filter"),
+            (["top", "--interval", "nan"], "--interval takes seconds"),
+            (["qp", "--count", "1"], "does not take --count"),
             (["node", "show", "--wait"], "does not take --wait"), (["-t", "nan"], "takes seconds"),
             (["domain", "show", "uid", "nobody at all"], "no user"), (["cert", "init"], "--dir"),
             (["domain", "show", b"\xff"], "UTF-8"),

@@ -136,3 +136,20 @@ def test_a_gid_subnet_that_matches_no_gid_is_named(start_site):
     assert words in job_error(site, "n1")
     assert words in failed_checks(site, "n1")["port"]
     assert words in site.ping("n0", "n1", status=1)[1]
+
+
+def test_peer_ping_takes_hostlists_and_goes_on_after_a_failure(start_site):
+    site = start_site(3)
+    assert [(row["NODE"], row["RESULT"], row["STEP"])
+            for row in site.table("n0", "peer", "ping", "n2", "n[0-2]", "rail", "default")] == [
+        (node, "ok", "fabric") for node in ("n2", "n0", "n1")]
+    assert list(site.json("n0", "peer", "ping", "n[1]")) == ["nodes"]
+    assert list(site.json("n0", "peer", "ping", "rail", "default", "node", "n1")) == ["steps"]
+
+    site.fault("port-down", "n1")
+    nodes = site.json("n0", "peer", "ping", "n[1-20]", status=1)["nodes"]
+    assert [node["node"] for node in nodes if node["ok"]] == ["n2"] and len(nodes) == 20
+    assert "is down" in nodes[0]["steps"][-1]["detail"] and "unknown node" in nodes[2]["error"]
+    assert site.ctl("n0", "peer", "ping", "n1,n2", status=1).stderr == (
+        "xrcctl: ping failed for 1 of 2 nodes: n1\n")
+    site.wait_for_objects(rc_qps=0)
