@@ -49,6 +49,7 @@ void Rank::Attach() {
   v1::AttachRequest request;
   request.set_domain(key.name);
   request.set_create(true);
+  request.mutable_labels()->set_job(1 + caller_.process.pid % 2);  // Two jobs share each domain.
   request.set_request_id(attach_request_id_);
   request.set_client_id(client_id_);
   host.Send(caller_, request,

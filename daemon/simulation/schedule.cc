@@ -186,6 +186,7 @@ class Schedule {
     ExcuseDomains(host);
     v1::DestroyDomainRequest request;
     request.mutable_filter()->set_domain("job");
+    if (agenda_.Percent(50)) request.mutable_filter()->set_job(1);
     host.DeliverCall(kRoot, request, {[](int, auto*) {}});
   }
 

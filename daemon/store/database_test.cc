@@ -92,6 +92,8 @@ TEST_F(DatabaseTest, TheStoreOfSchema1OpensWhole) {
   const Client& client = domain.clients.at(first.client);
   EXPECT_EQ(client.process.pid, 19321U);
   EXPECT_EQ(client.answers.size(), 4U);
+  EXPECT_TRUE(client.label.empty());
+  EXPECT_EQ(client.counter_slot, 0U);
   const Connection& connection = domain.connections.at({first.client, "n1", 1});
   EXPECT_EQ(connection.receive_qpn, 513U);
   EXPECT_EQ(connection.path->ah_attr().dlid(), 2U);

@@ -309,6 +309,8 @@ def fill(message, chance, known, depth=0):
             for _ in range(chance.randrange(4)):
                 if field.type == Field.TYPE_MESSAGE:
                     fill(value.add(), chance, known, depth + 1)
+                elif field.name in known:
+                    value.append(chance.choice(known[field.name]))
         elif field.type == Field.TYPE_MESSAGE:
             fill(value, chance, known, depth + 1)
         elif field.name in known and chance.random() < 0.9:
@@ -332,11 +334,11 @@ def test_random_requests_each_get_an_answer_and_leave_nothing(start_site, full):
     caller = site.caller("n0")
     remote = site.attach("n1", "a")
     remote.publish(rank=1, srqn=1)
-    known = {"node": ["n0", "n1"], "domain": ["a", "b"], "rail": [""], "uid": [os.getuid()],
+    known = {"node": ["n0", "n1"], "domain": ["a", "b"], "rail": ["", "default"],
+             "name": ["a"], "nodes": ["n0", "n1", "n9", ""], "uid": [os.getuid()],
              "client_id": [int(caller.attach("a").id)], "qpn": [0], "incarnation": [0],
              "mask": [0, 1, 0x39, 0x129181, 0x1fffff], "page_token": ["", "0", "~"]}
-    names = sorted(methods().keys() - {"Detach", "DestroyDomain", "SetDraining",
-                                       "ListActivity", "FetchActivity"})
+    names = sorted(methods().keys() - {"Detach", "DestroyDomain", "SetDraining"})
     chance = random.Random(7)
     succeeded = set()
     for _ in range(20_000 if full else 1200):
