@@ -66,8 +66,7 @@ struct FabricSpec {
   CostModel costs;
   // What each port carries in each direction, in bytes a microsecond, which is MB/s. 0 is no limit.
   uint32_t bandwidth = 0;
-  // By rail, the CPUs that are near its device, as sysfs lists them: "0-3,8". A device with none
-  // has no entry in sysfs.
+  // By rail, the CPUs that are near its device, as sysfs lists them: "0-3,8".
   std::map<int, std::string> local_cpus;
 };
 

@@ -128,6 +128,9 @@ int Kernel::HandleReport(Context& context, Call& call) {
       return 0;
     case Op::kFailQp:
       if (Device* device = FindDevice(request.node, request.rail)) {
+        if (request.status != IBV_WC_SUCCESS) {
+          device->sysfs.CountFailedRequest(request.status, request.attr);
+        }
         FailQp(*device, request.number, request.serial, request.value);
       }
       return 0;
@@ -196,6 +199,7 @@ int Kernel::OpenDevice(const ucred& peer, Context*& context, Call& call) {
   if (context != nullptr) return EINVAL;
   if (device == nullptr) return ENODEV;
   if (!device->record->present) return ENOENT;  // Its file in /dev has gone.
+  device->sysfs.Create();
   DeviceRecord& tables = *device->record;
   if (tables.srqs == 0) tables.srqs = pages_.Allocate(kMaxSrqs * sizeof(Page));
   if (tables.mrs == 0) tables.mrs = pages_.Allocate(kMaxMrs * sizeof(MrRecord));

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "sim/softhca/broker/resources.h"
+#include "sim/softhca/broker/sysfs.h"
 #include "sim/softhca/common/wire.h"
 #include "sim/softhca/control.h"
 
@@ -33,8 +34,9 @@ class Kernel {
     Fd to_send;
   };
 
-  // `backlog_epoll` is for the EventQueues. Throws if the fabric is not valid.
-  Kernel(const FabricSpec& spec, int backlog_epoll);
+  // `backlog_epoll` is for the EventQueues, and `sysfs` is the SysfsDirectory. Throws if the fabric
+  // is not valid.
+  Kernel(const FabricSpec& spec, int backlog_epoll, const std::string& sysfs);
   ~Kernel();
 
   // Serves a connection's request. `context` is its own: null until it opens a device.
@@ -85,6 +87,7 @@ class Kernel {
 
   struct Device {
     DeviceRecord* record;
+    SysfsEntry sysfs;
     NumberPool qpns;
     NumberPool srqns{kFirstSrqn, kMaxSrqs};
     NumberPool mr_blocks{1, kMaxMrs / kMrsPerBlock - 1};
@@ -137,7 +140,7 @@ class Kernel {
   void Flush(const Sink& sink, const SharedQueue::Claimed& taken, uint32_t qpn);
 
   // kernel_control.cc: the fabric's description, counts and faults.
-  void AddNode(const NodeSpec& spec, int index);
+  void AddNode(const FabricSpec& fabric, int index, const std::string& sysfs);
   int HandleControl(Call& call);
   void ControlDevice(Device& device, Call& call);
   void AssignAddress(Device& device);

@@ -31,7 +31,7 @@ std::string CanonicalAddress(const std::string& text) {
 
 }  // namespace
 
-Kernel::Kernel(const FabricSpec& spec, int backlog_epoll)
+Kernel::Kernel(const FabricSpec& spec, int backlog_epoll, const std::string& sysfs)
     : costs_(spec.costs),
       backlog_epoll_(backlog_epoll),
       arena_(pages_.arena()),
@@ -46,16 +46,14 @@ Kernel::Kernel(const FabricSpec& spec, int backlog_epoll)
   fabric_.rails = spec.rails;
   fabric_.pid_namespace = PidNamespace();
   devices_.reserve(spec.nodes.size() * spec.rails);
-  for (const NodeSpec& node : spec.nodes) AddNode(node, fabric_.node_count++);
   for (const auto& [rail, cpus] : spec.local_cpus) {
     CheckRange("the rail that has local CPUs", rail, 0, spec.rails - 1);
-    for (int node = 0; node < fabric_.node_count; ++node) {
-      fabric_.nodes[node].devices[rail].in_sysfs = true;
-    }
   }
+  while (fabric_.node_count < std::ssize(spec.nodes)) AddNode(spec, fabric_.node_count++, sysfs);
 }
 
-void Kernel::AddNode(const NodeSpec& spec, int index) {
+void Kernel::AddNode(const FabricSpec& fabric, int index, const std::string& sysfs) {
+  const NodeSpec& spec = fabric.nodes[index];
   NodeRecord& node = fabric_.nodes[index];
   CheckRange("the length of a node's name", std::ssize(spec.name), 1, sizeof(node.name) - 1);
   CheckRange(spec.name + "'s read depth", spec.read_depth, 0, UINT8_MAX);
@@ -88,7 +86,9 @@ void Kernel::AddNode(const NodeSpec& spec, int index) {
     record.up = true;
     InitRobustLock(&record.atomics);
     const uint32_t qps = spec.qp_limit != 0 ? spec.qp_limit : kMaxQps;
+    const std::string cpus = fabric.local_cpus.contains(rail) ? fabric.local_cpus.at(rail) : "";
     devices_.push_back({.record = &record,
+                        .sysfs = {SysfsPath(sysfs, node, rail), cpus},
                         .qpns = NumberPool(record.first_qpn, qps),
                         .destroy_time = costs_.destroy,
                         .configured = spec.has_device,
@@ -139,6 +139,7 @@ void Kernel::ControlDevice(Device& device, Call& call) {
       break;
     case Op::kSetPort:
       if (device.record->up.exchange(value != 0) != (value != 0)) {
+        if (value == 0) device.sysfs.CountLinkDown();
         announce(value != 0 ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
       }
       break;
@@ -205,6 +206,7 @@ void Kernel::Count(const Device& device, NodeCounts& counts) const {
 
 void Kernel::Remove(Device& device) {
   device.record->present = false;
+  device.sysfs.Remove();
   ++fabric_.epoch;
   // The SRQs go too, so no receive is lost to them.
   for (auto& [qpn, qp] : device.qps) qp.held.reset();

@@ -13,7 +13,6 @@
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <span>
 #include <stdexcept>
 #include <unordered_map>
@@ -80,7 +79,9 @@ class Server {
 };
 
 Server::Server(const FabricSpec& fabric, const std::string& path)
-    : path_(path), kernel_(fabric, backlogs_.fd()), spare_(open("/", O_PATH | O_CLOEXEC)) {
+    : path_(path),
+      kernel_(fabric, backlogs_.fd(), SysfsDirectory(path)),
+      spare_(open("/", O_PATH | O_CLOEXEC)) {
   // A context takes four descriptors here.
   rlimit files;
   getrlimit(RLIMIT_NOFILE, &files);
@@ -200,25 +201,15 @@ void Server::Reap() {
   }
 }
 
-// The one file of a device's sysfs entry that is modelled. All nodes share it, as they do the CPUs.
-void WriteLocalCpus(const std::filesystem::path& sysfs, int rail, const std::string& cpus) {
-  const std::filesystem::path device = sysfs / ("softhca" + std::to_string(rail)) / "device";
-  std::filesystem::create_directories(device);
-  std::ofstream file(device / "local_cpulist");
-  if (!(file << cpus << '\n').flush())
-    throw std::runtime_error("cannot write in " + device.string());
-}
-
 }  // namespace
 
 void RunBroker(const FabricSpec& fabric, const std::string& socket_path,
                const std::function<void()>& ready) {
   Server server(fabric, socket_path);
-  const std::string sysfs = SysfsDirectory(socket_path);
-  for (const auto& [rail, cpus] : fabric.local_cpus) WriteLocalCpus(sysfs, rail, cpus);
   ready();
   server.Run();
-  if (!fabric.local_cpus.empty()) std::filesystem::remove_all(sysfs);
+  std::error_code ignored;
+  std::filesystem::remove_all(SysfsDirectory(socket_path), ignored);
 }
 
 }  // namespace softhca

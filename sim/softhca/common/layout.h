@@ -131,7 +131,6 @@ struct DeviceRecord {
   std::atomic<bool> cut;
   std::atomic<uint16_t> lid;
   std::atomic<uint32_t> ip;  // In host order.
-  bool in_sysfs;
   alignas(64) pthread_mutex_t atomics;
   // With a bandwidth: until when each direction of the port is taken, in the ticks of Clock.
   alignas(64) std::atomic<int64_t> sending_until;
@@ -219,6 +218,10 @@ class Arena {
 
 // What stands in for /sys/class/infiniband. The broker keeps it beside its socket.
 inline std::string SysfsDirectory(const std::string& socket_path) { return socket_path + ".sysfs"; }
+// Below that, each node has a directory with its devices.
+inline std::string SysfsPath(const std::string& sysfs, const NodeRecord& node, int rail) {
+  return sysfs + "/" + node.name + "/softhca" + std::to_string(rail);
+}
 
 inline constexpr uint32_t MtuBytes(ibv_mtu mtu) { return 128U << mtu; }
 

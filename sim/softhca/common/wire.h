@@ -46,7 +46,7 @@ class Fd {
 using Clock = std::chrono::steady_clock;
 
 // Changes with the messages or the arena's layout. Library and broker must agree.
-inline constexpr uint32_t kWireVersion = 3;
+inline constexpr uint32_t kWireVersion = 4;
 
 enum class Op : uint8_t {
   // On any connection.
@@ -121,6 +121,7 @@ struct Request {
   uint32_t pd;
   Sink sink;  // With no queue, the broker makes one of this shape.
   QueueShape shape;
+  ibv_wc_status status;  // For kFailQp of a sender, with its `attr`: how its request has ended.
   ibv_qp_attr attr;
   CopyRequest copy;
   SharedQueue::Claimed receive;

@@ -33,10 +33,8 @@ Node* FindNode(KnownFabric& known, const char* socket_path, const std::string& n
       device.transport_type = IBV_TRANSPORT_IB;
       std::snprintf(device.name, sizeof(device.name), "softhca%d", rail);
       std::snprintf(device.dev_name, sizeof(device.dev_name), "uverbs%d", rail);
-      const std::string sysfs =
-          record.devices[rail].in_sysfs ? SysfsDirectory(socket_path) : "/sys/class/infiniband";
-      std::snprintf(device.ibdev_path, sizeof(device.ibdev_path), "%s/softhca%d", sysfs.c_str(),
-                    rail);
+      std::snprintf(device.ibdev_path, sizeof(device.ibdev_path), "%s",
+                    SysfsPath(SysfsDirectory(socket_path), record, rail).c_str());
       device.node = &node;
       device.record = &record.devices[rail++];
     }

@@ -223,20 +223,22 @@ bool SendQueue::CompleteOldest(Clock::time_point now) {
   if (list.empty()) return false;
   const std::optional<ibv_wc_status> status = Outcome(list.front(), now);
   if (!status) return false;
-  if (status != IBV_WC_SUCCESS && status != IBV_WC_WR_FLUSH_ERR) MoveToErr();
+  if (status != IBV_WC_SUCCESS && status != IBV_WC_WR_FLUSH_ERR) MoveToErr(*status);
   Complete(list.front().request.wr, *status, list.front().length);
   list.pop_front();
   wait_ = {};
   return true;
 }
 
-void SendQueue::MoveToErr() {
+void SendQueue::MoveToErr(ibv_wc_status cause) {
   context_.Command({.op = Op::kFailQp,
                     .node = context_.device().node,
                     .rail = context_.device().rail,
                     .number = progress_.qpn,
                     .serial = serial_,
-                    .value = kNoEvent});
+                    .value = kNoEvent,
+                    .status = cause,
+                    .attr = record_.attr});
 }
 
 void SendQueue::Complete(const ibv_send_wr& wr, ibv_wc_status status, uint32_t length) {

@@ -90,7 +90,7 @@ class SendQueue {
 
   bool MayRetry(ibv_wc_status reason);
   void Complete(const ibv_send_wr& wr, ibv_wc_status status, uint32_t length);
-  [[gnu::noinline]] void MoveToErr();
+  [[gnu::noinline]] void MoveToErr(ibv_wc_status cause);
   ibv_qp_state State() const;
   bool Idle() const { return unanswered_.empty() && undelivered_.empty(); }
 
