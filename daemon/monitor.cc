@@ -72,6 +72,8 @@ void Monitor::UpdateGauges() {
     snapshot.adopted_qps += domain.qps.adopted_count();
   for (const v1::DeviceInfo& device : node_.rails().devices()->devices()) {
     MetricsSnapshot::Rail rail{device.port().rail(), !device.has_error(), 0, device.max_qp()};
+    rail.rate_mbps = device.rate_mbps();
+    rail.port_errors.insert(device.error_counters().begin(), device.error_counters().end());
     for (const auto& [id, domain] : node_.domains().all()) {
       if (!domain.open() || domain.key().rail != rail.name) continue;
       rail.receive_qps += domain.qps.live_count();

@@ -18,6 +18,7 @@ v1::ListDevicesReply Inspector::InspectRails(const std::vector<verbs::RailSpec>&
       info.mutable_port()->set_rail(rail.name);
       *info.mutable_error() = ToProto(WithLastDevice(rail, found.error()));
     }
+    ports_.AddCounters(rail, info);
   }
   return reply;
 }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/device/port_monitor.h"
 #include "verbs_core/rail_spec.h"
 #include "xrcm/result.h"
 #include "xrcm/v1/admin.pb.h"
@@ -29,6 +30,7 @@ class Inspector {
 
   std::map<std::string, bool> can_adopt_;           // By device.
   std::map<std::string, std::string> last_device_;  // By rail.
+  PortMonitor ports_;
 };
 
 }  // namespace xrcm::daemon

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <cerrno>
+#include <map>
 
 #include "daemon/core/describe.h"
 #include "verbs_core/path.h"
@@ -34,9 +35,24 @@ void CheckRail(v1::CheckNodeReply& reply, const v1::DeviceInfo& device) {
   AddCheck(reply, "xrc", true,
            StrCat(rail, port.device(), " has XRC",
                   device.can_adopt() ? "" : ", but loses its QPs when the daemon restarts"));
-  AddCheck(reply, "port", true,
-           StrCat(rail, Describe(port), " is active, MTU ",
-                  verbs::MtuBytes(static_cast<ibv_mtu>(port.address().mtu()))));
+  AddCheck(
+      reply, "port", true,
+      StrCat(rail, Describe(port), " is active, MTU ",
+             verbs::MtuBytes(static_cast<ibv_mtu>(port.address().mtu())),
+             device.rate_mbps() == 0 ? "" : StrCat(", ", device.rate_mbps() / 1000.0, " Gb/s")));
+}
+
+// It never fails. The counters cover the time since the driver was loaded, so they cannot say that
+// anything is wrong now, and a health script would drain the node for one old error.
+void ReportPortErrors(v1::CheckNodeReply& reply, const v1::DeviceInfo& device) {
+  if (device.error_counters().empty()) return;
+  std::string counted;
+  for (const auto& [name, count] : std::map<std::string, uint64_t>(device.error_counters().begin(),
+                                                                   device.error_counters().end())) {
+    if (count != 0) counted += StrCat(counted.empty() ? "" : ", ", name, " ", count);
+  }
+  AddCheck(reply, "port errors", true,
+           StrCat("rail ", device.port().rail(), ": ", counted.empty() ? "none" : counted));
 }
 
 void CheckMemlock(v1::CheckNodeReply& reply) {
@@ -54,7 +70,10 @@ void CheckMemlock(v1::CheckNodeReply& reply) {
 v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesReply& devices,
                                const std::optional<Certificate>& certificate) {
   v1::CheckNodeReply reply;
-  for (const v1::DeviceInfo& device : devices.devices()) CheckRail(reply, device);
+  for (const v1::DeviceInfo& device : devices.devices()) {
+    CheckRail(reply, device);
+    ReportPortErrors(reply, device);
+  }
   CheckMemlock(reply);
   if (!certificate) {
     AddCheck(reply, "certificate", true, "none is needed: there are no peers, or no TLS");

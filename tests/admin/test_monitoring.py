@@ -1,6 +1,7 @@
 """What the daemon tells Prometheus and the log."""
 
 import errno
+import json
 import os
 import pathlib
 import re
@@ -11,6 +12,7 @@ import subprocess
 import pytest
 
 from admin_site import refused
+from harness import wait_until
 from harness.caller import connection, destination
 
 UNPACKED = pathlib.Path(os.environ.get("XDG_CACHE_HOME", pathlib.Path.home() / ".cache"),
@@ -106,13 +108,106 @@ def test_strangers_at_the_peer_port_cannot_fill_the_log(site):
     assert site.log("n0").count("\n") < 100
 
 
-GUIDE = pathlib.Path(__file__).parents[2] / "docs/operations.md"
+def port_checks(site, node, status=0):
+    return {check["name"]: (check["ok"], check["detail"])
+            for check in site.json(node, "node", "check", status=status)["checks"]
+            if check["name"].startswith("port")}
 
 
-def test_the_guide_lists_every_metric_and_its_alerts_use_only_those(site, tmp_path):
+@pytest.mark.asan
+def test_the_ports_rate_and_errors_show_while_the_device_has_them(start_site):
+    site = start_site(1)
+    checks = port_checks(site, "n0")
+    assert checks["port"][1].endswith(", 100 Gb/s")
+    assert checks["port errors"] == (True, "rail default: none")
+    rate = 'xrcm_port_rate_bytes_per_second{rail="default"}'
+    downed = 'xrcm_port_errors_total{counter="link_downed",rail="default"}'
+    site.wait_for_metrics("n0", {rate: 12.5e9, downed: 0})
+
+    site.fault("port-down", "n0")
+    wait_until(lambda: port_checks(site, "n0", status=1)["port errors"]
+               == (True, "rail default: link_downed 1"), "the count")
+    site.wait_for_metrics("n0", {downed: 1})
+    assert rate not in site.metrics("n0")
+    site.fault("port-up", "n0")
+
+    [ports] = site.dir.glob("*.sysfs/n0/softhca0/ports")
+    shutil.rmtree(ports)
+    wait_until(lambda: list(port_checks(site, "n0")) == ["port"], "a port without counters")
+    assert "Gb/s" not in port_checks(site, "n0")["port"][1]
+    wait_until(lambda: "xrcm_port" not in site.scrape("n0"), "metrics without the port's")
+
+
+ROOT = pathlib.Path(__file__).parents[2]
+ALERTS = ROOT / "deploy/monitoring/alerts.yml"
+DASHBOARD = ROOT / "deploy/monitoring/dashboard.json"
+
+
+def check_query(query, served):
+    """Each metric, label and label value that it names is among the series that were served."""
+    known = {"instance", "job"}  # Prometheus adds these.
+    selectors = re.findall(r"\b(xrcm_\w+)(?:\{([^}]*)\})?", query)
+    for name, matchers in selectors:
+        series = [each for each in served if each.partition("{")[0] == name]
+        assert series, f"no metric {name}"
+        known.update(re.findall(r'(\w+)="', "".join(series)))
+        for label, values in re.findall(r'(\w+)=~?"([^"$]*)"', matchers):
+            for value in values.split("|"):
+                assert any(f'{label}="{value}"' in each for each in series), (name, label, value)
+    for named in re.findall(r"(?:\bby \(|\bon \(|\{\{(?: \$labels\.)?)([\w, ]+)", query):
+        assert set(re.findall(r"\w+", named)) <= known, query
+    return {name for name, _ in selectors}
+
+
+def test_the_guide_the_alerts_and_the_dashboard_fit_the_metrics(site, tmp_path):
     site.wait_for_metrics("n0", {'xrcm_rail_up{rail="default"}': 1})
-    served = set(re.findall(r"(?m)^# TYPE (\w+)", site.scrape("n0")))
-    guide = GUIDE.read_text()
-    assert set(re.findall(r"\bxrcm_[a-z_]+", guide)) == served
-    (tmp_path / "rules.yml").write_text(re.search(r"```yaml\n(.*?)```", guide, re.DOTALL)[1])
-    promtool("check", "rules", tmp_path / "rules.yml")
+    served = site.metrics("n0").keys()
+    guide = (ROOT / "docs/monitoring.md").read_text()
+    assert set(re.findall(r"\bxrcm_[a-z_]+", guide.partition("## A rank's counters")[0])) == set(
+        re.findall(r"(?m)^# TYPE (\w+)", site.scrape("n0")))
+
+    promtool("check", "rules", ALERTS)
+    rules = ALERTS.read_text().split("- alert: ")[1:]
+    assert set().union(*(check_query(rule, served) for rule in rules))
+    assert {rule.split()[0] for rule in rules} == set(re.findall(r"\bXrcm\w+", guide))
+
+    dashboard = json.loads(DASHBOARD.read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    for target in targets:
+        assert check_query(target["expr"] + target.get("legendFormat", ""), served)
+    assert check_query(dashboard["templating"]["list"][1]["query"], served)
+    as_rules = [{"record": f"panel{number}",
+                 "expr": target["expr"].replace("$__rate_interval", "5m").replace("$node", ".*")}
+                for number, target in enumerate(targets)]
+    (tmp_path / "panels.yml").write_text(json.dumps({"groups": [{"name": "a", "rules": as_rules}]}))
+    promtool("check", "rules", tmp_path / "panels.yml")
+
+
+def test_each_alert_fires_for_its_fault_and_only_on_that_node(tmp_path):
+    # By alert: a series, its value for each minute on a healthy node, and that on a faulty one.
+    errors = 'xrcm_port_errors_total{{rail="a",counter="{}",'.format
+    faults = {
+        "XrcmDaemonDown": ("up{", "1x60", "0x60"),
+        "XrcmDaemonRestarts": ("xrcm_start_time_seconds{", "1x50 2x10", "1+1x60"),
+        "XrcmRailDown": ('xrcm_rail_up{rail="a",', "1x60", "0x60"),
+        "XrcmLinkSlow": ('xrcm_port_rate_bytes_per_second{rail="a",', "100x60", "25x60"),
+        "XrcmLinkFlaps": (errors("link_downed"), "9x30 10x30", "0+1x60"),
+        "XrcmLinkErrors": (errors("symbol_error"), "500x30 502x30", "0+1x60"),
+        "XrcmPacketsLost": (errors("local_ack_timeout_err"), "0x55 8x5", "0+8x60"),
+        "XrcmQpsRunningOut": ('xrcm_receive_qps{rail="a",', "30x60", "45x60"),
+        "XrcmConnectsFail": ('xrcm_failures_total{operation="connect",', "0x55 1x5", "0+1x60"),
+        "XrcmCertificateExpires": ("xrcm_certificate_expiry_timestamp_seconds{", "9e6x60", "9x60"),
+    }
+    assert faults.keys() == set(re.findall(r"- alert: (\w+)", ALERTS.read_text()))
+    series = [{"series": f'{start}job="xrcm",instance="{node}"}}', "values": values}
+              for start, good, bad in [*faults.values(),
+                                       ('xrcm_device_max_qps{rail="a",', "100x60", "100x60")]
+              for node, values in (("n0", good), ("n1", good), ("n2", bad))]
+    firing = {"expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
+              "eval_time": "60m",
+              "exp_samples": [{"labels": f'{{alertname="{name}",instance="n2"}}', "value": 1}
+                              for name in faults]}
+    (tmp_path / "test.yml").write_text(json.dumps({
+        "rule_files": [str(ALERTS)],
+        "tests": [{"interval": "1m", "input_series": series, "promql_expr_test": [firing]}]}))
+    promtool("test", "rules", tmp_path / "test.yml")
