@@ -22,6 +22,7 @@ cc_unity_library(
         "//client/lib/host",
         "//client/lib/rpc",
         "//proto:constants",
+        "//proto:counter_file",
         "//verbs_core",
     ],
     alwayslink = True,

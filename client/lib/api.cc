@@ -1,4 +1,4 @@
-// The C functions, but for the three in data_path.cc.
+// The C functions, but for those in data_path.cc and counter_calls.cc.
 #include <string>
 
 #include "base/try.h"
@@ -102,6 +102,15 @@ int xrcm_list_rails(const xrcm_options* options, xrcm_rail* rails, size_t capaci
     return {};
   };
   return Enter(__func__, body, OrEmpty(rails, capacity), count);
+}
+
+int xrcm_query_node(const xrcm_options* options, xrcm_node_info* node) {
+  const auto body = [&]() -> Status {
+    XRCM_ASSIGN_OR_RETURN(const xrcm_options chosen, ReadStruct(options));
+    XRCM_ASSIGN_OR_RETURN(const xrcm_node_info found, QueryNode(chosen));
+    return WriteStruct(found, node);
+  };
+  return Enter(__func__, body, node);
 }
 
 int xrcm_open_domain(const char* name, int oflag, const xrcm_options* options, xrcm_domain** out) {

@@ -7,6 +7,7 @@
 #include "base/escape.h"
 #include "base/try.h"
 #include "client/lib/endpoint/endpoint.h"
+#include "client/lib/launch.h"
 #include "client/lib/names.h"
 #include "client/lib/rails.h"
 #include "client/lib/rpc/sockets.h"
@@ -46,6 +47,7 @@ Domain::~Domain() {
   device_events_.Close();
   timers_.Close();
   daemon_.Stop();
+  StopSharingCounters();
   if (context_ && context_.owned()) {
     StopKeepingFromChildren(context_.cmd_fd());
     StopKeepingFromChildren(context_.async_fd());
@@ -71,7 +73,7 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
       new Domain(std::move(threads), name, SocketPath(options.socket), options.timeout_ms));
   const Deadline deadline = domain->DeadlineIn();
   XRCM_ASSIGN_OR_RETURN(const Attached attached,
-                        domain->daemon_.Attach(name, rail, oflag, deadline));
+                        domain->daemon_.Attach(name, rail, oflag, FindLaunch(), deadline));
   // If the Detach fails too, the daemon drops this client when the process exits.
   const auto detach = [&] {
     (void)domain->daemon_.Detach(std::max(deadline, Clock::now() + Daemon::kGrace));
@@ -91,6 +93,8 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
 Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
                           Deadline deadline) {
   node_ = attached.node;
+  client_id_ = attached.client_id;
+  counter_slot_ = attached.counter_slot;
   qp_timeouts_ = attached.timers;
   {
     const std::lock_guard lock(mutex_);
@@ -185,6 +189,19 @@ Deadline Domain::DeadlineIn(uint32_t timeout_ms) const {
 Status Domain::Alive() {
   const std::lock_guard lock(mutex_);
   return lost_ ? Status(*lost_) : Status();
+}
+
+Status Domain::ShareCounters(const std::shared_ptr<Counters>& counters) {
+  const std::lock_guard lock(mutex_);
+  if (lost_) return *lost_;
+  if (!counters_.expired()) return Error{EBUSY, "share counters: the domain has some already"};
+  XRCM_RETURN_IF_ERROR(counters->Share(file_.get(), counter_slot_, client_id_));
+  counters_ = counters;
+  return {};
+}
+
+void Domain::StopSharingCounters() {
+  if (const auto counters = std::exchange(counters_, {}).lock()) counters->StopSharing();
 }
 
 const std::string* Domain::Intern(const std::string& node) {
@@ -378,6 +395,7 @@ void Domain::TellEndpoints(const std::function<void(Endpoint&)>& news, Mailbox::
 
 void Domain::Lose(const std::string& reason) {
   if (lost_) return;
+  StopSharingCounters();
   Error error{ESTALE, "domain " + Quote(name_) + " is lost: " + reason};
   TellEndpoints([error](Endpoint& self) { self.OnDomainLost(error); });
   events_.Push({.type = XRCM_EVENT_DOMAIN_LOST, .error = ESTALE}, error.message);

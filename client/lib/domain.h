@@ -12,6 +12,7 @@
 #include <string>
 
 #include "client/lib/boundary.h"
+#include "client/lib/counters.h"
 #include "client/lib/endpoint/mailbox.h"
 #include "client/lib/events.h"
 #include "client/lib/host/shared_threads.h"
@@ -67,6 +68,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
 
   // ESTALE once the domain is lost.
   Status Alive();
+  Status ShareCounters(const std::shared_ptr<Counters>& counters);
   // One copy of a node's name, which lasts as long as the domain.
   const std::string* Intern(const std::string& node);
   // Asks whether the watched queues of a node, or of all for null, still exist.
@@ -92,7 +94,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void ReadDeviceEvents();
   // For a caller's context, whose events the library does not see. On the loop's thread.
   void LookForRemoval(int checks_left);
-  // These four need the lock.
+  // These five need the lock.
+  void StopSharingCounters();
   void ReportDeviceEvent(const verbs::AsyncEvent& event);
   void TellEndpoints(const std::function<void(Endpoint&)>& news,
                      Mailbox::Topic topic = Mailbox::Topic::kNone);
@@ -116,6 +119,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   std::string node_;
   verbs::Timers qp_timeouts_;
   Fd file_;
+  uint64_t client_id_ = 0;
+  uint32_t counter_slot_ = 0;
   verbs::Context context_;
   verbs::Pd pd_;
   verbs::XrcDomain xrcd_;
@@ -135,6 +140,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   std::map<const ibv_srq*, xrcm_queue*> queues_;
   std::map<uint32_t, Endpoint*> endpoints_;
   uint32_t last_endpoint_ = 0;
+  std::weak_ptr<Counters> counters_;
 
   EventQueue events_;
   Watchlist watchlist_{events_};

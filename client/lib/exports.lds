@@ -56,7 +56,13 @@ XRCM_0 {
 XRCM_0.2 {
   global:
     xrcm_abandon_queue;
+    xrcm_create_counters;
     xrcm_cut_connection;
+    xrcm_destroy_counters;
     xrcm_list_rails;
     xrcm_query_in_flight;
+    xrcm_query_node;
+    xrcm_set_wait;
+    xrcm_share_counters;
+    xrcm_traffic_with;
 } XRCM_0;

@@ -46,15 +46,23 @@ Result<std::vector<xrcm_rail>> SelectRails(std::vector<xrcm_rail> rails, const s
   return selected;
 }
 
+Deadline DeadlineFor(const xrcm_options& options) {
+  return Clock::now() +
+         Milliseconds(options.timeout_ms != 0 ? options.timeout_ms : protocol::kDefaultTimeoutMs);
+}
+
 }  // namespace
+
+Result<xrcm_node_info> QueryNode(const xrcm_options& options) {
+  XRCM_ASSIGN_OR_RETURN(SharedThreads threads, SharedThreads::Acquire());
+  return AskForNode(SocketPath(options.socket), threads.loop(), DeadlineFor(options));
+}
 
 Result<std::vector<xrcm_rail>> ListRails(const xrcm_options& options) {
   XRCM_ASSIGN_OR_RETURN(SharedThreads threads, SharedThreads::Acquire());
-  const Milliseconds timeout(options.timeout_ms != 0 ? options.timeout_ms
-                                                     : protocol::kDefaultTimeoutMs);
   XRCM_ASSIGN_OR_RETURN(
       std::vector<xrcm_rail> rails,
-      AskForRails(SocketPath(options.socket), threads.loop(), Clock::now() + timeout));
+      AskForRails(SocketPath(options.socket), threads.loop(), DeadlineFor(options)));
   if (rails.empty()) return Error{EPROTO, "xrcmd lists no rail"};
   return SelectRails(std::move(rails), OptionOrVariable(options.rail, "XRCM_RAIL"));
 }

@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <functional>
@@ -13,6 +15,7 @@
 #include "daemon/core/effects.h"
 #include "daemon/system/fault_point.h"
 #include "daemon/system/log.h"
+#include "proto/counter_file.h"
 #include "verbs_core/port.h"
 
 namespace xrcm::daemon {
@@ -21,12 +24,17 @@ namespace {
 constexpr size_t kAdoptingThreads = 4;
 
 // Whoever can open this file can join the XRC domain. Mode 0 keeps others from opening it through
-// /proc, and the seals keep clients from storing data in it, which would count as the daemon's
-// memory.
+// /proc. Clients keep their counters in it, and each page counts as the memory of the client that
+// first writes to it. The seals keep one client from cutting the file short under the others.
 Result<Fd> CreateDomainFile() {
+  // A larger size would raise SIGXFSZ. The clients whose slots do not fit share no counters.
+  rlimit largest{};
+  getrlimit(RLIMIT_FSIZE, &largest);
+  const auto size =
+      static_cast<off_t>(std::min<rlim_t>(protocol::kCounterFileBytes, largest.rlim_cur));
   Fd file(memfd_create("xrcm-domain", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file || fchmod(file.get(), 0) != 0 ||
-      fcntl(file.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_WRITE | F_SEAL_SEAL) != 0) {
+  if (!file || fchmod(file.get(), 0) != 0 || ftruncate(file.get(), size) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
     return SystemError(errno, "create a domain's file");
   }
   return file;

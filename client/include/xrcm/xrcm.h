@@ -88,6 +88,16 @@ struct xrcm_rail {
 int xrcm_list_rails(const struct xrcm_options* options, struct xrcm_rail* rails, size_t capacity,
                     size_t* count);
 
+struct xrcm_node_info {
+  size_t size;
+  char name[XRCM_NAME_MAX + 1];
+  uint32_t draining; /* 1 while the node refuses new domains. */
+  uint32_t reserved;
+};
+
+/* Asks the daemon about its node, without opening a domain. ECONNREFUSED (no daemon). Since 0.2. */
+int xrcm_query_node(const struct xrcm_options* options, struct xrcm_node_info* node);
+
 /* `oflag` is 0, O_CREAT or O_CREAT | O_EXCL, as in open(2): ENOENT, EEXIST. Also ECONNREFUSED (no
  * daemon), ENODEV, ENOSYS (no XRC), ENETDOWN, EDQUOT, EBUSY (the node is draining). */
 int xrcm_open_domain(const char* name, int oflag, const struct xrcm_options* options,

@@ -56,6 +56,16 @@ xrcm_v1_Destination From(const QueueName& name) {
   return {.node = Borrow(name.node), .has_key = true, .key = {name.key.rank, name.key.index}};
 }
 
+xrcm_v1_JobLabels From(const Launch& launch) {
+  xrcm_v1_JobLabels out{.job = launch.job,
+                        .has_mpi_rank = launch.rank.has_value(),
+                        .mpi_rank = launch.rank.value_or(0)};
+  // The daemon keeps less of a long name than fits here.
+  out.job_name.size = static_cast<pb_size_t>(launch.job_name.copy(
+      reinterpret_cast<char*>(out.job_name.bytes), sizeof(out.job_name.bytes)));
+  return out;
+}
+
 xrcm_v1_Patience From(const Timeouts& timeouts) {
   const auto left = std::chrono::ceil<Milliseconds>(timeouts.deadline - Clock::now());
   // A timeout of 0 would mean the default.
@@ -113,6 +123,7 @@ Attached To(const xrcm_v1_Attached& in) {
                  .rnr_retry = static_cast<uint8_t>(in.timers.rnr_retry),
                  .min_rnr_timer = static_cast<uint8_t>(in.timers.min_rnr_timer)},
       .events_missed = in.events_missed,
+      .counter_slot = in.counter_slot,
   };
   for (const auto& id : std::span(in.connections, in.connections_count)) {
     out.connections.push_back(To(id));

@@ -59,6 +59,7 @@ inline char* Borrow(const std::string& text) { return const_cast<char*>(text.c_s
 
 xrcm_v1_ConnectionId From(const ConnectionId& id);
 xrcm_v1_Destination From(const QueueName& name);
+xrcm_v1_JobLabels From(const Launch& launch);
 xrcm_v1_Patience From(const Timeouts& timeouts);
 xrcm_v1_QpAttributes From(const ibv_qp_attr& attr);
 

@@ -65,21 +65,37 @@ std::vector<Result<T>> ItemsOf(const Status& status, const Reply& reply, size_t 
   return items;
 }
 
-}  // namespace
-
-Result<std::vector<xrcm_rail>> AskForRails(std::string socket, EventLoop& loop, Deadline deadline) {
-  // These outlive the channel, and so its callbacks.
-  pb::Decoded<xrcm_v1_ListDevicesReply> reply;
+// Calls a method with an empty request, over a connection of its own.
+template <typename Reply>
+Status AskAdmin(const char* method, std::string socket, EventLoop& loop, Deadline deadline,
+                pb::Decoded<Reply>& reply) {
+  // It outlives the channel, and so its callbacks.
   Answer<void> answer;
   Channel channel(std::move(socket), loop);
   XRCM_RETURN_IF_ERROR(channel.Start());
-  channel.Send({.method = "/xrcm.v1.Admin/ListDevices",
+  channel.Send({.method = method,
                 .deadline = deadline,
                 .request = [](bool) { return std::string(); },
                 .on_message = [&reply](std::string_view bytes) { return reply.Parse(bytes); },
                 .on_end = [&answer](const Status& status) { answer.Set(status); }});
-  XRCM_RETURN_IF_ERROR(answer.Await(channel, deadline + Daemon::kGrace));
+  return answer.Await(channel, deadline + Daemon::kGrace);
+}
 
+}  // namespace
+
+Result<xrcm_node_info> AskForNode(std::string socket, EventLoop& loop, Deadline deadline) {
+  pb::Decoded<xrcm_v1_NodeStatus> reply;
+  XRCM_RETURN_IF_ERROR(
+      AskAdmin("/xrcm.v1.Admin/GetStatus", std::move(socket), loop, deadline, reply));
+  xrcm_node_info node = {.size = sizeof(node), .draining = reply->draining};
+  pb::Text(reply->node).copy(node.name, sizeof(node.name) - 1);
+  return node;
+}
+
+Result<std::vector<xrcm_rail>> AskForRails(std::string socket, EventLoop& loop, Deadline deadline) {
+  pb::Decoded<xrcm_v1_ListDevicesReply> reply;
+  XRCM_RETURN_IF_ERROR(
+      AskAdmin("/xrcm.v1.Admin/ListDevices", std::move(socket), loop, deadline, reply));
   std::vector<xrcm_rail> rails;
   for (const xrcm_v1_DeviceInfo& device : std::span(reply->devices, reply->devices_count)) {
     xrcm_rail& rail = rails.emplace_back(xrcm_rail{.size = sizeof(xrcm_rail)});
@@ -129,7 +145,7 @@ Result<T> Daemon::Await(const char* method, Deadline deadline, Request request, 
 }
 
 Result<Attached> Daemon::Attach(const std::string& domain, const std::string& rail, int oflag,
-                                Deadline deadline) {
+                                const Launch& launch, Deadline deadline) {
   XRCM_RETURN_IF_ERROR(channel_.Start());
   auto subscription = std::make_shared<Subscription>();
   subscription->first_request = pb::Encode(xrcm_v1_AttachRequest{
@@ -138,6 +154,8 @@ Result<Attached> Daemon::Attach(const std::string& domain, const std::string& ra
       .create = (oflag & O_CREAT) != 0,
       .exclusive = (oflag & O_EXCL) != 0,
       .request_id = NewRequestId(),
+      .has_labels = true,
+      .labels = pb::From(launch),
   });
   Subscribe(subscription);
   return subscription->first_answer.Await(channel_, deadline);

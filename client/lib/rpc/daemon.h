@@ -32,7 +32,8 @@ class DaemonListener {
   ~DaemonListener() = default;
 };
 
-// Asks the Admin service, so it needs no domain. It waits for the answer.
+// These two ask the Admin service, so they need no domain. They wait for the answer.
+Result<xrcm_node_info> AskForNode(std::string socket, EventLoop& loop, Deadline deadline);
 Result<std::vector<xrcm_rail>> AskForRails(std::string socket, EventLoop& loop, Deadline deadline);
 
 class Daemon {
@@ -49,7 +50,7 @@ class Daemon {
 
   // First, and once. The stream then resumes by itself whenever it breaks.
   Result<Attached> Attach(const std::string& domain, const std::string& rail, int oflag,
-                          Deadline deadline);
+                          const Launch& launch, Deadline deadline);
   Status Detach(Deadline deadline);
   void Stop() { channel_.Stop(); }
   const std::string& socket() const { return channel_.path(); }

@@ -4,6 +4,7 @@
 #define CLIENT_LIB_RPC_MESSAGES_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,13 @@ struct LocalPort {
   xrcm_port facts{};
 };
 
+// What the daemon shows of a client, besides its process.
+struct Launch {
+  uint32_t job = 0;  // Slurm's number, or 0.
+  std::string job_name;
+  std::optional<uint32_t> rank;
+};
+
 struct Attached {
   uint64_t client_id = 0;
   std::string node;
@@ -50,6 +58,7 @@ struct Attached {
   verbs::Timers timers;
   std::vector<ConnectionId> connections;
   bool events_missed = false;
+  uint32_t counter_slot = 0;
   // When the request left. `connections` may lack those that were granted later.
   Deadline asked_at;
 };

@@ -1,0 +1,52 @@
+#include "client/lib/launch.h"
+
+#include <charconv>
+
+#include "client/lib/names.h"
+
+namespace xrcm::client {
+namespace {
+
+// A launcher that srun has started passes Slurm's variables on to its ranks. Those then hold the
+// number of the launcher's own task, so each launcher's variable comes before Slurm's.
+constexpr const char* kRankVariables[] = {
+    "XRCM_RANK",
+    "OMPI_COMM_WORLD_RANK",  // Open MPI's mpirun.
+    "PMI_RANK",              // Hydra, which starts MPICH and Intel MPI, and srun --mpi=pmi2.
+    "PMI_ID",                // Hydra with -pmi-port.
+    "PMIX_RANK",             // srun --mpi=pmix, and other PMIx launchers.
+    "SLURM_PROCID",
+};
+
+std::optional<uint32_t> ParseDecimal(std::string_view text) {
+  uint32_t number = 0;
+  const char* const end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  return error == std::errc() && stop == end ? std::optional(number) : std::nullopt;
+}
+
+uint32_t FindJob() {
+  if (const std::optional<uint32_t> job = ParseDecimal(Environment("SLURM_JOB_ID"))) return *job;
+  constexpr std::string_view kSrunPrefix = "slurm.pmix.";  // Then JOB.STEP.
+  std::string name = Environment("PMIX_NAMESPACE");
+  if (!name.starts_with(kSrunPrefix)) return 0;
+  name.erase(0, kSrunPrefix.size());
+  return ParseDecimal(name.substr(0, name.find('.'))).value_or(0);
+}
+
+std::optional<uint32_t> FindRank() {
+  for (const char* variable : kRankVariables) {
+    if (const std::optional<uint32_t> rank = ParseDecimal(Environment(variable))) return rank;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Launch FindLaunch() {
+  const uint32_t job = FindJob();
+  return {
+      .job = job, .job_name = job != 0 ? Environment("SLURM_JOB_NAME") : "", .rank = FindRank()};
+}
+
+}  // namespace xrcm::client
