@@ -19,7 +19,8 @@ namespace {
 ChannelOptions ChannelOptionsFor(const Rails& rails) {
   ChannelOptions options = {.local_rail = rails.local.get(),
                             .clock = std::chrono::steady_clock::now,
-                            .timeout = std::chrono::milliseconds(settings().timeout_ms)};
+                            .timeout = std::chrono::milliseconds(settings().timeout_ms),
+                            .counters = rails.counters};
   for (const std::unique_ptr<Rail>& rail : rails.fabric) options.rails.push_back(rail.get());
   return options;
 }
@@ -158,6 +159,7 @@ int Engine::Progress() {
   wake_ups_.NoteApplicationPoll();
   return CallMessenger([&] {
     messenger_.ProgressBriefly();
+    surveyor_.NoteApplicationPoll();
     return -messenger_.broken().code;
   });
 }
@@ -169,7 +171,7 @@ int Engine::PrepareForSleeper() {
     int polls = 0;
     while (polls < kMostPolls && messenger_.Progress()) ++polls;
     // No event announces what is left.
-    if (polls == kMostPolls) thread_->Wake(*this);
+    if (!surveyor_.SurveyBeforeSleep() || polls == kMostPolls) thread_->Wake(*this);
     return -messenger_.broken().code;
   });
 }
@@ -221,6 +223,8 @@ ProgressThread::NextStep Engine::Step() {
     next_timer = wake_ups_.ArmUnlessPaused(WorkToWakeOn());
     busy = messenger_.Progress();
     next_timer = std::min(next_timer, TickIfDue());
+    rails_.counters->KeepShared();
+    if (!busy) next_timer = std::min(next_timer, surveyor_.SurveyInBackground());
     return 0;
   });
   if (result != 0) return ProgressThread::kNever;

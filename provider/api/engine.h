@@ -13,6 +13,7 @@
 #include "provider/api/domain.h"
 #include "provider/api/progress_thread.h"
 #include "provider/api/reporter.h"
+#include "provider/api/surveyor.h"
 #include "provider/api/wake_up_policy.h"
 #include "provider/memory/memory_watch.h"
 #include "provider/protocol/messenger.h"
@@ -85,6 +86,7 @@ class Engine final : private ProgressThread::Task, private MemoryWatch::Listener
   const Rails rails_;
   Messenger messenger_;
   WakeUpPolicy wake_ups_{rails_};
+  Surveyor surveyor_{messenger_, *rails_.counters};
   fid& endpoint_;
   EventQueue* const events_;
   ProgressThread* thread_ = nullptr;  // Once it has this task.

@@ -30,6 +30,7 @@ Channel::Channel(ChannelContext& context, uint64_t peer_id)
 
 void Channel::SetAddress(const Address& address) {
   address_ = address;
+  traffic_ = &context_.options.counters->TrafficWithNodeOf(address);
   if (local_rail_ != nullptr && address.node_name() == local_rail_->address().node_name()) {
     path_ = Path(*local_rail_);
   }
@@ -356,6 +357,7 @@ void Channel::OnUndelivered(Request& request, Verdict verdict, const char* detai
   if (is_own) {
     static_cast<OwnRequest&>(request).due = true;
   } else {
+    ++traffic_->resends;
     backlog_.Return(request);
   }
 }

@@ -41,6 +41,8 @@ class Channel {
   // The table sets it before the protocol sees a packet or can submit one.
   const Address& address() const { return address_; }
   void SetAddress(const Address& address);
+  // The counters for the peer's node, from then on.
+  xrcm_traffic& traffic() const { return *traffic_; }
   // Whether it uses the local rail. It leaves that for good if it cannot connect there.
   bool is_local() const { return &path_.rail() == local_rail_; }
   // Once the peer is gone, it stays so, and `failure` says why.
@@ -184,6 +186,7 @@ class Channel {
 
   ChannelContext& context_;
   Address address_;
+  xrcm_traffic* traffic_ = nullptr;
   ReorderBuffer arrivals_;
 
   Rail* const local_rail_;

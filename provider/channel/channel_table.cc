@@ -62,7 +62,7 @@ Channel& ChannelTable::CreateChannel(const Address& address) {
       *channels_.emplace(address.id, listener_.CreateChannel(context_, address.id)).first->second;
   channel.SetAddress(address);
   services_.Add(channel);
-  if (address.has_service()) listener_.OnServiceChannel(channel);
+  listener_.OnChannelCreated(channel);
   // A rail that has broken may still pass on packets that had arrived before.
   if (broken_) channel.MarkGone(broken_.code, broken_.message);
   return channel;

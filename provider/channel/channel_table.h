@@ -23,8 +23,8 @@ class ChannelTable final : private Rail::Listener {
    public:
     // The protocol keeps its own state for a peer in a subclass of Channel.
     virtual std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) = 0;
-    // The channel that was just created is to a peer with a service, and now has its address.
-    virtual void OnServiceChannel(Channel&) {}
+    // The channel that was just created now has its address.
+    virtual void OnChannelCreated(Channel&) {}
     // `body` is what follows the header. It lasts for the call.
     virtual void OnPacket(Channel& channel, const Header& header, Bytes body) = 0;
     // No ack is to be expected from this peer. All that arrived from it has been passed on.

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "provider/rail/rail.h"
@@ -27,6 +28,7 @@ struct ChannelOptions {
   size_t remembered_gone_peers = 16;
   // A shorter stripe would save less time on the wire than its request costs.
   uint32_t smallest_stripe = 32 << 10;
+  std::shared_ptr<Counters> counters = std::make_shared<Counters>();
 };
 
 }  // namespace xrcm::ofi

@@ -89,6 +89,7 @@ void SidePath::OnUndelivered(Request& request, Verdict verdict, const char* deta
   if (is_probe) return;
   PostWaitingStripes();
   if (verdict == Verdict::kRejected) return request.OnEnded(channel_.RefusalOf(detail));
+  ++channel_.traffic().resends;
   channel_.SubmitUnstriped(static_cast<TransferRequest&>(request));
 }
 

@@ -8,6 +8,7 @@ provider_library(
     deps = [
         "//base",
         "//base:thread",
+        "//client:counters_header",
         "@fabric",
     ],
 )

@@ -23,6 +23,7 @@ class List {
  public:
   bool empty() const { return first_ == nullptr; }
   T* front() const { return first_; }
+  T* back() const { return last_; }
 
   // At the end if `position` is null.
   void InsertBefore(T* position, T* item) {
@@ -79,6 +80,13 @@ class Pool {
   void Give(T* item) {
     item->next_idle = std::exchange(idle_, item);
     --lent_;
+  }
+  // Calls `visit` with every item that is lent out, and perhaps with idle ones. Gives their number.
+  template <typename Visit>
+  size_t VisitItems(const Visit& visit) {
+    if (lent_ == 0) return 0;
+    for (const std::unique_ptr<T>& item : items_) visit(*item);
+    return items_.size();
   }
   // Frees the idle items if a burst has left very many, and says whether it did. An endpoint asks
   // each of its pools after each message, so a small pool answers with one test.

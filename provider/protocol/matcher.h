@@ -10,6 +10,7 @@
 #include "provider/common/io_vector.h"
 #include "provider/common/list.h"
 #include "provider/protocol/packets.h"
+#include "provider/protocol/wait_list.h"
 
 namespace xrcm::ofi {
 
@@ -41,6 +42,8 @@ struct Receive : Pooled<Receive> {
   size_t used = 0;
   size_t min_room = 0;
   int release_error = 0;  // The errno with which its buffer is given back, if it was cut short.
+
+  WaitEntry wait;  // While it is in its matcher.
 };
 
 // A message that has arrived, or for a rendezvous its description.
@@ -65,6 +68,7 @@ struct Unexpected : Pooled<Unexpected> {
 struct SourceQueues {
   List<Receive, &Receive::in_source> receives;
   List<Unexpected, &Unexpected::in_source> messages;
+  PeerName name;
 };
 
 class Matcher {
@@ -77,6 +81,7 @@ class Matcher {
   void Remove(Receive* receive) {
     ListOf(*receive).Remove(receive);
     receives_.Remove(receive);
+    receive->wait.End();
   }
   void Add(Unexpected* message) {
     message->source->messages.PushBack(message);
@@ -113,6 +118,22 @@ class Matcher {
   }
 
   Receive* oldest_receive() const { return receives_.front(); }
+
+  // Lists the receives that were posted since the last survey. A multi-receive is a standing
+  // buffer, for which nobody waits.
+  void SurveyWaits(WaitList& waits) {
+    Receive* first_new = nullptr;
+    for (Receive* each = receives_.back(); each != nullptr && !each->wait.listed();
+         each = each->in_all.previous) {
+      first_new = each;
+    }
+    for (Receive* each = first_new; each != nullptr; each = each->in_all.next) {
+      if ((each->flags & FI_MULTI_RECV) != 0) continue;
+      const SourceQueues* const source = each->filter.source;
+      waits.Add(each->wait, XRCM_OPERATION_RECEIVE, source != nullptr ? source->name : PeerName{},
+                each->buffers.size());
+    }
+  }
 
  private:
   List<Receive, &Receive::in_source>& ListOf(const Receive& receive) {

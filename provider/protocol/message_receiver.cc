@@ -157,6 +157,12 @@ void MessageReceiver::RefuseUnexpected() {
   }
 }
 
+size_t MessageReceiver::SurveyWaits(WaitList& waits) {
+  tagged_.SurveyWaits(waits);
+  untagged_.SurveyWaits(waits);
+  return reader_.SurveyWaits(waits);
+}
+
 void MessageReceiver::ReleaseIdleMemory() {
   receives_.ReleaseIdleItems();
   reader_.ReleaseIdleMemory();
@@ -173,6 +179,7 @@ void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
     return TakeMessage(peer, header, body, receive);
   }
   // The usual small message, which decides the latency, goes straight into its buffer.
+  peer.CountReceived(body.size());
   char* const buffer = receive->buffers.start();
   CopyBytes(buffer, body);
   matcher.Remove(receive);
@@ -187,6 +194,7 @@ void MessageReceiver::TakeMessage(Peer& peer, const Header& header, Bytes body, 
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "dropped a malformed packet\n");
     return;
   }
+  peer.CountReceived(message.size);
   Matcher& matcher = MatcherFor(IsTagged(header));
   SourceQueues& source = peer.QueuesFor(IsTagged(header));
   while (receive != nullptr && !MatchMessage(receive, message)) {

@@ -17,10 +17,10 @@ namespace xrcm::ofi {
 class MessageReceiver {
  public:
   MessageReceiver(MrCache& mr_cache, ControlSender& control, CompletionSink& sink,
-                  size_t unexpected_bytes)
+                  size_t unexpected_bytes, Counters& counters)
       : control_(control),
         reader_(mr_cache, control),
-        budget_(unexpected_bytes, control),
+        budget_(unexpected_bytes, control, counters.unexpected_bytes()),
         sink_(sink) {}
 
   // A null `source` is any. `min_room` is FI_OPT_MIN_MULTI_RECV. Returns 0 or a negative errno.
@@ -34,6 +34,7 @@ class MessageReceiver {
   void RefuseUnexpected();
 
   RendezvousReader& reader() { return reader_; }
+  size_t SurveyWaits(WaitList& waits);
   void ReleaseIdleMemory();
 
  private:

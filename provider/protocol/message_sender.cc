@@ -30,6 +30,7 @@ bool MessageSender::TrySendAtOnce(Peer& peer, const Operation& operation) {
       !peer.TryDeliver(EagerHeaderFor(operation), {static_cast<const char*>(start), size})) {
     return false;
   }
+  peer.CountSent(size);
   sink_.ReportTransfer({operation.context, FI_SEND | (operation.flags & (FI_MSG | FI_TAGGED))},
                        kNoSource, kSuccess, operation.has(FI_COMPLETION));
   return true;
@@ -45,6 +46,8 @@ int MessageSender::SubmitSend(Peer& peer, const Operation& operation) {
   Send& send = sends_.Add(operation.context, operation.flags);
   send.SetHeader(EagerHeaderFor(operation));
   send.wakes_peer = false;
+  send.size = size;
+  peer.CountSent(size);
 
   if (size > kEagerLimit) {
     IoVector payload;

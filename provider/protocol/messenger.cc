@@ -6,10 +6,12 @@ namespace xrcm::ofi {
 
 Messenger::Messenger(const Options& options, CompletionSink& sent, CompletionSink& received)
     : backlog_limit_(options.backlog_limit),
+      waits_(*options.channels.counters),
       mr_cache_({options.channels.rails.begin(), options.channels.rails.end()}, options.mr_cache),
       channels_(options.channels, *this),
       sender_(mr_cache_, control_, sent),
-      receiver_(mr_cache_, control_, received, options.unexpected_bytes),
+      receiver_(mr_cache_, control_, received, options.unexpected_bytes,
+                *options.channels.counters),
       rma_initiator_(options.rma_initiator, mr_cache_),
       rma_server_(options.rma_server, channels_.own_address(), mr_cache_),
       fences_(options.orders_rma, sender_, sent, rma_initiator_) {}
@@ -97,6 +99,15 @@ void Messenger::ReleaseIdleMemory() {
   rma_server_.ReleaseIdleMemory();
 }
 
+size_t Messenger::SurveyWaits(TimePoint now) {
+  waits_.BeginSurvey(MonotonicNanoseconds(now));
+  // Of the operations that one survey finds, the first counts as the oldest. A receive is the most
+  // likely to wait for long, so the receives go first.
+  size_t visited = receiver_.SurveyWaits(waits_);
+  visited += sender_.sends().SurveyWaits(waits_);
+  return visited + rma_initiator_.SurveyWaits(waits_);
+}
+
 // A close waits until its throttled injects are pulled. Two closing endpoints could wait for each
 // other, so one that holds any refuses its own unexpected messages.
 void Messenger::BeginClose() {
@@ -109,8 +120,10 @@ std::unique_ptr<Channel> Messenger::CreateChannel(ChannelContext& context, uint6
   return std::make_unique<Peer>(context, peer_id);
 }
 
-void Messenger::OnServiceChannel(Channel& channel) {
-  static_cast<Peer&>(channel).queues = &service_queues_[channel.address().ServiceName().id];
+void Messenger::OnChannelCreated(Channel& channel) {
+  auto& peer = static_cast<Peer&>(channel);
+  if (peer.address().has_service()) peer.queues = &service_queues_[peer.address().ServiceName().id];
+  peer.queues->tagged.name = peer.queues->untagged.name = peer.name();
 }
 
 void Messenger::OnPacket(Channel& channel, const Header& header, Bytes body) {

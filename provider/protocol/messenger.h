@@ -51,6 +51,8 @@ class Messenger final : private ChannelTable::Listener {
   void Tick() { channels_.Tick(); }
   // There is work that only another call of Progress will do, and that no event will announce.
   bool needs_progress() const { return channels_.needs_progress(); }
+  // Takes a survey, as WaitList describes. Gives the number of items that it had to look through.
+  size_t SurveyWaits(TimePoint now);
   RmaServer& rma_server() { return rma_server_; }
   // The address of the sender in a report. Call it during that report.
   const Address& AddressOf(uint64_t source_id) {
@@ -71,7 +73,7 @@ class Messenger final : private ChannelTable::Listener {
 
  private:
   std::unique_ptr<Channel> CreateChannel(ChannelContext& context, uint64_t peer_id) override;
-  void OnServiceChannel(Channel& channel) override;
+  void OnChannelCreated(Channel& channel) override;
   void OnPacket(Channel& channel, const Header& header, Bytes body) override;
   void OnPeerFailed(Channel& channel, const Failure& failure) override;
   void OnBroken(const Failure& failure) override;
@@ -81,6 +83,7 @@ class Messenger final : private ChannelTable::Listener {
   Peer& PeerAt(const Address& address) { return static_cast<Peer&>(channels_.ChannelTo(address)); }
 
   const size_t backlog_limit_;
+  WaitList waits_;
   MrCache mr_cache_;
   std::unordered_map<uint64_t, PeerQueues> service_queues_;  // By the service name's id.
   ChannelTable channels_;

@@ -18,6 +18,17 @@ struct PeerQueues {
 struct Peer final : Channel {
   using Channel::Channel;
 
+  PeerName name() const { return {&traffic(), address().rank}; }
+  // A message counts when its send starts, and when it or its envelope arrives.
+  void CountSent(size_t bytes) const {
+    ++traffic().messages_sent;
+    traffic().bytes_sent += bytes;
+  }
+  void CountReceived(size_t bytes) const {
+    ++traffic().messages_received;
+    traffic().bytes_received += bytes;
+  }
+
   SourceQueues& QueuesFor(bool is_tagged) { return is_tagged ? queues->tagged : queues->untagged; }
   bool IsReferenced() const override {
     return references != 0 || unacked_sends != 0 || open_accesses != 0 || fenced != 0 ||

@@ -179,11 +179,20 @@ void RendezvousReader::OnPeerFailed(Peer& peer, const Failure& failure) {
   while (next != pulling_.end() && next->first.first == id) End(EndPull(next++), failure);
 }
 
+size_t RendezvousReader::SurveyWaits(WaitList& waits) {
+  return transfers_.VisitItems([&](Transfer& transfer) {
+    if (transfer.peer == nullptr) return;
+    waits.Add(transfer.wait, XRCM_OPERATION_RECEIVE, transfer.peer->name(),
+              transfer.received + transfer.rest.size());
+  });
+}
+
 void RendezvousReader::End(Transfer& transfer, const Failure& failure) {
+  transfer.wait.End();
   control_.SendAck(*transfer.peer, transfer.cookie, failure.code);
   transfer.region = nullptr;
   transfer.done(failure);
-  --transfer.peer->references;
+  --std::exchange(transfer.peer, nullptr)->references;
   transfers_.Give(&transfer);
 }
 

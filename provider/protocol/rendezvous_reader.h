@@ -29,6 +29,7 @@ class RendezvousReader {
   void OnAnswer(Peer& peer, const Header& header, Bytes body);
   void OnPeerFailed(Peer& peer, const Failure& failure);
 
+  size_t SurveyWaits(WaitList& waits);
   void ReleaseIdleMemory() {
     transfers_.ReleaseIdleItems();
     pulls_.ReleaseIdleItems();
@@ -40,7 +41,8 @@ class RendezvousReader {
     void OnEnded(const Failure& failure) override { owner->OnReadEnded(*this, failure); }
 
     RendezvousReader* owner = nullptr;
-    Peer* peer = nullptr;
+    Peer* peer = nullptr;  // Null once it has ended.
+    WaitEntry wait;
     uint64_t cookie = 0;
     Callback done;
     IoVector rest;  // Of the buffer: what is still to be filled.

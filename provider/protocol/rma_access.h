@@ -11,6 +11,7 @@
 
 #include "provider/channel/request.h"
 #include "provider/protocol/rma_operation.h"
+#include "provider/protocol/wait_list.h"
 
 namespace xrcm::ofi {
 
@@ -39,6 +40,7 @@ struct RmaAccess : Pooled<RmaAccess> {
   Peer* peer = nullptr;
   Progress progress;
   Link<RmaAccess> link;
+  WaitEntry wait;
 };
 
 struct DirectPiece final : TransferRequest, Pooled<DirectPiece> {

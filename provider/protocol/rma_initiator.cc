@@ -82,6 +82,9 @@ void RmaInitiator::Start(Peer& peer, const RmaOperation& operation) {
                                 RegionKey::Of(operation.key).is_counted ||
                                 operation.has(FI_REMOTE_CQ_DATA);
   ++peer.open_accesses;
+  // Only the initiator counts it, since the target's CPU never learns of a direct piece.
+  peer.CountSent(operation.source.size() + operation.compare.size());
+  peer.traffic().bytes_received += operation.result.size();
   silent_operations_ += operation.has(FI_COMPLETION) ? 0 : 1;
   Advance(access);
   IssuePieces(*peer.rma);
@@ -319,6 +322,7 @@ void RmaInitiator::Advance(RmaAccess& access) {
     return access.peer->rma->queued.PushBack(&access);
   }
   if (progress.pieces != 0) return;
+  access.wait.End();
   --access.peer->open_accesses;
   silent_operations_ -= access.operation.has(FI_COMPLETION) ? 0 : 1;
   ReportEnd(access.operation, progress.outcome);
@@ -338,6 +342,16 @@ void RmaInitiator::ReportEnd(const RmaOperation& operation, const Failure& failu
   const uint64_t flags = operation.flags & (FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE);
   options_.sink->ReportTransfer({operation.context, flags}, kNoSource, failure,
                                 operation.has(FI_COMPLETION));
+}
+
+size_t RmaInitiator::SurveyWaits(WaitList& waits) {
+  return accesses_.VisitItems([&](RmaAccess& access) {
+    if (access.progress.pieces == 0 && !access.progress.is_queued) return;
+    const RmaOperation& operation = access.operation;
+    xrcm_operation kind = operation.has(FI_READ) ? XRCM_OPERATION_READ : XRCM_OPERATION_WRITE;
+    if (operation.has(FI_ATOMIC)) kind = XRCM_OPERATION_ATOMIC;
+    waits.Add(access.wait, kind, access.peer->name(), operation.size);
+  });
 }
 
 void RmaInitiator::ReleaseIdleMemory() {

@@ -35,6 +35,7 @@ class RmaInitiator {
 
   // Whether an operation is under way that has no completion for the application to wait for.
   bool has_silent_operations() const { return silent_operations_ != 0; }
+  size_t SurveyWaits(WaitList& waits);
   void ReleaseIdleMemory();
 
  private:

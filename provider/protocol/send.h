@@ -21,6 +21,8 @@ struct Send final : PacketRequest, Pooled<Send> {
 
   SendTable* owner = nullptr;
   uint64_t flags = 0;
+  size_t size = 0;
+  WaitEntry wait;
   // Its packets that the channel has not ended. They may still copy from its buffer.
   int packets_in_channel = 0;
   Failure outcome;

@@ -7,6 +7,8 @@ bool IsKeptInject(Send& send) {
   return send.header().kind == PacketKind::kRendezvous && (send.flags & FI_INJECT) != 0;
 }
 
+bool IsOpen(const Send& send) { return send.packets_in_channel != 0 || send.cookie != 0; }
+
 }  // namespace
 
 void Send::OnEnded(const Failure& failure) { owner->OnPacketEnded(*this, failure); }
@@ -86,8 +88,16 @@ void SendTable::EndWaitForAck(Send& send, const Failure& failure) {
   CompleteIfDone(send);
 }
 
+size_t SendTable::SurveyWaits(WaitList& waits) {
+  return sends_.VisitItems([&](Send& send) {
+    if (!IsOpen(send)) return;
+    waits.Add(send.wait, XRCM_OPERATION_SEND, static_cast<Peer*>(send.channel)->name(), send.size);
+  });
+}
+
 void SendTable::CompleteIfDone(Send& send) {
-  if (send.packets_in_channel != 0 || send.cookie != 0) return;
+  if (IsOpen(send)) return;
+  send.wait.End();
   --static_cast<Peer*>(send.channel)->open_sends;
   sink_.ReportTransfer({send.context, FI_SEND | (send.flags & (FI_MSG | FI_TAGGED))}, kNoSource,
                        send.outcome, (send.flags & FI_COMPLETION) != 0);

@@ -37,6 +37,7 @@ class SendTable {
   // Whether a throttled inject's payload still waits here to be pulled. A close must wait for it,
   // since the application cannot.
   bool keeps_injects() const { return kept_injects_ != 0; }
+  size_t SurveyWaits(WaitList& waits);
   void ReleaseIdleMemory() { sends_.ReleaseIdleItems(); }
 
  private:

@@ -13,15 +13,17 @@ namespace xrcm::ofi {
 
 class UnexpectedBudget {
  public:
-  UnexpectedBudget(size_t budget, ControlSender& control) : budget_(budget), control_(control) {}
+  // It keeps a copy of the bytes in use in `gauge`.
+  UnexpectedBudget(size_t budget, ControlSender& control, uint64_t& gauge)
+      : budget_(budget), control_(control), gauge_(gauge) {}
 
   void Add(Peer& source, size_t bytes) {
-    used_ += bytes;
+    gauge_ = used_ += bytes;
     if (used_ > budget_ / 32) [[unlikely]]
       OnFlood(source);
   }
   void Remove(size_t bytes) {
-    used_ -= bytes;
+    gauge_ = used_ -= bytes;
     if (!throttled_.empty() && used_ <= budget_ / 4) [[unlikely]]
       ReleasePeers();
   }
@@ -42,6 +44,7 @@ class UnexpectedBudget {
 
   const size_t budget_;
   ControlSender& control_;
+  uint64_t& gauge_;
   size_t used_ = 0;
   bool flooded_ = false;
   std::vector<Peer*> throttled_;

@@ -24,6 +24,7 @@
 #include <vector>
 
 #include "provider/common/address.h"
+#include "provider/common/counters.h"
 #include "provider/common/failure.h"
 #include "provider/common/io_vector.h"
 #include "provider/memory/region.h"
@@ -140,6 +141,8 @@ class Rail : public MemoryDevice {
   // The endpoint's own.
   virtual const Address& address() const = 0;
   virtual RailRole role() const { return {}; }
+  // Lets the daemon read the endpoint's counters, until this rail is lost. False if it cannot.
+  virtual bool ShareCounters(xrcm_counters&) { return false; }
 
   // Call it until it gives kOk, and then post. Whatever it gives, the route may need a Release.
   virtual RailStatus Connect(const Address& peer, Route& route) = 0;
@@ -222,6 +225,7 @@ struct Rails {
   std::vector<std::unique_ptr<Rail>> fabric;  // Through the adapters. At least one.
   // To the endpoints of this node, if there is one. It needs no registration and no keys.
   std::unique_ptr<Rail> local;
+  std::shared_ptr<Counters> counters = std::make_shared<Counters>();
 };
 
 // How the provider gets rails. Any thread may call these, and each may block.
@@ -229,7 +233,7 @@ struct RailDriver {
   // Whether `open` could work. It leaves nothing open, and no thread running. `own` gets this
   // node's name and the protocol's version.
   Failure (*probe)(const RailOptions& options, Address& own);
-  // Fills in `fabric`.
+  // Fills in `fabric`, and may replace `counters`.
   Failure (*open)(const RailOptions& options, Rails& rails);
   // Then fills in `local`. It may be null.
   Failure (*open_local)(const RailOptions& options, Rails& rails);

@@ -42,6 +42,9 @@ class ReopeningRail final : public Rail {
 
   const Address& address() const override { return group_->address; }
   RailRole role() const override { return role_; }
+  bool ShareCounters(xrcm_counters& counters) override {
+    return open_ && rail_->ShareCounters(counters);
+  }
   RailStatus Connect(const Address& peer, Route& route) override;
   void Release(Route& route) override;
   bool IsPeerGone(Route route) const override;

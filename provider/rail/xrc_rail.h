@@ -31,6 +31,9 @@ class XrcRail final : public Rail {
   }
 
   const Address& address() const override { return client_.address(); }
+  bool ShareCounters(xrcm_counters& counters) override {
+    return xrcm_share_counters(client_.domain(), &counters) == 0;
+  }
   RailStatus Connect(const Address& peer, Route& route) override;
   void Release(Route& route) override;
   bool IsPeerGone(Route route) const override;

@@ -8,6 +8,7 @@
 #include "provider/common/process.h"
 #include "provider/rail/nearness.h"
 #include "provider/rail/reopening_rail.h"
+#include "provider/rail/shared_counters.h"
 #include "provider/rail/xrc_rail.h"
 
 namespace xrcm::ofi {
@@ -21,6 +22,7 @@ struct Candidate {
   }
 
   XrcClient::Options options;
+  std::string device;  // Empty if the daemon says that the rail does not work.
   std::unique_ptr<XrcRail> rail;
   Failure failure;
   uint32_t distance = kFarthest + 1;
@@ -50,7 +52,8 @@ Failure ListCandidates(const RailOptions& options, Candidates& candidates) {
   }
   const auto taken = static_cast<uint8_t>(std::min(count, kMaxRails));
   for (uint8_t index = 0; index < taken; ++index) {
-    candidates.push_back({{options, rails[index].name, {{.index = index}, taken}}});
+    candidates.push_back(
+        {{options, rails[index].name, {{.index = index}, taken}}, rails[index].device});
   }
   return {};
 }
@@ -134,11 +137,35 @@ Failure TryToOpen(const RailOptions& options, Rails& rails) {
   return {};
 }
 
+// A container or a cgroup may keep this process from a device that the daemon can use.
+bool CanOpenDevice(const Candidate& candidate) {
+  int count = 0;
+  ibv_device** const devices = ibv_get_device_list(&count);
+  if (devices == nullptr) return false;
+  ibv_device** const found = std::find_if(devices, devices + count, [&](ibv_device* device) {
+    return candidate.device == ibv_get_device_name(device);
+  });
+  ibv_context* const context = found != devices + count ? ibv_open_device(*found) : nullptr;
+  ibv_free_device_list(devices);
+  if (context != nullptr) ibv_close_device(context);
+  return context != nullptr;
+}
+
 }  // namespace
 
 Failure ProbeXrcRails(const RailOptions& options, Address& own) {
   Candidates candidates;
   if (Failure failure = ListCandidates(options, candidates)) return failure;
+  const xrcm_options library_options = LibraryOptionsFor(options);
+  xrcm_node_info node = {.size = sizeof(node)};
+  if (const int code = xrcm_query_node(&library_options, &node)) return FromLibrary(code);
+  own = {.version = kProtocolVersion};
+  if (node.draining == 0 && own.SetNodeName(node.name) &&
+      std::ranges::any_of(candidates, CanOpenDevice)) {
+    return {};
+  }
+  // An open would leave an empty domain in the daemon's log, so it is tried only where it is likely
+  // to fail. It then says why. On a draining node it works if the job has its domain already.
   for (Candidate& candidate : candidates) {
     OpenDomain(candidate);
     if (!candidate.rail) continue;
@@ -156,6 +183,7 @@ Failure OpenXrcRails(const RailOptions& options, Rails& rails) {
   for (int tries = 1; failure.code == EEXIST && tries < kMostTries; ++tries) {
     failure = TryToOpen(options, rails);
   }
+  if (!failure) SharedCounters::AddTo(rails);
   return failure;
 }
 

@@ -9,6 +9,7 @@ cc_unity_library(
         "schedule.cc",
     ],
     hdrs = [
+        "checked_counters.h",
         "ledger.h",
         "rank.h",
         "schedule.h",
@@ -51,6 +52,7 @@ cc_test(
 cc_test(
     name = "rma_schedule_test",
     srcs = [
+        "checked_counters.h",
         "rma_model.cc",
         "rma_model.h",
         "rma_schedule_test.cc",

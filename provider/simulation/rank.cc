@@ -31,6 +31,7 @@ Rank::Rank(FakeFabric& fabric, Ledger& ledger, Messenger::Options options,
 
 Messenger::Options Rank::WithNewRails(FakeFabric& fabric, Messenger::Options options,
                                       std::vector<size_t> rails) {
+  options.channels.counters = counters_;
   if (rails.empty()) {
     for (const FakeFabric::Port& port : host_.ports) rails.push_back(port.rail);
   }
@@ -90,6 +91,7 @@ bool Rank::ProgressIfNeeded() {
   if (!signalled && !messenger_.needs_progress()) return false;
   messenger_.TakeEvents();
   messenger_.Progress();
+  messenger_.SurveyWaits({});
   return true;
 }
 

@@ -8,6 +8,7 @@
 
 #include "provider/protocol/messenger.h"
 #include "provider/rail/fake_rail.h"
+#include "provider/simulation/checked_counters.h"
 #include "provider/simulation/ledger.h"
 
 namespace xrcm::ofi::simulation {
@@ -33,6 +34,7 @@ class Rank final : private CompletionSink {
   FakeFabric::Port& port(size_t index) { return rails_[index].port(); }
   FakeFabric::Host& host() { return host_; }
   Messenger& messenger() { return messenger_; }
+  void CheckNothingWaits() { counters_->CheckNothingWaits(messenger_); }
 
  private:
   void ReportTransfer(const fi_cq_tagged_entry& entry, uint64_t source_id, const Failure& failure,
@@ -47,6 +49,7 @@ class Rank final : private CompletionSink {
   Ledger& ledger_;
   FakeFabric::Host& host_;
   std::deque<FakeRail> rails_;
+  const std::shared_ptr<CheckedCounters> counters_ = std::make_shared<CheckedCounters>();
   Messenger messenger_;
   bool peeking_ = false;
 };

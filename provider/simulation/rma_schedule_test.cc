@@ -7,6 +7,7 @@
 
 #include "provider/protocol/messenger.h"
 #include "provider/rail/fake_rail.h"
+#include "provider/simulation/checked_counters.h"
 #include "provider/simulation/rma_model.h"
 
 namespace xrcm::ofi::simulation {
@@ -29,6 +30,7 @@ struct Target {
     }
     options.rma_initiator = {regions.has_provider_keys(), &model};
     options.rma_server = {FI_REMOTE_READ | FI_REMOTE_WRITE, &regions, &model};
+    options.channels.counters = counters;
     messenger.emplace(options, model, model);
   }
 
@@ -44,6 +46,7 @@ struct Target {
   std::deque<FakeRail> rails;
   RegionTable regions;
   ExposedRegion window;
+  std::shared_ptr<CheckedCounters> counters = std::make_shared<CheckedCounters>();
   std::optional<Messenger> messenger;
 };
 
@@ -87,6 +90,7 @@ class RmaSchedule {
       rank.messenger->BeginClose();
       if (!rank.host.regions.empty()) throw std::runtime_error("memory stays registered");
       if (!rank.messenger->can_close()) throw std::runtime_error("a close would wait");
+      rank.counters->CheckNothingWaits(*rank.messenger);
     }
   }
 
@@ -105,6 +109,7 @@ class RmaSchedule {
     if (choice < 12) return rank.messenger->TakeEvents();
     if (choice < 16) {
       now_ += std::chrono::milliseconds(Below(80));
+      rank.messenger->SurveyWaits(now_);
       return rank.messenger->Tick();
     }
     if (choice < 45) {

@@ -325,6 +325,7 @@ class Schedule {
       if (ledger_.HasLeft(rank)) continue;
       if (!ranks_[rank].host().regions.empty()) throw std::runtime_error("memory stays registered");
       if (!ranks_[rank].messenger().can_close()) throw std::runtime_error("a close would wait");
+      ranks_[rank].CheckNothingWaits();
     }
   }
 
