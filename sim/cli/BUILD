@@ -21,9 +21,20 @@ cc_binary(
     deps = [":cli"],
 )
 
+cc_binary(
+    name = "open-mpi-windows.so",
+    srcs = ["open_mpi_windows.c"],
+    linkopts = [
+        "-ldl",
+        "-Wl,--as-needed",
+    ],
+    linkshared = True,
+)
+
 installed(
     name = "installed",
     files = {
+        ":open-mpi-windows.so": "lib/xrcm-sim/",
         ":xrcm-sim": "bin/",
         "xrcm-sim.1": "share/man/man1/",
     },

@@ -14,6 +14,8 @@ namespace {
 
 // Holds the links to xrcm-sim, and a temporary directory for each node's share of the launcher.
 constexpr char kJobVariable[] = "XRCM_SIM_JOB";
+// A link in there, if the ranks need that library. LD_PRELOAD cannot hold every prefix.
+constexpr char kWindowsLibrary[] = "/open-mpi-windows.so";
 
 // Settings travel in the environment, where the user's own win.
 void SetDefaults(std::initializer_list<std::pair<const char*, std::string>> settings) {
@@ -44,6 +46,13 @@ void SelectProviderInOpenMpi() {
                {"OMPI_MCA_osc_rdma_network_max_amo", "0"},
                // Open MPI takes each simulated node for a machine with cores of its own.
                {"OMPI_MCA_mpi_yield_when_idle", "1"}});
+}
+
+// open_mpi_windows.c has the reason.
+void SendDynamicWindowsToPt2pt(const std::string& job_dir) {
+  SetDefaults({{"OMPI_MCA_osc", "sm,rdma,pt2pt"}});
+  std::filesystem::create_symlink(Installed("lib/xrcm-sim") + kWindowsLibrary,
+                                  job_dir + kWindowsLibrary);
 }
 
 std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& hosts) {
@@ -107,6 +116,11 @@ std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::
                                          int ranks_per_node) {
   const std::string version = LauncherVersion();
   const std::string agent = job_dir + "/" + kMpiAgentName;
+  for (const char* release : {"4.1.0", "4.1.1", "4.1.2", "4.1.3", "4.1.4"}) {
+    if (version.find(std::string("(Open MPI) ") + release + "\n") != std::string::npos) {
+      SendDynamicWindowsToPt2pt(job_dir);
+    }
+  }
   if (version.find("(Open MPI) 4.") != std::string::npos) return OpenMpi4(agent, hosts);
   if (version.find("Open MPI") != std::string::npos) {
     return OpenMpi5(job_dir + "/" + kMpiRankName);
@@ -173,6 +187,11 @@ void ExecMpiAgent(const std::vector<std::string>& arguments) {
   const std::string temporary = Variable(kJobVariable) + "/" + *host;
   std::filesystem::create_directory(temporary);
   SetVariable("TMPDIR", temporary);
+  if (const std::string library = Variable(kJobVariable) + kWindowsLibrary;
+      std::filesystem::is_symlink(library)) {
+    const std::string others = Variable("LD_PRELOAD");
+    SetVariable("LD_PRELOAD", others.empty() ? library : others + ":" + library);
+  }
   // A process that MPI spawns has no wrapper, and inherits its node from the launcher there.
   ClusterDir::RequireEnclosing().EnterNode(*host);
   // Like ssh, which hands the words to a shell.

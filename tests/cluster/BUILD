@@ -27,6 +27,12 @@ cc_binary(
     deps = ["//client:xrcm"],
 )
 
+cc_binary(
+    name = "counters_probe",
+    srcs = ["counters_probe.c"],
+    deps = ["//client:xrcm"],
+)
+
 cc_unity_library(
     name = "host",
     srcs = glob(["host/*"]),
@@ -52,6 +58,7 @@ installed(
 installed(
     name = "installed",
     files = {
+        ":counters_probe": "libexec/",
         ":data_path_probe": "libexec/",
         ":test_rank": "libexec/",
         "//client/examples:put": "libexec/example_put",

@@ -5,6 +5,8 @@
  *   connect FILE   the other side
  *   swap SIZE      prints "ready", waits for a file named "go", and swaps SIZE bytes in pairs
  *   again SIZE     the same, after a first swap
+ *   relay          prints "ready". Rank 0 then waits in MPI_Recv for 12 bytes, which rank 1 sends
+ *                  once there is a file named "go"
  */
 #include <mpi.h>
 #include <stdio.h>
@@ -82,11 +84,26 @@ static void swap(int bytes) {
   MPI_Wait(&receive, MPI_STATUS_IGNORE);
 }
 
+static void relay(void) {
+  char bytes[12] = "";
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == 0) {
+    puts("ready");
+    fflush(stdout);
+    MPI_Recv(bytes, sizeof bytes, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  } else if (rank == 1) {
+    await_file("go");
+    MPI_Send(bytes, sizeof bytes, MPI_CHAR, 0, 0, MPI_COMM_WORLD);
+  }
+}
+
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   if (strcmp(argv[1], "spawn") == 0) {
     spawn(argv);
+  } else if (strcmp(argv[1], "relay") == 0) {
+    relay();
   } else if (strcmp(argv[1], "swap") == 0 || strcmp(argv[1], "again") == 0) {
     if (strcmp(argv[1], "again") == 0) swap(atoi(argv[2]));
     puts("ready");

@@ -110,8 +110,18 @@ static void Stopped(void) {
   MPI_Win_free(&window);
 }
 
+// A dynamic window that was made before must not change how this one is served.
+static void StoppedBesideDynamic(void) {
+  MPI_Win dynamic;
+  MPI_Win_create_dynamic(MPI_INFO_NULL, world, &dynamic);
+  Stopped();
+  MPI_Win_free(&dynamic);
+}
+
 int main(int argc, char** argv) {
-  static const struct Check kChecks[] = {
-      {"lock", Lock}, {"unchecked-lock", UncheckedLock}, {"stopped", Stopped}};
+  static const struct Check kChecks[] = {{"lock", Lock},
+                                         {"unchecked-lock", UncheckedLock},
+                                         {"stopped", Stopped},
+                                         {"stopped-beside-dynamic", StoppedBesideDynamic}};
   return RunChecks(argc, argv, kChecks, COUNT(kChecks));
 }

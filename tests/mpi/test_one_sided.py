@@ -42,9 +42,32 @@ def test_every_window_and_epoch_goes_over_the_device_and_not_over_tcp(cluster, e
 
 
 def test_dynamic_windows(cluster, every_mpi):
-    # In Open MPI 4.1.4, osc rdma waits for a lock that it holds itself.
-    env = {"OMPI_MCA_osc": "pt2pt", "OMPI_MCA_btl": "self"} if every_mpi.name == "debian" else {}
-    assert run(cluster, every_mpi, "one_sided", "dynamic", "no-tcp", env=env) > EVERY_EPOCH
+    assert run(cluster, every_mpi, "one_sided", "dynamic", "no-tcp", ranks_per_node=2) > EVERY_EPOCH
+
+
+PUT_FROM_PYTHON = """
+from mpi4py import MPI
+world, memory = MPI.COMM_WORLD, bytearray(1)
+window = MPI.Win.Create_dynamic(comm=world)
+window.Attach(memory)
+addresses, other = world.allgather(MPI.Get_address(memory)), 1 - world.rank
+window.Fence()
+window.Put(b"x", other, (addresses[other], 1, MPI.BYTE))
+window.Fence()
+assert memory == b"x"
+window.Detach(memory)
+window.Free()
+"""
+
+
+def test_a_dynamic_window_in_mpi4py_works_or_is_refused_for_its_thread_level(cluster):
+    def put(level):
+        return cluster.run_job("/usr/bin/python3", "-c", PUT_FROM_PYTHON, mpi=True, check=False,
+                               find_leaks=False, env={"MPI4PY_RC_THREAD_LEVEL": level})
+    served = put("serialized")
+    assert served.returncode == 0, served.describe()
+    refused = put("multiple")
+    assert refused.returncode != 0 and "MPI_THREAD_MULTIPLE" in refused.stderr, refused.describe()
 
 
 def test_every_datatype_and_operation_with_requests_in_flight(start_cluster, every_mpi):
@@ -64,7 +87,7 @@ def test_ranks_of_one_node(start_cluster, every_mpi):
 
 
 def test_a_target_need_not_be_in_mpi_and_a_stopped_one_is_served_by_its_adapter(cluster, every_mpi):
-    checks = ["unchecked-lock", "stopped"]
+    checks = ["unchecked-lock", "stopped", "stopped-beside-dynamic"]
     if every_mpi.name not in LOCKS_BY_MESSAGE:
         checks.append("lock")
     run(cluster, every_mpi, "passive_target", *checks)
