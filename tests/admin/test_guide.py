@@ -1,6 +1,6 @@
 """The commands in the operator's guide and the files in the configuration page, as printed.
 
-xrcm-sim stands in for systemd and Slurm. tests/vm runs the units under the real systemd.
+xrcm-sim stands in for systemd and Slurm. tests/vm and tests/slurm have the real ones.
 """
 
 import errno
@@ -28,7 +28,6 @@ systemctl() {
   esac
 }
 srun() { xrcm-sim run "$1" "$2" --ranks-per-node "$4" -- "${@:5}"; }
-scontrol() { printf '%s\\n' "$@"; }
 """
 # These need a real node: they install packages, or ask the journal or the kernel.
 NOT_HERE = re.compile(r"(?m)^(tools/package|apt-get|journalctl|rdma) .*\n")
@@ -48,7 +47,7 @@ def follow(site, block, **env):
     """Runs a block of the guide on n0, with its paths and nodes changed to this cluster's."""
     runtime_dir = os.path.dirname(site.socket("n0"))
     for printed, here in [
-            ("/root/", "./"), ("/etc/xrcm/", "./etc/"), ("PATH=/usr/local/bin:/usr/bin", ""),
+            ("/root/", "./"), ("/etc/xrcm/", "./etc/"),
             ("n[001-500]", "n[0-1]"), ("n001", "n0"), ("n002", "n1"),
             ("-o xrcm", f"-o {os.getuid()}"), ("--owner xrcm", f"--owner {os.getuid()}"),
             ("--seconds 60", "--seconds 2"),
@@ -58,8 +57,7 @@ def follow(site, block, **env):
     # A block that starts a job in the background must fail if the job does.
     block = re.sub(r"(?m)^wait\b", "wait $!", NOT_HERE.sub("", block))
     return site.run("n0", "bash", "-ec", STAND_INS + block, env={
-        "DAEMON_PID": site.daemon_pid("n0"), "SLURMD_NODENAME": "n0", "SLURM_JOB_ID": 7,
-        "SLURM_JOB_UID": os.getuid(), **env}).stdout
+        "DAEMON_PID": site.daemon_pid("n0"), "SLURM_JOB_ID": 7, **env}).stdout
 
 
 @pytest.mark.root
@@ -81,28 +79,6 @@ def test_the_guides_certificates_let_the_nodes_connect(site):
         assert "reloaded" in site.reload(node)
         site.ctl(node, "node", "check")
     site.ping("n0", "n1")
-
-
-def test_the_health_script_drains_a_node_with_the_reason(start_site):
-    site = start_site(1)
-    script = block_with("# /etc/slurm/xrcm-health")
-    assert follow(site, script) == ""
-    site.fault("port-down", "n0")
-    *words, reason = follow(site, script).splitlines()
-    assert words == ["update", "NodeName=n0", "State=DRAIN"]
-    assert re.match("Reason=xrcctl: port: .*softhca0/1 is down", reason)
-
-
-def test_the_epilog_destroys_the_domains_that_slurms_variables_name(start_site):
-    site = start_site(1)
-    for variables in ({"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0},
-                      {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 1, "PMIX_NAMESPACE": "slurm.pmix.7.1"},
-                      {"SLURM_JOB_ID": 70, "SLURM_STEP_ID": 0}):
-        site.spawn("n0", "xrcm-bench", "alltoall", "--seconds", 3600, "--pause-ms", 100, env={
-            "SLURM_PROCID": 0, "SLURM_NTASKS": 1, "SLURM_STEP_NODELIST": "n0", **variables})
-    site.wait_for_objects(domains=3, recv_qps=3)
-    assert follow(site, block_with("# /etc/slurm/xrcm-epilog")).count("Destroyed") == 2
-    assert [domain["domain"]["name"] for domain in site.show("n0", "domain")] == ["70.0.0"]
 
 
 def test_every_configuration_in_the_docs_is_valid(tree, tmp_path):
