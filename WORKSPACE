@@ -17,6 +17,7 @@ load("//tools/bazel:pkg_config.bzl", "pkg_config")
     "rdma": ["libibverbs", "librdmacm"],
     "spdlog": ["spdlog"],
     "sqlite": ["sqlite3"],
+    "ssl": ["libssl"],
     "systemd": ["libsystemd"],
     "toml": ["tomlplusplus"],
     "zlib": ["zlib"],

@@ -32,6 +32,7 @@ cc_test(
     srcs = ["names_test.cc"],
     deps = [
         ":base",
+        ":node_names",
         "@gtest",
     ],
 )
@@ -46,4 +47,10 @@ cc_library(
     name = "thread",
     srcs = ["thread.cc"],
     hdrs = ["thread.h"],
+)
+
+cc_library(
+    name = "node_names",
+    srcs = ["node_names.cc"],
+    hdrs = ["node_names.h"],
 )

@@ -6,6 +6,7 @@
 
 #include "base/escape.h"
 #include "base/hostlist.h"
+#include "base/node_names.h"
 
 namespace xrcm {
 namespace {
@@ -118,6 +119,24 @@ TEST(EscapeTest, DifferentNamesNeverLookAlike) {
     ASSERT_EQ(Printable(Escape(name)), Escape(name));
   }
   EXPECT_EQ(names.size(), escaped.size());
+}
+
+TEST(NodeNamesTest, CaseAndTheDomainDoNotCount) {
+  const NodeNames names({"n1", "n10", "GPU1.lab.example.org", "n1-ib", "login", "login.ext"});
+  EXPECT_EQ(names.Respell("N1"), "n1");
+  EXPECT_EQ(names.Respell("n1.example.org"), "n1");
+  EXPECT_EQ(names.Respell("gpu1"), "GPU1.lab.example.org");
+  EXPECT_EQ(names.Respell("gpu1.LAB"), "GPU1.lab.example.org");
+  EXPECT_EQ(names.Respell("login"), "login");
+  EXPECT_EQ(names.Respell("login.ext.example.org"), "login.ext");
+}
+
+TEST(NodeNamesTest, ASpellingThatFitsTwoNodesOrNoneIsLeftAlone) {
+  const NodeNames names({"n1.a", "n1.b", "n20"});
+  for (const char* spelling : {"n1", "n1.c", "n2", "n200", "", ".", "n"}) {
+    EXPECT_EQ(names.Find(spelling), nullptr) << spelling;
+    EXPECT_EQ(names.Respell(spelling), spelling);
+  }
 }
 
 }  // namespace

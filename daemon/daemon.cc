@@ -83,6 +83,10 @@ class Daemon final : private Executor::Listener {
       const std::optional<Time> next = node_.NextTimer();
       const bool has_work = loop_.Wait(next ? std::optional(*next - SinceBoot()) : std::nullopt);
       node_.SetTime(SinceBoot());
+      // Worker threads learn whether the store holds, and each then posts its job's result.
+      if (node_.settings().restartable != StoreKeepsDomains()) {
+        node_.Reconfigure(SettingsOf(config_));
+      }
       if (has_work) monitor_.NoteActivity();
       loop_.Dispatch();
     }
@@ -107,7 +111,7 @@ class Daemon final : private Executor::Listener {
         Log(Severity::kError, nullptr, valid.error().message);
       }
     }
-    if (!node_.settings().restartable) {
+    if (StoreCapacity() == 0) {
       Log(Severity::kWarning, nullptr,
           "there is no descriptor store, so a restart will lose every domain; run xrcmd under its "
           "systemd unit");
@@ -243,6 +247,11 @@ class Daemon final : private Executor::Listener {
 
   Status ReloadConfig() {
     XRCM_ASSIGN_OR_RETURN(Config config, LoadConfig(config_path_));
+    if (config.node.name != config_.node.name && config.peers.nodes.contains(config.node.name) &&
+        !config.peers.nodes.contains(config_.node.name)) {
+      return Error{EINVAL, StrCat("peers.nodes calls this node ", config.node.name, ", not ",
+                                  config_.node.name, "; a new name needs a restart")};
+    }
     KeepUntilRestart("[node]", config_.node, config.node);
     has_listened_ |= !config_.peers.nodes.empty();
     if (has_listened_) {

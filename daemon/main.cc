@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <iostream>
+#include <sstream>
 
 #include "daemon/config/config.h"
 #include "daemon/daemon.h"
@@ -14,6 +15,11 @@ namespace {
 int Refuse(const Error& error) {
   std::cerr << error.message << '\n';
   return 1;
+}
+
+void Warn(const Status& status) {
+  std::istringstream lines(status.ok() ? "" : status.error().message);
+  for (std::string line; std::getline(lines, line);) std::cerr << "warning: " << line << '\n';
 }
 
 int Main(int argc, char** argv) {
@@ -40,8 +46,11 @@ int Main(int argc, char** argv) {
   if (!config.ok()) return Refuse(config.error());
   const Status member = CheckMembership(*config);
   if (check) {
-    // The file may well be checked on a host outside the cluster.
-    if (!member.ok()) std::cerr << "warning: " << member.error().message << '\n';
+    // The file may well be checked on a host outside the cluster, which need not have the nodes'
+    // interfaces and addresses. A file without nodes does not say which hosts it is for.
+    const Status usable = member.ok() ? CheckListenAddresses(*config) : member;
+    if (!usable.ok() && member.ok() && !config->peers.nodes.empty()) return Refuse(usable.error());
+    Warn(usable);
     std::cout << (config->path.empty() ? "no file, so the defaults apply"
                                        : config->path + " is valid")
               << '\n';

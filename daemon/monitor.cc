@@ -1,5 +1,6 @@
 #include "daemon/monitor.h"
 
+#include "daemon/config/listen_address.h"
 #include "daemon/system/log.h"
 
 namespace xrcm::daemon {
@@ -13,8 +14,16 @@ constexpr Time kBetweenRailChecks = std::chrono::seconds(30);
 }  // namespace
 
 void Monitor::Listen(const std::optional<Address>& address) {
-  listener_.Submit(0, [this, address] {
-    if (Status listening = metrics_.Listen(address); !listening.ok()) {
+  listener_.Submit(0, [this, local = address]() mutable {
+    if (local) {
+      const Result<std::vector<std::string>> found = FindLocalAddresses(local->host);
+      if (!found.ok()) {
+        return Log(Severity::kError, nullptr,
+                   "metrics.listen " + local->ToString() + ": " + found.error().message);
+      }
+      local->host = found->front();
+    }
+    if (Status listening = metrics_.Listen(local); !listening.ok()) {
       Log(Severity::kError, nullptr, listening.error().message);
     }
   });

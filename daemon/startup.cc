@@ -16,6 +16,9 @@
 namespace xrcm::daemon {
 namespace {
 
+// Every client is sent the list, each time that it attaches.
+constexpr size_t kMaxNodeListBytes = 64 << 10;
+
 Status MakeDirectory(const std::string& path, mode_t mode) {
   // chmod, since the umask must not decide who can reach the sockets.
   if (mkdir(path.c_str(), mode) == 0 ? chmod(path.c_str(), mode) == 0 : errno == EEXIST) return {};
@@ -50,8 +53,11 @@ Settings SettingsOf(const Config& config) {
                     .timers = config.timers,
                     .limits = config.limits,
                     .pid = static_cast<uint32_t>(getpid()),
-                    .restartable = StoreCapacity() > 0,
+                    .restartable = StoreKeepsDomains(),
                     .tls = !config.peers.plaintext};
+  if (config.peers.node_list.size() <= kMaxNodeListBytes) {
+    settings.node_list = config.peers.nodes.empty() ? config.node.name : config.peers.node_list;
+  }
   for (const auto& [peer, address] : config.peers.nodes) {
     if (peer != settings.node) settings.peers[peer] = address.ToString();
   }
@@ -61,7 +67,7 @@ Settings SettingsOf(const Config& config) {
 
 Result<std::optional<Certificate>> CertificateFor(const Config& config) {
   if (config.peers.nodes.empty() || config.peers.plaintext) return std::optional<Certificate>();
-  XRCM_ASSIGN_OR_RETURN(Certificate certificate, LoadCertificate(config.tls));
+  XRCM_ASSIGN_OR_RETURN(Certificate certificate, LoadCertificate(config));
   return std::optional(std::move(certificate));
 }
 

@@ -18,6 +18,7 @@ cc_unity_library(
     deps = [
         "//base",
         "//base:memlock",
+        "//base:node_names",
         "//client:headers",
         "//client/lib/host",
         "//client/lib/rpc",

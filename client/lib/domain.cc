@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/escape.h"
+#include "base/hostlist.h"
 #include "base/try.h"
 #include "client/lib/endpoint/endpoint.h"
 #include "client/lib/launch.h"
@@ -95,6 +96,7 @@ Status Domain::OpenDevice(const Attached& attached, const xrcm_options& options,
   node_ = attached.node;
   client_id_ = attached.client_id;
   counter_slot_ = attached.counter_slot;
+  if (auto nodes = ExpandHostlist(attached.node_list)) node_names_ = NodeNames(*std::move(nodes));
   qp_timeouts_ = attached.timers;
   {
     const std::lock_guard lock(mutex_);

@@ -11,6 +11,7 @@
 #include <set>
 #include <string>
 
+#include "base/node_names.h"
 #include "client/lib/boundary.h"
 #include "client/lib/counters.h"
 #include "client/lib/endpoint/mailbox.h"
@@ -48,6 +49,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
 
   const std::string& name() const { return name_; }
   const std::string& node() const { return node_; }
+  // The nodes that the daemon knew when the domain was opened.
+  const NodeNames& node_names() const { return node_names_; }
   const verbs::Context& context() const { return context_; }
   const verbs::XrcDomain& xrcd() const { return xrcd_; }
   const verbs::Timers& qp_timeouts() const { return qp_timeouts_; }
@@ -117,6 +120,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   const std::string name_;
   const uint32_t timeout_ms_;
   std::string node_;
+  NodeNames node_names_;
   verbs::Timers qp_timeouts_;
   Fd file_;
   uint64_t client_id_ = 0;

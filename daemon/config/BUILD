@@ -1,4 +1,5 @@
 load("//tools/bazel:install.bzl", "installed")
+load("//tools/bazel:unity.bzl", "cc_unity_library")
 
 package(default_visibility = [
     "//daemon:__subpackages__",
@@ -18,17 +19,24 @@ cc_library(
     deps = ["//base"],
 )
 
-cc_library(
+cc_unity_library(
     name = "config",
     srcs = [
         "config.cc",
+        "listen_address.cc",
+        "peers.cc",
+        "peers.h",
         "table_reader.cc",
         "table_reader.h",
     ],
-    hdrs = ["config.h"],
+    hdrs = [
+        "config.h",
+        "listen_address.h",
+    ],
     deps = [
         ":address",
         ":limits",
+        "//base:node_names",
         "//proto:constants",
         "@absl",
         "@toml",

@@ -1,7 +1,7 @@
 #include "daemon/config/config.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
+#include <absl/strings/str_join.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -15,7 +15,10 @@
 
 #include "base/escape.h"
 #include "base/hostlist.h"
+#include "base/node_names.h"
 #include "base/try.h"
+#include "daemon/config/listen_address.h"
+#include "daemon/config/peers.h"
 #include "daemon/config/table_reader.h"
 #include "proto/constants.h"
 #include "verbs_core/address.h"
@@ -34,10 +37,6 @@ Error Invalid(std::string message) { return {EINVAL, std::move(message)}; }
 template <typename T>
 void ReadInteger(TableReader& table, std::string_view key, int64_t least, int64_t most, T& value) {
   if (const auto read = table.Integer(key, least, most)) value = T(*read);
-}
-
-std::string ForNode(const std::string& pattern, const std::string& node) {
-  return absl::StrReplaceAll(pattern, {{"{node}", node}});
 }
 
 // A relative path starts at the configuration file's directory, since whoever writes the file does
@@ -59,13 +58,9 @@ void ReadNode(TableReader& table, std::string_view host_name, Config& config) {
     config.node.name = name;
     return {};
   });
-  if (!named) {
-    const std::string_view name = host_name.substr(0, host_name.find('.'));
-    if (const Status checked = CheckNodeName(name); checked.ok()) {
-      config.node.name = name;
-    } else {
-      table.Complain("name", "must be set, since the host's name " + checked.error().message);
-    }
+  if (const Status checked = CheckNodeName(host_name.substr(0, host_name.find('.')));
+      !named && !checked.ok()) {
+    table.Complain("name", "must be set, since the host's name " + checked.error().message);
   }
   table.String("runtime_dir", [&](const std::string& path) -> Status {
     XRCM_ASSIGN_OR_RETURN(config.node.runtime_dir, ResolvePath(path, config));
@@ -77,80 +72,42 @@ void ReadNode(TableReader& table, std::string_view host_name, Config& config) {
   });
 }
 
-void ReadNodeList(TableReader& table, PeersConfig& peers) {
-  std::map<std::string, std::string> by_lower_case;
-  size_t listed = 0;
-  table.StringOrStrings("nodes", [&](const std::string& hostlist) -> Status {
-    if (listed > kMaxHostlistNodes) return {};  // This mistake has been reported already.
-    XRCM_ASSIGN_OR_RETURN(const auto names, ExpandHostlist(hostlist));
-    listed += names.size();
-    if (listed > kMaxHostlistNodes) {
-      return Invalid("the lists name more than " + std::to_string(kMaxHostlistNodes) + " nodes");
-    }
-    for (const std::string& name : names) {
-      const std::string& first =
-          by_lower_case.try_emplace(absl::AsciiStrToLower(name), name).first->second;
-      if (first != name) {
-        return Invalid(first + " and " + name + " differ only in case, which certificates ignore");
-      }
-      peers.nodes.try_emplace(name);
-    }
-    return {};
-  });
-}
-
-void ReadAddresses(TableReader& table, uint16_t port, PeersConfig& peers) {
-  for (const std::string& name : table.Keys()) {
-    const auto node = peers.nodes.find(name);
-    if (node == peers.nodes.end()) {
-      table.Complain(name, "no such node in peers.nodes (a name with dots goes in quotes)");
-      continue;
-    }
-    table.String(name, [&](const std::string& text) -> Status {
-      XRCM_ASSIGN_OR_RETURN(node->second, ParseAddress(ForNode(text, name), port));
-      return {};
-    });
+// The names under which this node's certificate may have been issued, its own name first.
+std::vector<std::string> FileNamesOfNode(const Config& config, std::string_view host_name) {
+  std::vector<std::string> full = {config.node.name};
+  if (const auto host = config.peers.hostnames.find(config.node.name);
+      host != config.peers.hostnames.end()) {
+    full.push_back(host->second);
   }
+  const std::string short_host(host_name.substr(0, host_name.find('.')));
+  if (CheckNodeName(host_name).ok() && NodeNames(full).Find(short_host)) {
+    full.emplace_back(host_name);
+  }
+  std::vector<std::string> names;
+  for (const std::string& name : full) {
+    for (const std::string& each : {name, name.substr(0, name.find('.'))}) {
+      if (std::ranges::count(names, each) == 0) names.push_back(each);
+    }
+  }
+  return names;
 }
 
-void ReadPeers(TableReader& table, Config& config) {
-  PeersConfig& peers = config.peers;
-  ReadNodeList(table, peers);
-  uint16_t port = kDefaultPeerPort;
-  ReadInteger(table, "port", 1, UINT16_MAX, port);
-  table.Boolean("plaintext", peers.plaintext);
-
-  peers.listen.port = port;
-  table.String("listen", [&](const std::string& text) -> Status {
-    XRCM_ASSIGN_OR_RETURN(peers.listen, ParseAddress(ForNode(text, config.node.name), port));
-    return {};
-  });
-
-  for (auto& [name, address] : peers.nodes) address = {name, port};
-  table.String("host", [&](const std::string& pattern) -> Status {
-    XRCM_RETURN_IF_ERROR(ParseHost(ForNode(pattern, "node")));
-    if (peers.nodes.size() > 1 && pattern.find("{node}") == pattern.npos) {
-      return Invalid("lacks {node}, so every node would have the same address");
-    }
-    for (auto& [name, address] : peers.nodes) {
-      XRCM_ASSIGN_OR_RETURN(address.host, ParseHost(ForNode(pattern, name)));
-    }
-    return {};
-  });
-  table.Table("addresses", [&](TableReader& addresses) { ReadAddresses(addresses, port, peers); });
-}
-
-void ReadTls(TableReader& table, Config& config) {
-  const auto read = [&](std::string_view key, const std::string& fallback, std::string& path) {
-    path = ForNode(fallback, config.node.name);
-    table.String(key, [&](const std::string& text) -> Status {
-      XRCM_ASSIGN_OR_RETURN(path, ResolvePath(ForNode(text, config.node.name), config));
+void ReadTls(TableReader& table, std::string_view host_name, Config& config) {
+  const std::vector<std::string> names = FileNamesOfNode(config, host_name);
+  config.tls.resize(names.size());
+  const auto read = [&](std::string_view key, const char* fallback, std::string TlsConfig::* path) {
+    const auto expand = [&](const std::string& text) -> Status {
+      for (size_t i = 0; i < names.size(); ++i) {
+        XRCM_ASSIGN_OR_RETURN(config.tls[i].*path, ResolvePath(ForNode(text, names[i]), config));
+      }
       return {};
-    });
+    };
+    std::ignore = expand(fallback);  // It fails only for a bad node.name, which is reported.
+    table.String(key, expand);
   };
-  read("ca", "/etc/xrcm/tls/ca.crt", config.tls.ca);
-  read("cert", "/etc/xrcm/tls/{node}.crt", config.tls.cert);
-  read("key", "/etc/xrcm/tls/{node}.key", config.tls.key);
+  read("ca", "/etc/xrcm/tls/ca.crt", &TlsConfig::ca);
+  read("cert", "/etc/xrcm/tls/{node}.crt", &TlsConfig::cert);
+  read("key", "/etc/xrcm/tls/{node}.key", &TlsConfig::key);
 }
 
 // The names of rails and devices appear unquoted in logs and metrics, so their characters are
@@ -263,10 +220,10 @@ Result<Config> ParseConfig(std::string_view text, const std::string& path,
   Config config;
   config.path = path;
   XRCM_RETURN_IF_ERROR(TableReader::Read(text, path, [&](TableReader& top) {
-    // [node] is read first, because the other tables can refer to the node's name.
+    // [node] and [peers] decide the node's name, to which the other tables can refer.
     top.Table("node", [&](TableReader& table) { ReadNode(table, host_name, config); });
-    top.Table("peers", [&](TableReader& table) { ReadPeers(table, config); });
-    top.Table("tls", [&](TableReader& table) { ReadTls(table, config); });
+    top.Table("peers", [&](TableReader& table) { ReadPeers(table, host_name, config); });
+    top.Table("tls", [&](TableReader& table) { ReadTls(table, host_name, config); });
     top.Tables("rail", [&](TableReader& table) { ReadRail(table, config.rails); });
     top.Table("timers", [&](TableReader& table) { ReadTimers(table, config.timers); });
     top.Table("limits", [&](TableReader& table) { ReadLimits(table, config.limits); });
@@ -294,7 +251,29 @@ Result<Config> LoadConfig(const std::optional<std::string>& path) {
 Status CheckMembership(const Config& config) {
   if (config.peers.nodes.empty() || config.peers.nodes.contains(config.node.name)) return {};
   return Invalid(Printable(config.path) + ": peers.nodes: lacks this node, " + config.node.name +
-                 "; add it there, or set node.name");
+                 "; add it there, or give the nodes' host names in peers.hostnames");
+}
+
+Status CheckListenAddresses(const Config& config) {
+  std::vector<std::string> mistakes;
+  const auto check = [&](const std::string& key, const Address& address) {
+    Result<std::vector<std::string>> found = FindLocalAddresses(address.host);
+    if (found.ok()) return *std::move(found);
+    mistakes.push_back(Printable(config.path) + ": " + key + ": " + found.error().message);
+    return std::vector<std::string>();
+  };
+  const Address& peers = config.peers.listen;
+  const std::vector<std::string> for_peers = check("peers.listen", peers);
+  if (const std::optional<Address>& metrics = config.metrics.listen) {
+    const std::vector<std::string> for_metrics = check("metrics.listen", *metrics);
+    const bool overlap = IsWildcard(peers.host) || IsWildcard(metrics->host) ||
+                         (!for_metrics.empty() && std::ranges::count(for_peers, for_metrics[0]));
+    if (overlap && metrics->port == peers.port && !config.peers.nodes.empty()) {
+      mistakes.push_back(Printable(config.path) + ": metrics.listen: port " +
+                         std::to_string(peers.port) + " is also the port for peers");
+    }
+  }
+  return mistakes.empty() ? Status() : Invalid(absl::StrJoin(mistakes, "\n"));
 }
 
 }  // namespace xrcm::daemon

@@ -22,15 +22,20 @@ inline constexpr uint16_t kDefaultPeerPort = 7473;
 inline constexpr uint16_t kDefaultMetricsPort = 9473;
 
 struct NodeConfig {
-  std::string name;
+  std::string name;  // As peers.nodes spells it. Other daemons and the stored rows have that.
   std::string runtime_dir = "/run/xrcm";
 
   friend bool operator==(const NodeConfig&, const NodeConfig&) = default;
 };
 
 struct PeersConfig {
+  std::vector<std::string> ListNames() const;
+  std::vector<std::string> ListHostnames() const;
+
   // Every node of the cluster, with the address to dial. Empty: one node, and no TCP port.
   std::map<std::string, Address, std::less<>> nodes;
+  std::string node_list;  // The same nodes, as the one hostlist that the file's lists make.
+  std::map<std::string, std::string, std::less<>> hostnames;  // By node; for all of them or none.
   Address listen = {"::", kDefaultPeerPort};
   bool plaintext = false;
 
@@ -60,7 +65,8 @@ struct Config {
   std::string path;  // The file that it came from; empty if there was none.
   NodeConfig node;
   PeersConfig peers;
-  TlsConfig tls;
+  // With `{node}` as the node's name, and then as each other name of this host. Never empty.
+  std::vector<TlsConfig> tls;
   std::vector<verbs::RailSpec> rails;  // Never empty. The first is the default.
   Timers timers;
   Limits limits;
@@ -80,6 +86,9 @@ Result<Config> ParseConfig(std::string_view text, const std::string& path,
 // LoadConfig leaves this check to its caller, because an operator may validate the file on a host
 // outside the cluster.
 Status CheckMembership(const Config& config);
+
+// Fails, with a line for each, if this host cannot listen where the file says. It may wait for DNS.
+Status CheckListenAddresses(const Config& config);
 
 }  // namespace xrcm::daemon
 

@@ -80,7 +80,7 @@ void ExpectEveryKey(const Config& config) {
   EXPECT_EQ(config.peers.nodes.at("gpu2").ToString(), "10.0.0.2:7000");
   EXPECT_EQ(config.peers.listen.ToString(), "n002-eth:7000");
   EXPECT_TRUE(config.peers.plaintext);
-  EXPECT_EQ(config.tls, (TlsConfig{"/ca.pem", "/etc/x/tls/n002.pem", "/etc/n002/key.pem"}));
+  EXPECT_EQ(config.tls[0], (TlsConfig{"/ca.pem", "/etc/x/tls/n002.pem", "/etc/n002/key.pem"}));
   EXPECT_EQ(config.rails, (std::vector<verbs::RailSpec>{
                               {"a", "mlx5_1", 2, "10.1.0.0/16", 3, 106, 0x8001, false}, {"b"}}));
   EXPECT_EQ(config.timers, (Timers{{18, 6, 5, 4}, 30s, 200ms, 300ms, 400ms}));
@@ -95,7 +95,7 @@ TEST(ConfigTest, AnEmptyFileDescribesOneNodeWithOneRail) {
   EXPECT_TRUE(config.peers.nodes.empty());
   EXPECT_FALSE(config.peers.plaintext);
   EXPECT_EQ(config.peers.listen.ToString(), "[::]:7473");
-  EXPECT_EQ(config.tls.key, "/etc/xrcm/tls/n7.key");
+  EXPECT_EQ(config.tls[0].key, "/etc/xrcm/tls/n7.key");
   EXPECT_EQ(config.rails, std::vector<verbs::RailSpec>{{"default"}});
   EXPECT_EQ(config.metrics.listen, (Address{"127.0.0.1", 9473}));
   EXPECT_TRUE(CheckMembership(config).ok());
@@ -118,7 +118,41 @@ TEST(ConfigTest, NodesMayBeSeveralOverlappingLists) {
 
 TEST(ConfigTest, ANodeOutsideItsClusterIsToldSo) {
   EXPECT_EQ(CheckMembership(Parse("peers.nodes = 'n[1-6]'").value()).error().message,
-            "/etc/x/f.toml: peers.nodes: lacks this node, n7; add it there, or set node.name");
+            "/etc/x/f.toml: peers.nodes: lacks this node, n7; add it there, or give the nodes' "
+            "host names in peers.hostnames");
+}
+
+TEST(ConfigTest, AHostFindsItselfUnderTheNameThatTheListGivesIt) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"nodes = 'n[6-8].lab'", "n7.lab"},
+      {"nodes = 'n[6-8].lab.example.org'", "n7.lab.example.org"},
+      {"nodes = 'n[6-8].mgmt'", "n7.mgmt"},
+      {"nodes = 'n7.lab,n7.office'", "n7.lab"},
+      {"nodes = 'N[6-8]'", "N7"},
+      {"nodes = 'n7.lab,n7'", "n7"},
+      {"nodes = 'gpu[1-3]'\nhostnames = 'n[6-8]'", "gpu2"},
+      {"nodes = ['b', 'a']\nhostnames = ['N7.lab', 'n8.lab']", "b"},
+      {"nodes = '[6-8]'\nhost = 'n{node}'", "7"},
+      {"nodes = 'a,b'\naddresses.b = 'n7:99'", "b"}};
+  for (const auto& [text, name] : cases) {
+    const Config config = Parse("[peers]\nlisten = 'x-{node}'\n" + text).value();
+    EXPECT_EQ(config.node.name, name) << text;
+    EXPECT_EQ(config.peers.listen.host, "x-" + name);
+    EXPECT_TRUE(CheckMembership(config).ok()) << text;
+  }
+  EXPECT_EQ(Parse("node.name = 'A'\npeers.nodes = 'a.lab'").value().node.name, "a.lab");
+}
+
+TEST(ConfigTest, AHostThatCouldBeEitherOfTwoNodesIsNeither) {
+  for (const char* text :
+       {"nodes = 'n7.a,n7.b'", "nodes = 'a,b'\naddresses = {a='n7', b='n7:9'}"}) {
+    EXPECT_FALSE(CheckMembership(Parse(std::string("[peers]\n") + text).value()).ok()) << text;
+  }
+}
+
+TEST(ConfigTest, ANodeIsDialledByItsHostName) {
+  const Config config = Parse("[peers]\nnodes = 'b,a'\nhostnames = 'n[7-8]'").value();
+  EXPECT_EQ(config.peers.nodes.at("a").ToString(), "n8:7473");
 }
 
 TEST(ConfigTest, AMistakeIsNamedByLineAndKey) {
@@ -140,6 +174,11 @@ TEST(ConfigTest, AMistakeIsNamedByLineAndKey) {
       {"[peers]\nnodes = 'a,A'", "2: peers.nodes: a and A differ only in case"},
       {"[peers]\nnodes = ['a[1-60000]', 'b[1-60000]']", "2: peers.nodes: the lists name more"},
       {"[peers]\nnodes = 'a,b'\nhost = 'a'", "3: peers.host: lacks {node}"},
+      {"[peers]\nnodes = 'a,b'\nhostnames = 'x'", "3: peers.hostnames: has 1 names, but peers.no"},
+      {"[peers]\nnodes = 'a,b'\nhostnames = 'x,x'", "3: peers.hostnames: x is given for two"},
+      {"[peers]\nnodes = 'a,a'\nhostnames = 'x,y'", "3: peers.hostnames: needs each node once"},
+      {"[peers]\nnodes = 'a,b'\nhostnames = 'B.x,y'", "3: peers.hostnames: B.x is given for a, "},
+      {"[peers]\nnodes = 'a'\naddresses = {A='x', a='y'}", "3: peers.addresses.a: another key"},
       {"[peers]\nhost = '{node}:1'", "2: peers.host: \"node:1\" is not a host"},
       {"[peers]\nlisten = '7473'", "2: peers.listen: \"7473\" is not a host"},
       {"[peers]\nlisten = ':7473'", "2: peers.listen: \":7473\" has no host"},

@@ -283,8 +283,7 @@ Result<std::unique_ptr<DeviceDomain::ParkedContext>> DeviceDomain::OpenContext(
 
 Status DeviceDomain::ParkContext(ParkedContext& opened, Role role) {
   opened.parked_as = ParkedName(id_, role, ++last_serial_);
-  XRCM_RETURN_IF_ERROR(Park(opened.parked_as, opened.context.cmd_fd()));
-  return AwaitStore();
+  return Park(opened.parked_as, opened.context.cmd_fd());
 }
 
 Status DeviceDomain::DiscardContext(std::unique_ptr<ParkedContext> opened) {

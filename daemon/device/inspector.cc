@@ -4,6 +4,7 @@
 #include "daemon/core/describe.h"
 #include "daemon/core/proto_convert.h"
 #include "daemon/device/verbs_convert.h"
+#include "daemon/system/systemd.h"
 #include "verbs_core/port.h"
 
 namespace xrcm::daemon {
@@ -26,9 +27,11 @@ v1::ListDevicesReply Inspector::InspectRails(const std::vector<verbs::RailSpec>&
 Result<v1::DeviceInfo> Inspector::InspectRail(const verbs::RailSpec& rail) {
   XRCM_ASSIGN_OR_RETURN(const verbs::Port port, verbs::ChoosePort(rail));
   NoteDevice(rail.name, port.device);
-  if (!can_adopt_.contains(port.device)) {
+  // A store that has refused a device is tried again, so that the check sees a remedy work.
+  if (!can_adopt_.contains(port.device) || !store_takes_devices_) {
     XRCM_ASSIGN_OR_RETURN(const verbs::Context context, verbs::Context::Open(port.device));
     XRCM_ASSIGN_OR_RETURN(const bool can_adopt, context.CanAdopt());
+    XRCM_ASSIGN_OR_RETURN(store_takes_devices_, TryStore(context.cmd_fd()));
     can_adopt_[port.device] = can_adopt;
   }
   v1::DeviceInfo info;

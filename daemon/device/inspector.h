@@ -28,6 +28,7 @@ class Inspector {
   Result<v1::DeviceInfo> InspectRail(const verbs::RailSpec& rail);
   Error WithLastDevice(const verbs::RailSpec& rail, Error error) const;
 
+  bool store_takes_devices_ = true;
   std::map<std::string, bool> can_adopt_;           // By device.
   std::map<std::string, std::string> last_device_;  // By rail.
   PortMonitor ports_;

@@ -23,7 +23,8 @@ enum class Role : char {
 
 // A slot is the room for one descriptor in the store. A domain parks its file, its creating context
 // and its adopting context, and during a rotation a second adopting context. An adoption may need
-// one more slot, but domains are adopted one at a time, so one spare slot serves them all.
+// one more slot, but domains are adopted one at a time, so one spare slot serves them all. At
+// other times Park uses it for its test.
 inline constexpr size_t kSlotsPerDomain = 4;
 inline constexpr size_t kSpareSlots = 1;
 

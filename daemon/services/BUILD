@@ -12,6 +12,7 @@ cc_unity_library(
         "callers.cc",
         "callers.h",
         "certificate.cc",
+        "certificate_names.cc",
         "fair_scheduler.cc",
         "fair_scheduler.h",
         "grpc_setup.cc",
@@ -25,11 +26,13 @@ cc_unity_library(
         "peer_streams.cc",
         "peer_tls.cc",
         "peer_tls.h",
+        "respeller.h",
         "sockets.cc",
         "status.h",
     ],
     hdrs = [
         "certificate.h",
+        "certificate_names.h",
         "handover.h",
         "servers.h",
         "sockets.h",
@@ -39,6 +42,7 @@ cc_unity_library(
     # Its pkg-config file does not exist.
     linkopts = ["-lgrpc++_reflection"],
     deps = [
+        "//base:node_names",
         "//base/proc",
         "//daemon/config",
         "//daemon/core",
@@ -50,5 +54,6 @@ cc_unity_library(
         "//proto:peer_grpc",
         "//verbs_core:path",
         "@crypto",
+        "@ssl",
     ],
 )

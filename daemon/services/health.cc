@@ -6,6 +6,7 @@
 #include <map>
 
 #include "daemon/core/describe.h"
+#include "daemon/system/systemd.h"
 #include "verbs_core/path.h"
 
 namespace xrcm::daemon {
@@ -65,6 +66,17 @@ void CheckMemlock(v1::CheckNodeReply& reply) {
                   enough ? "" : "; set LimitMEMLOCK=infinity in its unit"));
 }
 
+// A daemon without a store was started that way on purpose. One whose store drops descriptors would
+// end its jobs at the next upgrade, when the operator expects it not to.
+void CheckStore(v1::CheckNodeReply& reply) {
+  if (StoreCapacity() == 0) {
+    return AddCheck(reply, "store", true, "there is none, so a restart loses every domain");
+  }
+  const std::string fault = StoreFault();
+  AddCheck(reply, "store", fault.empty(),
+           fault.empty() ? "the descriptor store has dropped nothing" : fault);
+}
+
 }  // namespace
 
 v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesReply& devices,
@@ -75,6 +87,7 @@ v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesRep
     ReportPortErrors(reply, device);
   }
   CheckMemlock(reply);
+  CheckStore(reply);
   if (!certificate) {
     AddCheck(reply, "certificate", true, "none is needed: there are no peers, or no TLS");
   } else if (const Status valid = CheckCertificate(*certificate, node); !valid.ok()) {
@@ -83,7 +96,10 @@ v1::CheckNodeReply CheckHealth(const std::string& node, const v1::ListDevicesRep
     const auto left = certificate->expiry - std::chrono::system_clock::now();
     AddCheck(reply, "certificate", true,
              StrCat("names ", node, ", and is valid for ",
-                    std::chrono::floor<std::chrono::days>(left).count(), " more days"));
+                    std::chrono::floor<std::chrono::days>(left).count(), " more days",
+                    certificate->expiring_authority.empty()
+                        ? ""
+                        : ", until the authority " + certificate->expiring_authority + " expires"));
   }
   return reply;
 }

@@ -14,6 +14,7 @@
 #include "daemon/services/callers.h"
 #include "daemon/services/fair_scheduler.h"
 #include "daemon/services/health.h"
+#include "daemon/services/respeller.h"
 #include "daemon/services/servers.h"
 #include "daemon/services/status.h"
 #include "daemon/system/log.h"
@@ -276,6 +277,16 @@ class CallSeries final : public grpc::ServerBidiReactor<Request, Reply> {
                                    node.handle(call, static_cast<const v1::Request&>(message)); \
                                  });                                                            \
   }
+// The same for an operator's request that may name a node.
+#define XRCM_RESPELLED(Method, Request, Reply, handle)                                      \
+  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                    \
+                                   const v1::Request* request, v1::Reply* reply) override { \
+    return calls_.StartUnaryCall(                                                           \
+        context, request, reply, MayGetLongReply(*request), std::nullopt,                   \
+        [this](Node& node, const Call& call, const Message& message) {                      \
+          node.handle(call, names_.Respell(static_cast<const v1::Request&>(message)));      \
+        });                                                                                 \
+  }
 // NOLINTEND(bugprone-macro-parentheses)
 
 class ClientService final : public v1::Client::CallbackService {
@@ -321,8 +332,9 @@ class ClientService final : public v1::Client::CallbackService {
 
 class AdminService final : public v1::Admin::CallbackService {
  public:
-  AdminService(Dispatcher& calls, const std::optional<Certificate>& certificate, PeerStreams& peers)
-      : calls_(calls), certificate_(certificate), peers_(peers) {}
+  AdminService(Dispatcher& calls, const Respeller& names,
+               const std::optional<Certificate>& certificate, PeerStreams& peers)
+      : calls_(calls), names_(names), certificate_(certificate), peers_(peers) {}
 
   grpc::ServerUnaryReactor* CheckNode(grpc::CallbackServerContext* context,
                                       const v1::CheckNodeRequest* request,
@@ -332,25 +344,22 @@ class AdminService final : public v1::Admin::CallbackService {
         [this](Node& node, const Call& call, const Message&) { CheckHealthOf(node, call); });
   }
   XRCM_UNARY(GetStatus, GetStatusRequest, NodeStatus, commands().GetStatus, std::nullopt)
-  XRCM_UNARY(ListDevices, ListRequest, ListDevicesReply, lister().ListDevices, std::nullopt)
-  XRCM_UNARY(ListDomains, ListRequest, ListDomainsReply, lister().ListDomains, std::nullopt)
-  XRCM_UNARY(ListClients, ListRequest, ListClientsReply, lister().ListClients, std::nullopt)
-  XRCM_UNARY(ListQueues, ListRequest, ListQueuesReply, lister().ListQueues, std::nullopt)
-  XRCM_UNARY(ListQps, ListRequest, ListQpsReply, lister().ListQps, std::nullopt)
-  XRCM_UNARY(ListConnections, ListRequest, ListConnectionsReply, lister().ListConnections,
-             std::nullopt)
-  XRCM_UNARY(ListPeers, ListRequest, ListPeersReply, lister().ListPeers, std::nullopt)
-  XRCM_UNARY(ExplainDomain, ListRequest, ExplainDomainReply, explainer().ExplainDomain,
-             std::nullopt)
-  XRCM_UNARY(ListActivity, ListRequest, ListActivityReply, activity_lister().ListActivity,
-             std::nullopt)
+  XRCM_RESPELLED(ListDevices, ListRequest, ListDevicesReply, lister().ListDevices)
+  XRCM_RESPELLED(ListDomains, ListRequest, ListDomainsReply, lister().ListDomains)
+  XRCM_RESPELLED(ListClients, ListRequest, ListClientsReply, lister().ListClients)
+  XRCM_RESPELLED(ListQueues, ListRequest, ListQueuesReply, lister().ListQueues)
+  XRCM_RESPELLED(ListQps, ListRequest, ListQpsReply, lister().ListQps)
+  XRCM_RESPELLED(ListConnections, ListRequest, ListConnectionsReply, lister().ListConnections)
+  XRCM_RESPELLED(ListPeers, ListRequest, ListPeersReply, lister().ListPeers)
+  XRCM_RESPELLED(ExplainDomain, ListRequest, ExplainDomainReply, explainer().ExplainDomain)
+  XRCM_RESPELLED(ListActivity, ListRequest, ListActivityReply, activity_lister().ListActivity)
   XRCM_UNARY(FetchActivity, FetchActivityRequest, FetchActivityReply,
              activity_fetcher().FetchActivity, std::nullopt)
-  XRCM_UNARY(PingPeer, PingPeerRequest, PingPeerReply, pinger().PingPeer, std::nullopt)
+  XRCM_RESPELLED(PingPeer, PingPeerRequest, PingPeerReply, pinger().PingPeer)
   XRCM_UNARY(DestroyDomain, DestroyDomainRequest, DestroyDomainReply, commands().DestroyDomain,
              std::nullopt)
   XRCM_UNARY(SetDraining, SetDrainingRequest, NodeStatus, commands().SetDraining, std::nullopt)
-  XRCM_UNARY(EvictPeer, EvictPeerRequest, EvictPeerReply, commands().EvictPeer, std::nullopt)
+  XRCM_RESPELLED(EvictPeer, EvictPeerRequest, EvictPeerReply, commands().EvictPeer)
 
  private:
   void CheckHealthOf(Node& node, const Call& call) {
@@ -367,12 +376,14 @@ class AdminService final : public v1::Admin::CallbackService {
   }
 
   Dispatcher& calls_;
+  const Respeller& names_;
   const std::optional<Certificate>& certificate_;
   PeerStreams& peers_;
   RailStatus::Devices checked_;
   v1::CheckNodeReply health_;
 };
 
+#undef XRCM_RESPELLED
 #undef XRCM_UNARY
 
 class GrpcLocalServer final : public LocalServer {
@@ -381,8 +392,9 @@ class GrpcLocalServer final : public LocalServer {
                   const std::optional<Certificate>& certificate, PeerStreams& peers, Fd listener)
       : node_(node),
         calls_(loop, node, metrics),
+        names_(node),
         client_(calls_),
-        admin_(calls_, certificate, peers) {
+        admin_(calls_, names_, certificate, peers) {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.RegisterService(&client_).RegisterService(&admin_);
@@ -412,6 +424,7 @@ class GrpcLocalServer final : public LocalServer {
   }
   void Flush() override { calls_.Flush(); }
   void Reconfigure() override {
+    names_.Reconfigure();
     calls_.callers.SetSocketsPerUser(node_.settings().limits.sockets_per_user);
     calls_.buffer_quota.SetBytesPerUser(node_.settings().limits.buffer_bytes_per_user);
   }
@@ -419,6 +432,7 @@ class GrpcLocalServer final : public LocalServer {
  private:
   const Node& node_;
   Dispatcher calls_;
+  Respeller names_;
   ClientService client_;
   AdminService admin_;
   std::unique_ptr<grpc::Server> server_;

@@ -7,10 +7,10 @@
 #include <sys/socket.h>
 
 #include <climits>
-#include <set>
-#include <string_view>
 
 #include "base/error.h"
+#include "base/try.h"
+#include "daemon/config/listen_address.h"
 #include "daemon/services/sockets.h"
 
 namespace xrcm::daemon {
@@ -43,18 +43,17 @@ Result<Fd> ListenOn(const addrinfo& address, int user_timeout_ms) {
 
 // It is enough that one of the host's addresses can be bound.
 Result<std::vector<Fd>> ListenOnHost(const std::string& host, uint16_t port, int user_timeout_ms) {
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int code = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
-    return Error{EADDRNOTAVAIL, gai_strerror(code)};
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
+  XRCM_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, FindLocalAddresses(host));
   std::vector<Fd> sockets;
-  std::set<std::string_view> seen;
   Error last_error;
-  for (const addrinfo* at = found; at != nullptr; at = at->ai_next) {
-    if (!seen.emplace(reinterpret_cast<const char*>(at->ai_addr), at->ai_addrlen).second) continue;
-    Result<Fd> listener = ListenOn(*at, user_timeout_ms);
+  for (const std::string& text : addresses) {
+    const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+    addrinfo* found = nullptr;
+    if (const int code = getaddrinfo(text.c_str(), std::to_string(port).c_str(), &hints, &found)) {
+      return Error{EADDRNOTAVAIL, gai_strerror(code)};
+    }
+    Result<Fd> listener = ListenOn(*found, user_timeout_ms);
+    freeaddrinfo(found);
     if (listener.ok()) {
       sockets.push_back(*std::move(listener));
     } else {
@@ -97,7 +96,7 @@ Status ConnectAndAwaitResponse(int listener) {
 Result<std::unique_ptr<PeerListener>> PeerListener::Open(Loop& loop, const Address& address,
                                                          int user_timeout_ms) {
   // Either wildcard stands for IPv4 and IPv6 together, or for IPv4 on a node without IPv6.
-  const bool wildcard = address.host == "::" || address.host == "0.0.0.0";
+  const bool wildcard = IsWildcard(address.host);
   auto sockets = ListenOnHost(wildcard ? "::" : address.host, address.port, user_timeout_ms);
   if (wildcard && !sockets.ok()) sockets = ListenOnHost("0.0.0.0", address.port, user_timeout_ms);
   if (!sockets.ok()) {

@@ -23,8 +23,8 @@ class PeerListener {
   // Gets a sentence that says where the listener answered, or the reason that it did not.
   using TrialCallback = std::function<void(const Result<std::string>&)>;
 
-  // Listens on each address of the host that this node has. A connection ends when data that it
-  // sent has gone unacknowledged for `user_timeout_ms`.
+  // Listens on each address that this node has of the host or interface. A connection ends when
+  // data that it sent has gone unacknowledged for `user_timeout_ms`.
   static Result<std::unique_ptr<PeerListener>> Open(Loop& loop, const Address& address,
                                                     int user_timeout_ms);
 

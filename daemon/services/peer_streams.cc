@@ -33,7 +33,7 @@ std::string CauseOf(const grpc::Status& status) {
   const std::string message = Printable(status.error_message().substr(0, 512));
   const std::vector<std::string> parts = absl::StrSplit(message, absl::MaxSplits(": ", 3));
   if (parts.size() < 4 || !parts[0].ends_with("last error")) return message;
-  if (!parts[3].starts_with("Ssl handshake failed")) return parts[3];
+  if (!parts[3].starts_with("Tls handshake failed")) return parts[3];
   return parts[3] + " (compare the two nodes' certificates, clocks, tls.ca and peers.plaintext)";
 }
 
@@ -46,6 +46,11 @@ struct PeerSwitchboard {
   Metrics& metrics;
   std::map<StreamId, DialledStream*> dialled;
   std::map<StreamId, AcceptedStream*> accepted;
+  CertificateNames node_names;
+
+  bool ProvesName(const grpc::AuthContext* peer, const std::string& name) const {
+    return node_names.AnyStandsFor(DnsNamesOfPeer(peer), name);
+  }
 };
 
 class DialledStream final
@@ -70,7 +75,7 @@ class DialledStream final
 
  private:
   grpc::Status CheckBatch(const v1::PeerReplies&) override {
-    trusted_ = trusted_ || CertificateNames(context_.auth_context().get(), peer_);
+    trusted_ = trusted_ || board_.ProvesName(context_.auth_context().get(), peer_);
     if (trusted_) return grpc::Status::OK;
     return {grpc::PERMISSION_DENIED, "its certificate does not name " + peer_};
   }
@@ -131,7 +136,7 @@ class AcceptedStream final
     if (std::exchange(greeted_, true)) return "";
     const std::string& peer = message.hello().node();
     const std::string name = QuoteStart(peer);
-    if (tls_ && !CertificateNames(context_.auth_context().get(), peer)) {
+    if (tls_ && !board_.ProvesName(context_.auth_context().get(), peer)) {
       return "its certificate does not name " + name;
     }
     return node_.settings().peers.contains(peer) ? "" : name + " is not in peers.nodes";
@@ -167,8 +172,8 @@ class GrpcPeerStreams final : public PeerStreams, public v1::Peer::CallbackServi
     addresses_ = peers.nodes;
     if (certificate) {
       credentials_->Replace(*certificate);
-      dial_with_ =
-          grpc::SslCredentials({certificate->authority, certificate->key, certificate->chain});
+      dial_with_ = DiallingCredentials(*certificate);
+      board_.node_names = certificate->node_names;
     } else if (peers.plaintext) {
       dial_with_ = grpc::InsecureChannelCredentials();
     }

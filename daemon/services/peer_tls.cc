@@ -3,9 +3,7 @@
 #include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
 
-#include <algorithm>
-
-#include "absl/strings/match.h"
+#include <utility>
 
 namespace xrcm::daemon {
 
@@ -36,11 +34,27 @@ grpc_ssl_certificate_config_reload_status ReloadableCredentials::Fetch(
   return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
 }
 
-bool CertificateNames(const grpc::AuthContext* peer, const std::string& node) {
-  return peer && std::ranges::any_of(
-                     peer->FindPropertyValues(GRPC_PEER_DNS_PROPERTY_NAME), [&](const auto& name) {
-                       return absl::EqualsIgnoreCase({name.data(), name.size()}, node);
-                     });
+std::shared_ptr<grpc::ChannelCredentials> DiallingCredentials(const Certificate& certificate) {
+  namespace tls = grpc::experimental;
+  tls::TlsChannelCredentialsOptions options;
+  options.set_certificate_provider(std::make_shared<tls::StaticDataCertificateProvider>(
+      certificate.authority,
+      std::vector<tls::IdentityKeyCertPair>{{certificate.key, certificate.chain}}));
+  options.watch_root_certs();
+  options.watch_identity_key_cert_pairs();
+  options.set_verify_server_certs(true);
+  options.set_certificate_verifier(std::make_shared<tls::NoOpCertificateVerifier>());
+  options.set_check_call_host(false);
+  return tls::TlsCredentials(options);
+}
+
+std::vector<std::string> DnsNamesOfPeer(const grpc::AuthContext* peer) {
+  std::vector<std::string> names;
+  if (peer == nullptr) return names;
+  for (const grpc::string_ref& name : peer->FindPropertyValues(GRPC_PEER_DNS_PROPERTY_NAME)) {
+    names.emplace_back(name.data(), name.size());
+  }
+  return names;
 }
 
 }  // namespace xrcm::daemon

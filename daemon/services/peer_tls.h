@@ -3,6 +3,7 @@
 #define DAEMON_SERVICES_PEER_TLS_H_
 
 #include <grpcpp/security/auth_context.h>
+#include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
 
 #include <mutex>
@@ -32,8 +33,13 @@ class ReloadableCredentials final : public grpc::ServerCredentials {
   bool fetched_ = false;
 };
 
-// Whether the other end's certificate has exactly this node's name. A wildcard name does not count.
-bool CertificateNames(const grpc::AuthContext* peer, const std::string& node);
+// Credentials for dialling, which verify the other end's chain but not its name. gRPC would demand
+// one exact spelling, and would accept wildcards and common names. The caller checks
+// DnsNamesOfPeer.
+std::shared_ptr<grpc::ChannelCredentials> DiallingCredentials(const Certificate& certificate);
+
+// The DNS names in the other end's certificate.
+std::vector<std::string> DnsNamesOfPeer(const grpc::AuthContext* peer);
 
 }  // namespace xrcm::daemon
 

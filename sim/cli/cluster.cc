@@ -115,6 +115,8 @@ void Cluster::Apply(const Fault& fault, const Done& done) {
     fabric_->SetPresent(node.name, fault.rail, kind == "add-device");
   } else if (kind == "refuse-modify" || kind == "accept-modify") {
     fabric_->RefuseModify(node.name, fault.rail, kind == "refuse-modify");
+  } else if (kind == "refuse-parking" || kind == "accept-parking") {
+    DaemonOf(node).RefuseDevices(kind == "refuse-parking");
   } else if (kind != "daemon-env") {
     throw std::runtime_error("the cluster knows no fault '" + kind + "'");
   }

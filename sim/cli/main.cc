@@ -226,6 +226,8 @@ void AddFaults(CLI::App& app, Fault& fault) {
   add("daemon-env", "Set variables for the daemon's next start", kEnvironment)
       ->get_option("--env")
       ->required();
+  add("refuse-parking", "Make the descriptor store drop the device's descriptors, as SELinux can");
+  add("accept-parking", "End a refuse-parking");
   add("reboot", "Kill the node's processes, lose all its state, start its daemon", kEnvironment);
   add("partition", "Cut the node off the control network, silently")
       ->add_flag("--reset", fault.reset, "Reset its streams, old and new");

@@ -206,6 +206,9 @@ void Service::ReadNotifications() {
         fds.emplace_back(fd);
       }
     }
+    // softhca's descriptors are sockets.
+    const auto is_device = [](const Fd& fd) { return isfdtype(fd.get(), S_IFSOCK) == 1; };
+    if (refuses_devices_ && std::ranges::any_of(fds, is_device)) continue;
     // NotifyAccess=main.
     if (pid_ != 0 && sender.pid == pid_ && !(message.msg_flags & MSG_TRUNC)) {
       HandleNotification(std::string(text, size), std::move(fds));

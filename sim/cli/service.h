@@ -40,6 +40,10 @@ class Service {
   void CloseSockets();
   void EmptyRuntimeDirectory();
 
+  // While set, a notification that carries a device's descriptor is ignored whole. That is what
+  // systemd does when SELinux keeps the descriptor from it.
+  void RefuseDevices(bool refuse) { refuses_devices_ = refuse; }
+
   // Adds NAME=VALUE entries to the first start that has none yet.
   void QueueEnvironment(std::vector<std::string> environment);
 
@@ -84,6 +88,7 @@ class Service {
 
   State state_ = State::kStopped;
   pid_t pid_ = 0;
+  bool refuses_devices_ = false;
   int starts_ = 0;
   int crashes_ = 0;
   int failed_starts_ = 0;

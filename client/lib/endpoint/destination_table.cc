@@ -3,7 +3,7 @@
 namespace xrcm::client {
 
 Destination& DestinationTable::FindOrAdd(const xrcm_address& address, bool must_exist) {
-  Connection& connection = connections_.FindOrAdd(address.node);
+  Connection& connection = connections_.FindOrAdd(domain_.node_names().Respell(address.node));
   const QueueKey key{address.rank, address.index};
   for (auto [entry, end] = connection.destinations.equal_range(Pack(key)); entry != end; ++entry) {
     Destination& cached = *entry->second;

@@ -184,7 +184,7 @@ Status Endpoint::Await(std::span<xrcm_destination* const> destinations, Deadline
 void Endpoint::Disconnect(const std::string& node) {
   Update([&] {
     RunTasks();
-    if (Connection* connection = connections_.Find(node)) {
+    if (Connection* connection = connections_.Find(context_.domain.node_names().Respell(node))) {
       connection->repairing = false;
       repairer_.Drain(*connection, false);
       connector_.StartQueued();

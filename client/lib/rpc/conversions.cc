@@ -117,6 +117,7 @@ Attached To(const xrcm_v1_Attached& in) {
   Attached out{
       .client_id = in.client_id,
       .node = Text(in.node),
+      .node_list = Text(in.node_list),
       .port = To(in.port),
       .timers = {.ack_timeout = static_cast<uint8_t>(in.timers.timeout),
                  .retry_count = static_cast<uint8_t>(in.timers.retry_cnt),

@@ -54,6 +54,7 @@ struct Launch {
 struct Attached {
   uint64_t client_id = 0;
   std::string node;
+  std::string node_list;  // The cluster's nodes as a hostlist, or empty.
   LocalPort port;
   verbs::Timers timers;
   std::vector<ConnectionId> connections;
