@@ -24,11 +24,13 @@ installed(
         "//client:installed",
         "//daemon:installed",
         "//deploy:installed",
+        "//deploy/monitoring:installed",
         "//deploy/slurm:installed",
         "//proto:installed",
         "//provider:installed",
         "//sim/cli:installed",
         "//sim/softhca:installed",
+        "//trial:installed",
         "//xrcctl:installed",
     ],
 )

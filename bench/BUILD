@@ -75,7 +75,10 @@ cc_binary(
         "-Wl,-rpath,$$ORIGIN/../../lib",
         "-Wl,--export-dynamic-symbol=XrcmCountedPass",
     ],
-    deps = [":comparisons"],
+    deps = [
+        ":comparisons",
+        "//tools/runtime:old_glibc",
+    ],
 )
 
 installed(

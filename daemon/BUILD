@@ -36,6 +36,7 @@ cc_binary(
         "//daemon/config",
         "//daemon/system",
         "//proto:constants",
+        "//tools/runtime:old_glibc",
     ],
 )
 

@@ -1,17 +1,20 @@
 load("//tools/bazel:install.bzl", "installed")
 
-genrule(
-    name = "pkg_config",
+[genrule(
+    name = name,
     srcs = [
         "debian/changelog",
-        "xrcm.pc.in",
+        file + ".in",
     ],
-    outs = ["xrcm.pc"],
+    outs = [file],
     cmd = """
         version=$$(sed -n '1s/.*(\\(.*\\)).*/\\1/p' $(location debian/changelog))
-        sed "s/@VERSION@/$$version/" $(location xrcm.pc.in) >$@
-    """,
-)
+        sed "s/@VERSION@/$$version/" $(location %s.in) >$@
+    """ % file,
+) for name, file in [
+    ("pkg_config", "xrcm.pc"),
+    ("cmake_version", "cmake/xrcm-config-version.cmake"),
+]]
 
 filegroup(
     name = "units",
@@ -21,8 +24,10 @@ filegroup(
 installed(
     name = "installed",
     files = {
+        ":cmake_version": "lib/cmake/xrcm/",
         ":pkg_config": "lib/pkgconfig/",
         ":units": "lib/systemd/system/",
+        "cmake/xrcm-config.cmake": "lib/cmake/xrcm/",
         "sysusers.conf": "lib/sysusers.d/xrcm.conf",
         "xrcmd.toml": "share/xrcm/",
     },

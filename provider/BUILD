@@ -9,7 +9,10 @@ config_setting(
 
 provider_library(
     name = "entry",
-    srcs = ["entry.cc"],
+    srcs = [
+        "entry.cc",
+        "old_libfabric.cc",
+    ],
     deps = [
         "//provider/api",
         "//provider/rail:xrc",
@@ -32,6 +35,7 @@ cc_binary(
     deps = [
         "exports.lds",
         ":entry",
+        "//tools/runtime:private_libstdcxx",
     ],
 )
 

@@ -9,7 +9,6 @@ tree(
         "//tests/conformance:installed",
         "//tests/mpi:installed",
         "//tests/verbs_core:installed",
-        "//trial:installed",
     ],
 )
 

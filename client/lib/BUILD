@@ -48,6 +48,8 @@ cc_binary(
     deps = [
         "exports.lds",
         ":implementation",
+        "//tools/runtime:local_stderr",
+        "//tools/runtime:private_libstdcxx",
     ],
 )
 

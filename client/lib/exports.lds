@@ -1,4 +1,4 @@
-/* All that libxrcm exports. Its copies of gRPC and nanopb stay hidden from the application's. */
+/* All that libxrcm exports. The libraries that are linked into it stay hidden. */
 XRCM_0 {
   global:
     xrcm_arm_queue;

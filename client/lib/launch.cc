@@ -45,8 +45,10 @@ std::optional<uint32_t> FindRank() {
 
 Launch FindLaunch() {
   const uint32_t job = FindJob();
-  return {
-      .job = job, .job_name = job != 0 ? Environment("SLURM_JOB_NAME") : "", .rank = FindRank()};
+  constexpr size_t kLongestName = 256;  // The daemon keeps even less.
+  return {.job = job,
+          .job_name = job != 0 ? Environment("SLURM_JOB_NAME").substr(0, kLongestName) : "",
+          .rank = FindRank()};
 }
 
 }  // namespace xrcm::client

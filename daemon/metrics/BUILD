@@ -6,11 +6,11 @@ cc_library(
         "metrics.cc",
     ],
     hdrs = ["metrics.h"],
-    linkopts = ["-lcivetweb"],
     visibility = ["//daemon:__subpackages__"],
     deps = [
         "//base:result",
         "//daemon/config:address",
+        "@microhttpd",
         "@prometheus",
     ],
 )

@@ -1,57 +1,72 @@
 #include "daemon/metrics/http_server.h"
 
-#include <civetweb.h>
+#include <microhttpd.h>
+#include <netdb.h>
 
 #include <cerrno>
+#include <cstring>
 #include <string_view>
 
 namespace xrcm::daemon {
 namespace {
 
-// civetweb explains a failed start only through its log, on the thread that starts it.
-thread_local std::string first_complaint;
+// Callers who send nothing can hold only so many descriptors, for so long.
+constexpr unsigned kMaxConnections = 16;
+constexpr unsigned kIdleSeconds = 2;
 
-int RememberComplaint(const mg_connection* /*connection*/, const char* message) {
-  if (first_complaint.empty()) first_complaint = message;
-  return 1;
+MHD_Result Respond(MHD_Connection* connection, unsigned status, std::string body) {
+  MHD_Response* response =
+      MHD_create_response_from_buffer(body.size(), body.data(), MHD_RESPMEM_MUST_COPY);
+  if (response == nullptr) return MHD_NO;
+  MHD_add_response_header(response, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
+  const MHD_Result result = MHD_queue_response(connection, status, response);
+  MHD_destroy_response(response);
+  return result;
 }
 
-int ServePage(mg_connection* connection, void* page) {
-  const std::string_view method = mg_get_request_info(connection)->request_method;
-  if (method != "GET" && method != "HEAD") {
-    mg_send_http_error(connection, 405, "%s", "only GET and HEAD are allowed");
-    return 405;
+MHD_Result ServePage(void* page, MHD_Connection* connection, const char* path, const char* verb,
+                     const char* /*version*/, const char* /*upload*/, size_t* /*upload_size*/,
+                     void** /*request*/) {
+  const std::string_view method = verb;
+  if (std::string_view(path) != "/metrics") {
+    return Respond(connection, MHD_HTTP_NOT_FOUND, "the only page is /metrics\n");
   }
-  const std::string body = (*static_cast<std::function<std::string()>*>(page))();
-  mg_send_http_ok(connection, "text/plain; version=0.0.4; charset=utf-8",
-                  static_cast<int64_t>(body.size()));
-  if (method == "GET") mg_write(connection, body.data(), body.size());
-  return 200;
+  if (method != "GET" && method != "HEAD") {
+    return Respond(connection, MHD_HTTP_METHOD_NOT_ALLOWED, "only GET and HEAD are allowed\n");
+  }
+  return Respond(connection, MHD_HTTP_OK, (*static_cast<std::function<std::string()>*>(page))());
 }
 
 }  // namespace
 
 Result<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& address,
                                                       std::function<std::string()> page) {
-  std::unique_ptr<HttpServer> server(new HttpServer(address, std::move(page)));
-  // A leading '+' makes the IPv6 wildcard take IPv4 too, as it does for the peer port.
-  const std::string port =
-      address.host == "::" ? "+" + std::to_string(address.port) : address.ToString();
-  // The timeout keeps a caller who sends nothing from holding a thread.
-  const char* options[] = {"listening_ports",    port.c_str(), "num_threads", "2",
-                           "request_timeout_ms", "2000",       nullptr};
-  const mg_callbacks callbacks = {.log_message = RememberComplaint};
-  first_complaint.clear();
-  server->context_ = mg_start(&callbacks, nullptr, options);
-  if (server->context_ == nullptr) {
-    return Error{EADDRNOTAVAIL, "metrics.listen " + address.ToString() + ": " + first_complaint};
+  const auto refusal = [&address](const char* reason) {
+    return Error{EADDRNOTAVAIL, "metrics.listen " + address.ToString() + ": " + reason};
+  };
+  const bool ipv6 = address.host.find(':') != std::string::npos;
+  const addrinfo hints = {.ai_family = ipv6 ? AF_INET6 : AF_INET, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const std::string port = std::to_string(address.port);
+  if (const int code = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found)) {
+    return refusal(gai_strerror(code));
   }
-  mg_set_request_handler(server->context_, "/metrics$", ServePage, &server->page_);
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+
+  std::unique_ptr<HttpServer> server(new HttpServer(address, std::move(page)));
+  // Dual stack makes the IPv6 wildcard take IPv4 too, as it does for the peer port.
+  const unsigned flags =
+      MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC | (ipv6 ? MHD_USE_DUAL_STACK : MHD_NO_FLAG);
+  server->daemon_ = MHD_start_daemon(flags, address.port, nullptr, nullptr, ServePage,
+                                     &server->page_, MHD_OPTION_SOCK_ADDR, found->ai_addr,
+                                     MHD_OPTION_CONNECTION_LIMIT, kMaxConnections,
+                                     MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
+  if (server->daemon_ == nullptr) return refusal(std::strerror(errno));
   return server;
 }
 
 HttpServer::~HttpServer() {
-  if (context_ != nullptr) mg_stop(context_);
+  if (daemon_ != nullptr) MHD_stop_daemon(daemon_);
 }
 
 }  // namespace xrcm::daemon

@@ -10,13 +10,13 @@
 #include "daemon/config/address.h"
 #include "xrcm/result.h"
 
-struct mg_context;
+struct MHD_Daemon;
 
 namespace xrcm::daemon {
 
 class HttpServer {
  public:
-  // `page` runs on the server's threads until the server is destroyed.
+  // `page` runs on the server's thread until the server is destroyed.
   static Result<std::unique_ptr<HttpServer>> Start(const Address& address,
                                                    std::function<std::string()> page);
   HttpServer(const HttpServer&) = delete;
@@ -31,7 +31,7 @@ class HttpServer {
 
   Address address_;
   std::function<std::string()> page_;
-  mg_context* context_ = nullptr;
+  MHD_Daemon* daemon_ = nullptr;
 };
 
 }  // namespace xrcm::daemon

@@ -81,6 +81,8 @@ cc_binary(
         ":memory_calls",
         ":unsupported",
         ":verbs",
+        "//tools/runtime:find_object",
+        "//tools/runtime:old_glibc",
     ],
 )
 

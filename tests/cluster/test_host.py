@@ -17,14 +17,16 @@ def probe(node, scenario):
     return json.loads(done.stdout)
 
 
-def test_it_is_small_and_loads_only_the_runtimes_rdma_core_and_nghttp2(tree):
+def test_it_is_small_and_loads_only_the_c_runtime_and_libibverbs(tree):
     library = tree / "lib/libxrcm.so.0"
-    assert library.stat().st_size <= 1_000_000
+    # What is mapped, without the symbol table. It includes nghttp2, protobuf-c and libstdc++.
+    sizes = subprocess.run(["size", library], check=True, capture_output=True, text=True).stdout
+    assert int(sizes.splitlines()[1].split()[3]) <= 1_000_000
     dynamic = subprocess.run(["readelf", "-d", library], check=True, capture_output=True,
                              text=True).stdout
     assert "soname: [libxrcm.so.0]" in dynamic
     needed = set(re.findall(r"Shared library: \[lib([\w+]+)\.so", dynamic))
-    assert needed - {"c", "m", "gcc_s", "stdc++"} == {"ibverbs", "nghttp2"}
+    assert needed - {"c", "m", "gcc_s"} == {"ibverbs"}
 
 
 def test_two_threads_serve_every_domain_sleep_while_idle_and_end_with_the_last(node):

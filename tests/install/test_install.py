@@ -2,13 +2,12 @@
 
 import json
 import os
-import pathlib
 import re
 import subprocess
 
 import pytest
 
-ROOT = pathlib.Path(__file__).parents[2]
+from commands import ROOT, elf_files, needed, run, shared_symbols, too_new
 
 # One worker, so that the tree is installed once.
 pytestmark = pytest.mark.xdist_group("install")
@@ -29,14 +28,6 @@ int main(void) {
   return xrcm_close_domain(domain);
 }
 """
-
-
-def run(*command, cwd="/", **variables):
-    """In an environment that knows nothing of the build."""
-    done = subprocess.run(command, cwd=cwd, env={"PATH": "/usr/bin:/bin", **variables},
-                          capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +51,38 @@ def test_the_tree_is_whole_and_readable_by_everyone(prefix):
 
 
 def test_libraries_are_searched_for_only_in_the_trees_own_lib(prefix):
-    for name in ("bin/xrcm-bench", "lib/libfabric/libxrcm-fi.so", "libexec/xrcm/xrcm-compare"):
-        search = run("patchelf", "--print-rpath", prefix / name).strip()
-        assert os.path.normpath(search.replace("$ORIGIN", os.path.dirname(name))) == "lib"
+    for path in elf_files(prefix):
+        name = path.relative_to(prefix)
+        search = run("patchelf", "--print-rpath", path).replace("$ORIGIN", str(name.parent))
+        places = [os.path.normpath(place) for place in search.strip().split(":") if place]
+        if name.parts[0] != "lib":
+            assert places == ["lib/xrcm", "lib"], name
+        else:
+            assert places == (["lib"] if name.name == "libxrcm-fi.so" else []), name
+
+
+def test_the_tree_asks_only_for_what_rocky_9_and_ubuntu_22_04_have(prefix):
+    assert too_new(prefix) == set()
+
+
+def test_the_trees_libraries_win_over_those_of_a_loaded_module(prefix):
+    listing = run("ldd", prefix / "bin/xrcmd", LD_LIBRARY_PATH="/usr/lib/x86_64-linux-gnu")
+    loaded = dict(re.findall(r"(\S+) => (\S+)", listing))
+    brought = {path.name for path in (prefix / "lib/xrcm").iterdir()} & set(loaded)
+    assert "libstdc++.so.6" in brought
+    assert [name for name in brought if not loaded[name].startswith(str(prefix))] == []
+
+
+@pytest.mark.parametrize("name, others", [
+    ("libxrcm.so.0", {"ibverbs"}),
+    ("libfabric/libxrcm-fi.so", {"xrcm", "ibverbs", "fabric"}),
+    ("libsofthca.so", set()),
+])
+def test_what_a_rank_loads_brings_no_library_that_can_clash(prefix, name, others):
+    path = prefix / "lib" / name
+    libraries = {name[3:].split(".")[0] for name in needed(path) if name.startswith("lib")}
+    assert libraries - {"c", "m", "gcc_s"} == others
+    assert shared_symbols(path) == []
 
 
 def test_the_moved_tree_runs_the_main_job(prefix):
@@ -78,6 +98,25 @@ def test_a_c_program_builds_with_pkg_config_and_runs(prefix, tmp_path):
         cwd=tmp_path, PKG_CONFIG_PATH=prefix / "lib/pkgconfig")
     assert run(prefix / "bin/xrcm-sim", "run", "--nodes", "1", "--",
                tmp_path / "a.out") == "a receive QP on softhca0\n"
+
+
+def test_cmake_finds_the_moved_tree_and_refuses_a_later_version(prefix, tmp_path):
+    (tmp_path / "program.c").write_text(PROGRAM)
+    (tmp_path / "CMakeLists.txt").write_text("""
+        cmake_minimum_required(VERSION 3.16)
+        project(program C)
+        find_package(xrcm 99 QUIET)
+        if(xrcm_FOUND)
+          message(FATAL_ERROR "took ${xrcm_VERSION} for 99")
+        endif()
+        find_package(xrcm 0.1 REQUIRED)
+        find_package(xrcm REQUIRED)
+        add_executable(program program.c)
+        target_link_libraries(program xrcm::xrcm)""")
+    run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
+    run("cmake", "--build", "build", cwd=tmp_path)
+    assert run(prefix / "bin/xrcm-sim", "run", "--nodes", "1", "--",
+               tmp_path / "build/program") == "a receive QP on softhca0\n"
 
 
 def test_the_packages_version_is_the_daemons(prefix):

@@ -69,7 +69,7 @@ def testhca(guest):
 def packages(tmp_path_factory):
     """The directory that tools/package wrote."""
     directory = tmp_path_factory.mktemp("packages")
-    subprocess.run([TESTS.parent / "tools/package", directory], check=True)
+    subprocess.run([TESTS.parent / "tools/package", directory, "deb"], check=True)
     return directory
 
 

@@ -7,7 +7,6 @@
 #include "base/try.h"
 #include "client/lib/rpc/conversions.h"
 #include "proto/constants.h"
-#include "xrcm/v1/admin.pb.h"
 
 #define XRCM_METHOD(name) "/xrcm.v1.Client/" name
 
@@ -28,7 +27,7 @@ uint64_t NewRequestId() {
 // For a request that is the same in every try.
 template <typename T>
 auto Fixed(const T& request) {
-  return [bytes = pb::Encode(request)](bool) { return bytes; };
+  return [bytes = wire::Encode(request)](bool) { return bytes; };
 }
 
 constexpr auto kNoValue = [](const auto&) { return Status(); };
@@ -55,20 +54,20 @@ struct Answer {
 template <typename T, typename Reply>
 std::vector<Result<T>> ItemsOf(const Status& status, const Reply& reply, size_t count) {
   if (!status) return std::vector<Result<T>>(count, status.error());
-  if (reply.results_count != count) {
+  if (reply.n_results != count) {
     return std::vector<Result<T>>(count,
                                   Error{EPROTO, "xrcmd answered for other items than asked"});
   }
   std::vector<Result<T>> items;
   items.reserve(count);
-  for (size_t i = 0; i < count; ++i) items.push_back(pb::To(reply.results[i]));
+  for (size_t i = 0; i < count; ++i) items.push_back(pb::To(*reply.results[i]));
   return items;
 }
 
 // Calls a method with an empty request, over a connection of its own.
 template <typename Reply>
 Status AskAdmin(const char* method, std::string socket, EventLoop& loop, Deadline deadline,
-                pb::Decoded<Reply>& reply) {
+                wire::Decoded<Reply>& reply) {
   // It outlives the channel, and so its callbacks.
   Answer<void> answer;
   Channel channel(std::move(socket), loop);
@@ -84,25 +83,26 @@ Status AskAdmin(const char* method, std::string socket, EventLoop& loop, Deadlin
 }  // namespace
 
 Result<xrcm_node_info> AskForNode(std::string socket, EventLoop& loop, Deadline deadline) {
-  pb::Decoded<xrcm_v1_NodeStatus> reply;
+  wire::Decoded<wire::NodeStatus> reply;
   XRCM_RETURN_IF_ERROR(
       AskAdmin("/xrcm.v1.Admin/GetStatus", std::move(socket), loop, deadline, reply));
-  xrcm_node_info node = {.size = sizeof(node), .draining = reply->draining};
-  pb::Text(reply->node).copy(node.name, sizeof(node.name) - 1);
+  xrcm_node_info node = {.size = sizeof(node), .draining = reply->draining != 0};
+  wire::Text(reply->node).copy(node.name, sizeof(node.name) - 1);
   return node;
 }
 
 Result<std::vector<xrcm_rail>> AskForRails(std::string socket, EventLoop& loop, Deadline deadline) {
-  pb::Decoded<xrcm_v1_ListDevicesReply> reply;
+  wire::Decoded<wire::ListDevicesReply> reply;
   XRCM_RETURN_IF_ERROR(
       AskAdmin("/xrcm.v1.Admin/ListDevices", std::move(socket), loop, deadline, reply));
   std::vector<xrcm_rail> rails;
-  for (const xrcm_v1_DeviceInfo& device : std::span(reply->devices, reply->devices_count)) {
+  for (const wire::DeviceInfo* device : std::span(reply->devices, reply->n_devices)) {
+    const wire::Port& port = wire::OrEmpty(device->port);
     xrcm_rail& rail = rails.emplace_back(xrcm_rail{.size = sizeof(xrcm_rail)});
-    pb::Text(device.port.rail).copy(rail.name, sizeof(rail.name) - 1);
-    pb::Text(device.port.device).copy(rail.device, sizeof(rail.device) - 1);
-    rail.port_num = device.port.port_num;
-    if (device.has_error) rail.error = pb::To(device.error).code;
+    wire::Text(port.rail).copy(rail.name, sizeof(rail.name) - 1);
+    wire::Text(port.device).copy(rail.device, sizeof(rail.device) - 1);
+    rail.port_num = port.port_num;
+    rail.error = wire::OrEmpty(device->error).code;
   }
   return rails;
 }
@@ -119,7 +119,7 @@ struct Daemon::Subscription {
 template <typename Reply, typename Request, typename Done>
 void Daemon::Call(const char* method, Deadline deadline, Request request, Done done,
                   Rpc::Shape shape) {
-  auto reply = std::make_shared<pb::Decoded<Reply>>();
+  auto reply = std::make_shared<wire::Decoded<Reply>>();
   channel_.Send({
       .method = method,
       .shape = shape,
@@ -148,14 +148,14 @@ Result<Attached> Daemon::Attach(const std::string& domain, const std::string& ra
                                 const Launch& launch, Deadline deadline) {
   XRCM_RETURN_IF_ERROR(channel_.Start());
   auto subscription = std::make_shared<Subscription>();
-  subscription->first_request = pb::Encode(xrcm_v1_AttachRequest{
-      .domain = pb::Borrow(domain),
-      .rail = pb::Borrow(rail),
+  wire::Parts parts;
+  subscription->first_request = wire::Encode(wire::AttachRequest{
+      .domain = wire::Borrow(domain),
+      .rail = wire::Borrow(rail),
       .create = (oflag & O_CREAT) != 0,
       .exclusive = (oflag & O_EXCL) != 0,
       .request_id = NewRequestId(),
-      .has_labels = true,
-      .labels = pb::From(launch),
+      .labels = parts.Add(pb::From(launch)),
   });
   Subscribe(subscription);
   return subscription->first_answer.Await(channel_, deadline);
@@ -169,7 +169,7 @@ void Daemon::Subscribe(const std::shared_ptr<Subscription>& subscription) {
           [this, subscription](bool) {
             subscription->asked_at = Clock::now();
             if (client_id_ == 0) return subscription->first_request;
-            return pb::Encode(xrcm_v1_AttachRequest{.client_id = client_id_});
+            return wire::Encode(wire::AttachRequest{.client_id = client_id_});
           },
       .on_message = [this, subscription](
                         std::string_view bytes) { return OnStreamMessage(*subscription, bytes); },
@@ -179,10 +179,10 @@ void Daemon::Subscribe(const std::shared_ptr<Subscription>& subscription) {
 
 bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes) {
   const bool lost_events = std::exchange(subscription.within_message, true);
-  pb::Decoded<xrcm_v1_AttachReply> reply;
+  wire::Decoded<wire::AttachReply> reply;
   if (!reply.Parse(bytes)) return false;
-  if (reply->has_attached) {
-    Attached attached = pb::To(reply->attached);
+  if (reply->attached != nullptr) {
+    Attached attached = pb::To(*reply->attached);
     attached.asked_at = subscription.asked_at;
     attached.events_missed |= lost_events;
     if (attached.client_id == 0) return false;
@@ -193,25 +193,24 @@ bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes)
     }
   }
   if (client_id_ == 0) return false;
-  for (const xrcm_v1_Event& event : std::span(reply->events, reply->events_count)) {
-    const auto& kind = event.kind;
-    switch (event.which_kind) {
-      case xrcm_v1_Event_queue_gone_tag:
-        listener_.OnQueueGone(pb::Text(kind.queue_gone.node), kind.queue_gone.incarnation);
+  for (const wire::Event* event : std::span(reply->events, reply->n_events)) {
+    switch (event->kind_case) {
+      case XRCM__V1__EVENT__KIND_QUEUE_GONE:
+        listener_.OnQueueGone(wire::Text(event->queue_gone->node), event->queue_gone->incarnation);
         break;
-      case xrcm_v1_Event_receive_qp_tag:
-        listener_.OnReceiveQpEvent(kind.receive_qp.qpn,
-                                   static_cast<ibv_event_type>(kind.receive_qp.event_type));
+      case XRCM__V1__EVENT__KIND_RECEIVE_QP:
+        listener_.OnReceiveQpEvent(event->receive_qp->qpn,
+                                   static_cast<ibv_event_type>(event->receive_qp->event_type));
         break;
-      case xrcm_v1_Event_connection_lost_tag:
-        listener_.OnConnectionEnding(pb::To(kind.connection_lost.id),
-                                     pb::To(kind.connection_lost.reason));
+      case XRCM__V1__EVENT__KIND_CONNECTION_LOST:
+        listener_.OnConnectionEnding(pb::To(wire::OrEmpty(event->connection_lost->id)),
+                                     pb::To(wire::OrEmpty(event->connection_lost->reason)));
         break;
-      case xrcm_v1_Event_renew_connection_tag:
-        listener_.OnConnectionEnding(pb::To(kind.renew_connection), std::nullopt);
+      case XRCM__V1__EVENT__KIND_RENEW_CONNECTION:
+        listener_.OnConnectionEnding(pb::To(*event->renew_connection), std::nullopt);
         break;
-      case xrcm_v1_Event_port_changed_tag:
-        listener_.OnPortChanged(pb::To(kind.port_changed));
+      case XRCM__V1__EVENT__KIND_PORT_CHANGED:
+        listener_.OnPortChanged(pb::To(*event->port_changed));
         break;
       default:  // From a later daemon.
         break;
@@ -234,104 +233,108 @@ Status Daemon::Detach(Deadline deadline) {
   detaching_ = true;
   const auto clear = [](std::atomic<bool>* flag) { *flag = false; };
   const std::unique_ptr<std::atomic<bool>, decltype(clear)> scope(&detaching_, clear);
-  const Status status = Await<xrcm_v1_DetachReply, void>(
-      XRCM_METHOD("Detach"), deadline, Fixed(xrcm_v1_DetachRequest{client_id_}), kNoValue);
+  const Status status =
+      Await<wire::DetachReply, void>(XRCM_METHOD("Detach"), deadline,
+                                     Fixed(wire::DetachRequest{.client_id = client_id_}), kNoValue);
   return status.code() == ESTALE ? Status() : status;
 }
 
 Result<uint32_t> Daemon::CreateReceiveQp(Deadline deadline) {
-  return Await<xrcm_v1_CreateReceiveQpReply, uint32_t>(
+  return Await<wire::CreateReceiveQpReply, uint32_t>(
       XRCM_METHOD("CreateReceiveQp"), deadline,
-      Fixed(xrcm_v1_CreateReceiveQpRequest{client_id_, NewRequestId()}),
+      Fixed(wire::CreateReceiveQpRequest{.client_id = client_id_, .request_id = NewRequestId()}),
       [](const auto& reply) { return reply.qpn; });
 }
 
 Status Daemon::ModifyReceiveQp(uint32_t qpn, const ibv_qp_attr& attr, int mask, Deadline deadline) {
-  const xrcm_v1_ModifyReceiveQpRequest request{.client_id = client_id_,
-                                               .qpn = qpn,
-                                               .has_attributes = true,
-                                               .attributes = pb::From(attr),
-                                               .mask = static_cast<uint32_t>(mask)};
-  const auto encode = [request](bool repeated) {
-    xrcm_v1_ModifyReceiveQpRequest this_try = request;
-    this_try.repeated = repeated;
-    return pb::Encode(this_try);
+  const auto encode = [this, qpn, attr, mask](bool repeated) {
+    wire::Parts parts;
+    return wire::Encode(wire::ModifyReceiveQpRequest{.client_id = client_id_,
+                                                     .qpn = qpn,
+                                                     .attributes = parts.Add(pb::From(attr, parts)),
+                                                     .mask = static_cast<uint32_t>(mask),
+                                                     .repeated = repeated});
   };
-  return Await<xrcm_v1_ModifyReceiveQpReply, void>(XRCM_METHOD("ModifyReceiveQp"), deadline, encode,
-                                                   kNoValue);
+  return Await<wire::ModifyReceiveQpReply, void>(XRCM_METHOD("ModifyReceiveQp"), deadline, encode,
+                                                 kNoValue);
 }
 
 Result<ibv_qp_attr> Daemon::QueryReceiveQp(uint32_t qpn, Deadline deadline) {
-  return Await<xrcm_v1_QueryReceiveQpReply, ibv_qp_attr>(
+  return Await<wire::QueryReceiveQpReply, ibv_qp_attr>(
       XRCM_METHOD("QueryReceiveQp"), deadline,
-      Fixed(xrcm_v1_QueryReceiveQpRequest{client_id_, qpn}),
-      [](const auto& reply) { return pb::To(reply.attributes); });
+      Fixed(wire::QueryReceiveQpRequest{.client_id = client_id_, .qpn = qpn}),
+      [](const auto& reply) { return pb::To(wire::OrEmpty(reply.attributes)); });
 }
 
 Status Daemon::RegisterReceiveQp(uint32_t qpn, Deadline deadline) {
-  return Await<xrcm_v1_RegisterReceiveQpReply, void>(
+  return Await<wire::RegisterReceiveQpReply, void>(
       XRCM_METHOD("RegisterReceiveQp"), deadline,
-      Fixed(xrcm_v1_RegisterReceiveQpRequest{client_id_, qpn}), kNoValue);
+      Fixed(wire::RegisterReceiveQpRequest{.client_id = client_id_, .qpn = qpn}), kNoValue);
 }
 
 Status Daemon::UnregisterReceiveQp(uint32_t qpn, Deadline deadline) {
-  return Await<xrcm_v1_UnregisterReceiveQpReply, void>(
+  return Await<wire::UnregisterReceiveQpReply, void>(
       XRCM_METHOD("UnregisterReceiveQp"), deadline,
-      Fixed(xrcm_v1_UnregisterReceiveQpRequest{client_id_, qpn, NewRequestId()}), kNoValue);
+      Fixed(wire::UnregisterReceiveQpRequest{
+          .client_id = client_id_, .qpn = qpn, .request_id = NewRequestId()}),
+      kNoValue);
 }
 
 Result<Reservation> Daemon::ReserveQueue(uint32_t srqn, Deadline deadline) {
-  return Await<xrcm_v1_ReserveQueueReply, Reservation>(
+  return Await<wire::ReserveQueueReply, Reservation>(
       XRCM_METHOD("ReserveQueue"), deadline,
-      Fixed(xrcm_v1_ReserveQueueRequest{client_id_, srqn, NewRequestId()}), [](const auto& reply) {
+      Fixed(wire::ReserveQueueRequest{
+          .client_id = client_id_, .srqn = srqn, .request_id = NewRequestId()}),
+      [](const auto& reply) {
         return Reservation{reply.incarnation,
-                           {reply.quarantined, reply.quarantined + reply.quarantined_count}};
+                           {reply.quarantined, reply.quarantined + reply.n_quarantined}};
       });
 }
 
 Result<QueueKey> Daemon::PublishQueue(uint64_t incarnation, QueueKey key, std::string data,
                                       Deadline deadline) {
   const bool assign = key.rank == XRCM_ANY_RANK;
-  xrcm_v1_PublishQueueRequest request{.client_id = client_id_,
-                                      .incarnation = incarnation,
-                                      .has_key = true,
-                                      .key = {assign ? 0 : key.rank, key.index},
-                                      .assign_rank = assign};
-  request.data.size = static_cast<pb_size_t>(
-      data.copy(reinterpret_cast<char*>(request.data.bytes), sizeof request.data.bytes));
-  return Await<xrcm_v1_PublishQueueReply, QueueKey>(
-      XRCM_METHOD("PublishQueue"), deadline, Fixed(request),
-      [](const auto& reply) { return QueueKey{reply.key.rank, reply.key.index}; });
+  wire::Parts parts;
+  const wire::PublishQueueRequest request{
+      .client_id = client_id_,
+      .incarnation = incarnation,
+      .key = parts.Add(wire::QueueKey{.rank = assign ? 0 : key.rank, .index = key.index}),
+      .assign_rank = assign,
+      .data = wire::BorrowBytes(data.data(), data.size())};
+  return Await<wire::PublishQueueReply, QueueKey>(
+      XRCM_METHOD("PublishQueue"), deadline, Fixed(request), [](const auto& reply) {
+        const wire::QueueKey& given = wire::OrEmpty(reply.key);
+        return QueueKey{given.rank, given.index};
+      });
 }
 
 Status Daemon::WithdrawQueue(uint64_t incarnation, Deadline deadline) {
-  return Await<xrcm_v1_WithdrawQueueReply, void>(
+  return Await<wire::WithdrawQueueReply, void>(
       XRCM_METHOD("WithdrawQueue"), deadline,
-      Fixed(xrcm_v1_WithdrawQueueRequest{client_id_, incarnation}), kNoValue);
+      Fixed(wire::WithdrawQueueRequest{.client_id = client_id_, .incarnation = incarnation}),
+      kNoValue);
 }
 
 void Daemon::WithdrawQueueEventually(uint64_t incarnation) {
-  Call<xrcm_v1_WithdrawQueueReply>(XRCM_METHOD("WithdrawQueue"), Clock::now() + kDisconnectTimeout,
-                                   Fixed(xrcm_v1_WithdrawQueueRequest{client_id_, incarnation}),
-                                   [](const Status&, const auto&) {});
+  Call<wire::WithdrawQueueReply>(
+      XRCM_METHOD("WithdrawQueue"), Clock::now() + kDisconnectTimeout,
+      Fixed(wire::WithdrawQueueRequest{.client_id = client_id_, .incarnation = incarnation}),
+      [](const Status&, const auto&) {});
 }
 
 void Daemon::Resolve(std::vector<QueueName> names, bool must_exist, Timeouts timeouts,
                      Batch<ResolvedQueue> done) {
   const size_t count = names.size();
   auto encode = [this, names = std::move(names), must_exist, timeouts](bool) {
-    std::vector<xrcm_v1_Destination> items;
-    items.reserve(names.size());
-    for (const QueueName& name : names) items.push_back(pb::From(name));
-    return pb::Encode(
-        xrcm_v1_ResolveRequest{.client_id = client_id_,
-                               .destinations_count = static_cast<pb_size_t>(items.size()),
-                               .destinations = items.data(),
-                               .has_patience = true,
-                               .patience = pb::From(timeouts),
-                               .must_exist = must_exist});
+    wire::Parts parts;
+    const auto convert = [&parts](const QueueName& name) { return pb::From(name, parts); };
+    return wire::Encode(wire::ResolveRequest{.client_id = client_id_,
+                                             .n_destinations = names.size(),
+                                             .destinations = parts.AddEach(names, convert),
+                                             .patience = parts.Add(pb::From(timeouts)),
+                                             .must_exist = must_exist});
   };
-  Call<xrcm_v1_ResolveReply>(
+  Call<wire::ResolveReply>(
       XRCM_METHOD("ResolveEach"), timeouts.deadline + kGrace, std::move(encode),
       [count, done = std::move(done)](const Status& status, const auto& reply) {
         done(ItemsOf<ResolvedQueue>(status, reply, count));
@@ -343,19 +346,18 @@ void Daemon::Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts,
                      Batch<Grant> done) {
   const size_t count = requests.size();
   auto encode = [this, requests = std::move(requests), timeouts](bool) {
-    std::vector<xrcm_v1_ConnectionRequest> items;
-    items.reserve(requests.size());
-    for (const ConnectionRequest& request : requests) {
-      items.push_back({true, pb::From(request.id), Value(request.send_qpn), request.repair});
-    }
-    return pb::Encode(
-        xrcm_v1_ConnectRequest{.client_id = client_id_,
-                               .connections_count = static_cast<pb_size_t>(items.size()),
-                               .connections = items.data(),
-                               .has_patience = true,
-                               .patience = pb::From(timeouts)});
+    wire::Parts parts;
+    const auto convert = [&parts](const ConnectionRequest& request) {
+      return wire::ConnectionRequest{.id = parts.Add(pb::From(request.id)),
+                                     .send_qpn = Value(request.send_qpn),
+                                     .repair = request.repair};
+    };
+    return wire::Encode(wire::ConnectRequest{.client_id = client_id_,
+                                             .n_connections = requests.size(),
+                                             .connections = parts.AddEach(requests, convert),
+                                             .patience = parts.Add(pb::From(timeouts))});
   };
-  Call<xrcm_v1_ConnectReply>(
+  Call<wire::ConnectReply>(
       XRCM_METHOD("ConnectEach"), timeouts.deadline + kGrace, std::move(encode),
       [count, done = std::move(done)](const Status& status, const auto& reply) {
         done(ItemsOf<Grant>(status, reply, count));
@@ -365,32 +367,33 @@ void Daemon::Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts,
 
 void Daemon::Disconnect(std::span<const ConnectionId> ids) {
   while (!ids.empty()) {
-    std::vector<xrcm_v1_ConnectionId> items;
-    for (const ConnectionId& id : ids.first(std::min<size_t>(ids.size(), protocol::kMaxBatch))) {
-      items.push_back(pb::From(id));
-    }
-    ids = ids.subspan(items.size());
-    const xrcm_v1_DisconnectRequest request{client_id_, static_cast<pb_size_t>(items.size()),
-                                            items.data()};
-    Call<xrcm_v1_DisconnectReply>(XRCM_METHOD("Disconnect"), Clock::now() + kDisconnectTimeout,
-                                  Fixed(request), [](const Status&, const auto&) {});
+    const auto batch = ids.first(std::min<size_t>(ids.size(), protocol::kMaxBatch));
+    ids = ids.subspan(batch.size());
+    wire::Parts parts;
+    const wire::DisconnectRequest request{
+        .client_id = client_id_,
+        .n_connections = batch.size(),
+        .connections = parts.AddEach(batch, [](const ConnectionId& id) { return pb::From(id); })};
+    Call<wire::DisconnectReply>(XRCM_METHOD("Disconnect"), Clock::now() + kDisconnectTimeout,
+                                Fixed(request), [](const Status&, const auto&) {});
   }
 }
 
 void Daemon::CheckQueue(QueueName name, uint64_t incarnation, Deadline deadline,
                         std::function<void(bool)> done) {
   auto encode = [this, name = std::move(name), incarnation, deadline](bool) {
-    return pb::Encode(
-        xrcm_v1_CheckQueueRequest{.client_id = client_id_,
-                                  .has_destination = true,
-                                  .destination = pb::From(name),
-                                  .incarnation = incarnation,
-                                  .timeout_ms = pb::From(Timeouts{deadline}).timeout_ms});
+    wire::Parts parts;
+    return wire::Encode(
+        wire::CheckQueueRequest{.client_id = client_id_,
+
+                                .destination = parts.Add(pb::From(name, parts)),
+                                .incarnation = incarnation,
+                                .timeout_ms = pb::From(Timeouts{deadline}).timeout_ms});
   };
-  Call<xrcm_v1_CheckQueueReply>(XRCM_METHOD("CheckQueue"), deadline + kGrace, std::move(encode),
-                                [done = std::move(done)](const Status& status, const auto& reply) {
-                                  done(status.ok() && reply.gone);
-                                });
+  Call<wire::CheckQueueReply>(XRCM_METHOD("CheckQueue"), deadline + kGrace, std::move(encode),
+                              [done = std::move(done)](const Status& status, const auto& reply) {
+                                done(status.ok() && reply.gone != 0);
+                              });
 }
 
 }  // namespace xrcm::client

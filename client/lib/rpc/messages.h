@@ -1,4 +1,4 @@
-// The daemon's messages as plain values, so that only daemon.cc and conversions.cc need nanopb.
+// The daemon's messages as plain values, so that only this folder needs protobuf-c.
 // client.proto and types.proto say what the fields mean.
 #ifndef CLIENT_LIB_RPC_MESSAGES_H_
 #define CLIENT_LIB_RPC_MESSAGES_H_

@@ -25,10 +25,9 @@ bool IsIn(const char* library, void* code) {
          std::strstr(found.dlfo_link_map->l_name, library) != nullptr;
 }
 
-// libstdc++ allocates for the library's strings. The device has a copy of its own.
+// Under a sanitizer, the library's strings come from the shared libstdc++. The device has its own.
 [[maybe_unused]] bool MustFail(void* caller) {
-  if (!g_limited ||
-      !(IsIn("libxrcm", caller) || IsIn("libnghttp2", caller) || IsIn("libstdc++", caller))) {
+  if (!g_limited || !(IsIn("libxrcm", caller) || IsIn("libstdc++", caller))) {
     return false;
   }
   const int left = --g_countdown;
