@@ -48,9 +48,11 @@ int Main(int argc, char** argv) {
   if (check) {
     // The file may well be checked on a host outside the cluster, which need not have the nodes'
     // interfaces and addresses. A file without nodes does not say which hosts it is for.
-    const Status usable = member.ok() ? CheckListenAddresses(*config) : member;
+    const Status usable = member.ok() ? CheckPeerListener(*config) : member;
     if (!usable.ok() && member.ok() && !config->peers.nodes.empty()) return Refuse(usable.error());
     Warn(usable);
+    // The unit checks before each reload, and the daemon runs without its metrics.
+    if (member.ok()) Warn(CheckMetricsListener(*config));
     std::cout << (config->path.empty() ? "no file, so the defaults apply"
                                        : config->path + " is valid")
               << '\n';

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstddef>
@@ -96,7 +98,8 @@ void Counters::StopSharing() {
 bool Counters::MoveInto(void* mapping) {
   constexpr size_t kBytes = sizeof(xrcm_counters);
   CopyWords(mapping, values_, offsetof(xrcm_counters, nodes) + node_count_ * sizeof(xrcm_traffic));
-  if (mremap(mapping, kBytes, kBytes, MREMAP_MAYMOVE | MREMAP_FIXED, values_) != MAP_FAILED) {
+  // UCX up to 1.13 replaces mremap in an MPI rank, with a function that drops the last argument.
+  if (syscall(SYS_mremap, mapping, kBytes, kBytes, MREMAP_MAYMOVE | MREMAP_FIXED, values_) != -1) {
     return true;
   }
   munmap(mapping, kBytes);

@@ -1,7 +1,6 @@
 #include "daemon/config/config.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_join.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -254,26 +253,28 @@ Status CheckMembership(const Config& config) {
                  "; add it there, or give the nodes' host names in peers.hostnames");
 }
 
-Status CheckListenAddresses(const Config& config) {
-  std::vector<std::string> mistakes;
-  const auto check = [&](const std::string& key, const Address& address) {
-    Result<std::vector<std::string>> found = FindLocalAddresses(address.host);
-    if (found.ok()) return *std::move(found);
-    mistakes.push_back(Printable(config.path) + ": " + key + ": " + found.error().message);
-    return std::vector<std::string>();
-  };
+Status CheckPeerListener(const Config& config) {
   const Address& peers = config.peers.listen;
-  const std::vector<std::string> for_peers = check("peers.listen", peers);
-  if (const std::optional<Address>& metrics = config.metrics.listen) {
-    const std::vector<std::string> for_metrics = check("metrics.listen", *metrics);
-    const bool overlap = IsWildcard(peers.host) || IsWildcard(metrics->host) ||
-                         (!for_metrics.empty() && std::ranges::count(for_peers, for_metrics[0]));
-    if (overlap && metrics->port == peers.port && !config.peers.nodes.empty()) {
-      mistakes.push_back(Printable(config.path) + ": metrics.listen: port " +
-                         std::to_string(peers.port) + " is also the port for peers");
-    }
+  const Result<std::vector<std::string>> for_peers = FindLocalAddresses(peers.host);
+  if (!for_peers.ok()) {
+    return Invalid(Printable(config.path) + ": peers.listen: " + for_peers.error().message);
   }
-  return mistakes.empty() ? Status() : Invalid(absl::StrJoin(mistakes, "\n"));
+  const std::optional<Address>& metrics = config.metrics.listen;
+  if (!metrics || metrics->port != peers.port || config.peers.nodes.empty()) return {};
+  const Result<std::vector<std::string>> for_metrics = FindLocalAddresses(metrics->host);
+  const bool overlap = IsWildcard(peers.host) || IsWildcard(metrics->host) ||
+                       (for_metrics.ok() && !for_metrics->empty() &&
+                        std::ranges::count(*for_peers, for_metrics->front()));
+  if (!overlap) return {};
+  return Invalid(Printable(config.path) + ": metrics.listen: port " + std::to_string(peers.port) +
+                 " is also the port for peers");
+}
+
+Status CheckMetricsListener(const Config& config) {
+  if (!config.metrics.listen) return {};
+  const Result<std::vector<std::string>> found = FindLocalAddresses(config.metrics.listen->host);
+  if (found.ok()) return {};
+  return Invalid(Printable(config.path) + ": metrics.listen: " + found.error().message);
 }
 
 }  // namespace xrcm::daemon

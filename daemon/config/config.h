@@ -87,8 +87,9 @@ Result<Config> ParseConfig(std::string_view text, const std::string& path,
 // outside the cluster.
 Status CheckMembership(const Config& config);
 
-// Fails, with a line for each, if this host cannot listen where the file says. It may wait for DNS.
-Status CheckListenAddresses(const Config& config);
+// These fail if this host cannot listen where the file says. They may wait for DNS.
+Status CheckPeerListener(const Config& config);
+Status CheckMetricsListener(const Config& config);
 
 }  // namespace xrcm::daemon
 

@@ -22,6 +22,7 @@ CertificateNames::CertificateNames(const Config& config, const std::vector<std::
   for (const std::string& name : own_names) {
     if (const std::string* listed = FindListedName(name, config.node.name)) {
       domains_.insert(AddedDomain(name, *listed));
+      has_full_name_ |= name.size() >= listed->size();
     }
   }
 }
@@ -31,7 +32,9 @@ bool CertificateNames::AnyStandsFor(const std::vector<std::string>& names,
   return std::ranges::any_of(names, [&](const std::string& name) {
     if (EqualIgnoringCase(name, node)) return true;
     const std::string* listed = FindListedName(name, node);
-    return listed != nullptr && domains_.contains(AddedDomain(name, *listed));
+    if (listed == nullptr) return false;
+    if (name.size() < listed->size()) return !has_full_name_ && name.find('.') == std::string::npos;
+    return domains_.contains(AddedDomain(name, *listed));
   });
 }
 

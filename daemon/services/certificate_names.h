@@ -13,7 +13,8 @@ namespace xrcm::daemon {
 
 // A node's certificate has its name or its entry in peers.hostnames, in any case, with or without
 // the domain. An authority may also sign for hosts of the same short name in other domains. So a
-// domain that the configuration does not give counts only if this node's own certificate has it.
+// domain that the configuration does not give counts only if this node's own certificate has it,
+// and a domain that it does give may be missing only if this node's own certificate lacks it too.
 class CertificateNames {
  public:
   CertificateNames() = default;
@@ -30,6 +31,7 @@ class CertificateNames {
   NodeNames hosts_;
   decltype(PeersConfig::hostnames) host_of_;
   std::set<std::string> domains_;  // In lower case, each with its leading dot.
+  bool has_full_name_ = false;
 };
 
 }  // namespace xrcm::daemon

@@ -31,8 +31,10 @@ class Respeller {
     RespellNode(request);
     return request;
   }
+  // A name with a domain may be that of a node which has left the configuration. Dropping the
+  // domain could evict another node.
   v1::EvictPeerRequest Respell(v1::EvictPeerRequest request) const {
-    RespellNode(request);
+    if (names_.Respell(request.node()).size() >= request.node().size()) RespellNode(request);
     return request;
   }
 

@@ -76,7 +76,8 @@ link /usr/bin .%{home}/bin/*
 link /usr/include .%{home}/include/*
 link /usr/libexec .%{home}/libexec/*
 link /usr/share .%{home}/share/xrcm
-link %{libdir} .%{home}/lib/libxrcm.so.0
+# A tree from conda-forge also has libxrcm-protobuf-c, which libxrcm looks for beside itself.
+link %{libdir} $(find .%{home}/lib -maxdepth 1 -type f -name 'libxrcm*')
 ln -s libxrcm.so.0 .%{libdir}/libxrcm.so
 link %{libdir}/libfabric .%{home}/lib/libfabric/*
 link %{libdir}/cmake .%{home}/lib/cmake/*
@@ -101,8 +102,8 @@ install -D -m 644 -t etc/xrcm .%{home}/share/xrcm/xrcmd.toml
 %files -n libxrcm
 %dir %{home}
 %dir %{home}/lib
-%{home}/lib/libxrcm.so.0
-%{libdir}/libxrcm.so.0
+%{home}/lib/libxrcm*.so.0
+%{libdir}/libxrcm*.so.0
 
 %files -n libxrcm-devel
 %{home}/include

@@ -48,10 +48,15 @@ def test_check_config_passes_what_the_daemon_can_listen_on(tree, tmp_path, addre
     ('peers.listen = "eth9"', "peers.listen: eth9 is neither a network interface here nor a known"),
     ('peers.listen = "bare0"', "peers.listen: the interface bare0 has no IP address"),
     ('peers.listen = "192.0.2.9"', "peers.listen: 192.0.2.9 is not an address of this host"),
-    ('metrics.listen = "eth9"', "metrics.listen: eth9 is neither"),
     ('metrics.listen = "eth0:7473"', "metrics.listen: port 7473 is also the port for peers")])
 def test_check_config_refuses_the_rest_on_a_node_and_only_there(tree, tmp_path, text, words):
     checked = check_config(tree, tmp_path, text)
     assert checked.returncode == 1 and f"xrcmd.toml: {words}" in checked.stderr, checked.stderr
     elsewhere = check_config(tree, tmp_path, text, node="admin")
     assert elsewhere.returncode == 0 and words not in elsewhere.stderr
+
+
+def test_an_address_for_metrics_that_the_node_lacks_is_only_a_warning(tree, tmp_path):
+    checked = check_config(tree, tmp_path, 'metrics.listen = "eth9"')
+    assert checked.returncode == 0
+    assert "warning: xrcmd.toml: metrics.listen: eth9 is neither" in checked.stderr

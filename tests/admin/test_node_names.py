@@ -65,6 +65,7 @@ def test_evicting_a_node_that_has_left_the_list_spares_its_namesake(start_site):
     site.config("n0").write_text("\n".join(line for line in lines if "office" not in line))
     assert "reloaded" in site.reload("n0")
     assert site.json("n0", "peer", "evict", "n1.office")["receive_qps"] == 0
+    site.ctl("n0", "peer", "evict", "n1.never-dialled", status=1)
     assert site.json("n0", "peer", "evict", "N1")["receive_qps"] == 1
 
 
@@ -81,6 +82,15 @@ def test_a_certificate_for_the_same_short_name_in_another_domain_is_refused(site
     site.fault("restart-daemon", "n1")
     site.ping("n0", "n1")
     site.ping("n1", "n0")
+
+
+@pytest.mark.parametrize("name", ["n1", "n1.lab"])
+def test_a_shorter_name_is_refused_where_certificates_have_full_ones(
+        start_site, tree, tmp_path, name):
+    site = start_hosts(start_site, tree, make_authority(tmp_path / "site", "Site", 90), FULL,
+                       'nodes = "n[0-1].lab.test"\nlisten = "{node}"',
+                       dict(zip(FULL, [FULL[0], name])))
+    assert "its certificate does not name n1.lab.test" in site.ping("n0", "n1", status=1)[1]
 
 
 def test_a_reload_that_respells_this_node_is_refused(site):

@@ -75,7 +75,7 @@ def test_the_conda_build_needs_glibc_2_28_and_runs_on_debian_11(debian_11, tmp_p
     subprocess.run([ROOT / "tools/install", "--conda", tmp_path / "tree"], check=True,
                    env={**os.environ, "LD_LIBRARY_PATH": "/a/loaded/module"})
     assert too_new(tmp_path / "tree", GLIBC=(2, 28)) == set()
-    for name in ("libxrcm.so.0", "libxrcm-protobuf-c.so", "libfabric/libxrcm-fi.so"):
+    for name in ("libxrcm.so.0", "libxrcm-protobuf-c.so.0", "libfabric/libxrcm-fi.so"):
         library = tmp_path / "tree/lib" / name
         assert shared_symbols(library) == []
         assert all(HOSTS.match(other) or other.startswith("libxrcm") for other in needed(library))
