@@ -38,14 +38,14 @@ def test_nodes_find_themselves_and_each_other(start_site, tree, tmp_path, what):
         assert site.ping(node, other)[0] == "fabric"
 
     sender, target = Rank(site, "n0", 0), Rank(site, "n1", 1)
-    assert target.address["node"] == names[1]
+    assert target.address[0] == names[1]
     spellings = ["n1", "N1", "n1.lab.test"]
     for spelling in spellings:
-        sender.send(sender.reach({**target.address, "node": spelling}), spelling)
+        sender.send(sender.reach([spelling, *target.address[1:]]), spelling)
     assert target.texts(3) == spellings
     assert site.objects("n1")["recv_qps"] == 1
     assert [qp["peer"] for qp in site.show("n1", "qp", "node", "n0")] == [names[0]]
-    stranger = {**target.address, "node": "n10"}
+    stranger = ["n10", *target.address[1:]]
     assert sender.refusal("resolve", addresses=[stranger]).errno == errno.EHOSTUNREACH
     sender.disconnect(node="N1.LAB.TEST")
     site.wait_for_objects("n1", recv_qps=0)

@@ -21,7 +21,8 @@ def output(*command):
 
 
 def test_it_exports_the_functions_of_its_header_and_nothing_else(tree):
-    header = (tree / "include/xrcm/xrcm.h").read_text()
+    header = "".join((tree / "include/xrcm" / name).read_text()
+                     for name in ("xrcm.h", "counters.h"))
     declared = set(re.findall(r"^\w[\w *]* (xrcm_\w+)\(", header, re.MULTILINE))
     exported = output("nm", "-D", "--defined-only", "-j", tree / "lib/libxrcm.so").split()
     assert len(declared) > 40

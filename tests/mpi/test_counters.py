@@ -68,7 +68,7 @@ def test_messages_count_by_node_and_outlast_a_restart_of_the_daemon(start_cluste
 
     # The rings of send QPs are estimated, and the rest is exact.
     wait_until(lambda: int(activity(cluster, "n1", far)["pinned_bytes"]) == pytest.approx(
-        cluster.objects("n1", all=True)["pinned_bytes"], rel=0.05), "the device's pinned bytes")
+        cluster.status("n1")["pinned_bytes"], rel=0.05), "the device's pinned bytes")
 
 
 def test_the_next_process_in_a_slot_starts_from_nothing(start_cluster):

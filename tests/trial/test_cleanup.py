@@ -19,9 +19,12 @@ STRAY_JOB = ["--", "sh", "-c", STRAY + "while sleep 0.1; do :; done"]
 # Runs its arguments as the leader of a session on a terminal. It types each line of its own input
 # there, copies what is printed, and hangs up when its input ends.
 TERMINAL = ["/usr/bin/python3", "-c", """if True:
-    import os, pty, select, sys
+    import os, pty, select, signal, sys
     child, terminal = pty.fork()
     if child == 0:
+        # A test run in the background, or under nohup, starts with these ignored.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
         os.execv(sys.argv[1], sys.argv[1:])
     while data := os.read(ready := select.select([0, terminal], [], [])[0][0], 4096):
         os.write(terminal if ready == 0 else 1, data)
