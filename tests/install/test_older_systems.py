@@ -67,6 +67,8 @@ def test_debians_build_runs_on_glibc_2_34(debian_11, tmp_path):
     root = shutil.copytree(debian_11, tmp_path / "root", symlinks=True)
     for library in tmp_path.glob("env/*/sysroot/lib64/*.so.*"):
         run("cp", "--remove-destination", library, root / "lib/x86_64-linux-gnu")
+    run("cp", "--remove-destination", root / "lib/x86_64-linux-gnu/ld-linux-x86-64.so.2",
+        root / "lib64")
     subprocess.run([ROOT / "tools/install", tmp_path / "tree"], check=True)
     exercise(root, tmp_path / "tree", "2.34")
 
