@@ -157,7 +157,9 @@ fi_ops_collective no_collectives = {sizeof(fi_ops_collective),
                                     NotOffered,
                                     NotOffered,
                                     NotOffered,
+#if FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 17
                                     NotOffered,
+#endif
                                     NotOffered};
 
 }  // namespace

@@ -53,10 +53,12 @@ Domain::Domain(Fabric* fabric, const fi_info& info, void* context)
       .srx_ctx = NotOffered,
       .query_atomic = QueryAtomic,
       .query_collective = NotOffered,
+#if FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 17
       .endpoint2 =
           [](fid_domain* domain, fi_info* info, fid_ep** endpoint, uint64_t flags, void* user) {
             return flags != 0 ? -FI_EBADFLAGS : Endpoint::Open(domain, info, endpoint, user);
           },
+#endif
   };
   fid = {FI_CLASS_DOMAIN, context, &closing_ops<Domain>};
   ops = &operations;

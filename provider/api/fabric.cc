@@ -17,10 +17,12 @@ int Fabric::Open(fi_fabric_attr* attr, fid_fabric** out, void* context) {
       .eq_open = EventQueue::Open,
       .wait_open = WaitSet::Open,
       .trywait = TryWait,
+#if FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 17
       .domain2 =
           [](fid_fabric* fabric, fi_info* info, fid_domain** domain, uint64_t flags, void* user) {
             return flags != 0 ? -FI_EBADFLAGS : Domain::Open(fabric, info, domain, user);
           },
+#endif
   };
   if (attr->name != nullptr && std::strcmp(attr->name, kProviderName) != 0) return -FI_ENODATA;
   return Guarded([&] {

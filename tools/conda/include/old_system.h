@@ -14,6 +14,9 @@
 #define MADV_DONTNEED_LOCKED 24
 #define MREMAP_DONTUNMAP 4
 
+// The provider's headers are libfabric 1.22's, and expect this from 1.15's fabric.h.
+#define FI_FORMAT_PRINTF(string, first) __attribute__((format(printf, string, first)))
+
 #ifdef __cplusplus
 #include <signal.h>
 #include <stdint.h>
