@@ -34,13 +34,19 @@ def debian_11(tmp_path_factory):
                     "libfabric-bin", "libsystemd0"], check=True)
     for archive in base.glob("archives/*.deb"):
         run("dpkg-deb", "--extract", archive, base / "root")
+    # The package's own script would make this link.
+    [psm] = base.glob("root/usr/lib/libpsm1/libpsm_infinipath.so.1.*")
+    shutil.copy(psm, base / "root/usr/lib/x86_64-linux-gnu/libpsm_infinipath.so.1")
     return base / "root"
 
 
 def exercise(root, tree, glibc):
     def inside(*command):
-        return run("bwrap", "--unshare-all", "--bind", root, "/", "--dev", "/dev",
-                   "--proc", "/proc", "--tmpfs", "/tmp", "--ro-bind", tree, "/opt/xrcm", *command,
+        return run("bwrap", "--unshare-all", "--die-with-parent", "--bind", root, "/",
+                   "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp",
+                   # The loader of conda-forge's sysroot does not look in Debian's directories.
+                   "--setenv", "LD_LIBRARY_PATH", "/lib/x86_64-linux-gnu:/usr/lib/x86_64-linux-gnu",
+                   "--ro-bind", tree, "/opt/xrcm", *command,
                    PATH="/usr/bin:/bin:/opt/xrcm/bin", LD_BIND_NOW="1")
 
     assert f"version {glibc}" in inside("/lib/x86_64-linux-gnu/libc.so.6")

@@ -83,7 +83,8 @@ bool Channel::Wait(Deadline deadline, const std::function<bool()>& done) {
     if (socket_ && !reader_) {
       ReadAsCaller(deadline, done, lock);
     } else {
-      changed_.wait_until(lock, deadline);
+      // Built for glibc before 2.30, this converts to the system clock, and a far time overflows.
+      changed_.wait_until(lock, std::min(deadline, Clock::now() + std::chrono::hours(24)));
     }
   }
   return true;

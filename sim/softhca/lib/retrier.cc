@@ -69,7 +69,9 @@ void Retrier::Run() {
     if (now >= wake_at_) {
       wake_at_ = RetryAll(now);
     } else {
-      changed_.wait_until(lock, Clock::time_point(wake_at_));
+      // Built for glibc before 2.30, this converts to the system clock, and a far time overflows.
+      changed_.wait_until(lock,
+                          std::min<Clock::time_point>(wake_at_, now + std::chrono::hours(24)));
     }
   }
   pthread_mutex_unlock(&life_);
