@@ -153,3 +153,10 @@ def test_the_daemon_is_told_the_true_size_of_its_store(prefix):
 def test_a_prefix_that_cannot_be_written_is_refused():
     done = subprocess.run([ROOT / "tools/install", f"{os.devnull}/xrcm"], capture_output=True)
     assert done.returncode == 1 and b"cannot write to /dev/null/xrcm" in done.stderr
+
+
+def test_every_symbol_of_every_program_is_found(prefix):
+    programs = [path for path in elf_files(prefix) if "lib" not in path.relative_to(prefix).parts]
+    assert len(programs) >= 5
+    assert [line for path in programs for line in run("ldd", "-r", path).splitlines()
+            if "undefined" in line or "not found" in line] == []
