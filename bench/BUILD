@@ -64,6 +64,8 @@ cc_unity_library(
     srcs = glob(["compare/*"]),
     deps = [
         ":member",
+        "//proto:client_grpc",
+        "//proto:constants",
         "//proto:peer_grpc",
         "//verbs_core:port",
     ],

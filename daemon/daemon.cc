@@ -78,16 +78,16 @@ class Daemon final : private Executor::Listener {
   [[noreturn]] void Run(Inherited inherited) {
     Start(inherited);
     inherited.clear();
+    loop_.AllowStandIns([this](const Loop::Task& task) {
+      BeginTurn(/*has_work=*/true);
+      task();
+      DrainBatches();
+      return node_.NextTimer();
+    });
     while (true) {
       DrainBatches();
       const std::optional<Time> next = node_.NextTimer();
-      const bool has_work = loop_.Wait(next ? std::optional(*next - SinceBoot()) : std::nullopt);
-      node_.SetTime(SinceBoot());
-      // Worker threads learn whether the store holds, and each then posts its job's result.
-      if (node_.settings().restartable != StoreKeepsDomains()) {
-        node_.Reconfigure(SettingsOf(config_));
-      }
-      if (has_work) monitor_.NoteActivity();
+      BeginTurn(loop_.Wait(next ? std::optional(*next - SinceBoot()) : std::nullopt));
       loop_.Dispatch();
     }
   }
@@ -136,6 +136,13 @@ class Daemon final : private Executor::Listener {
       sd_notify(0, "READY=1");
     });
     SendHeartbeat();
+  }
+
+  void BeginTurn(bool has_work) {
+    node_.SetTime(SinceBoot());
+    // Worker threads learn whether the store holds, and each then posts its job's result.
+    if (node_.settings().restartable != StoreKeepsDomains()) node_.Reconfigure(SettingsOf(config_));
+    if (has_work) monitor_.NoteActivity();
   }
 
   // It runs on the loop thread, so systemd's watchdog notices if that thread is stuck.

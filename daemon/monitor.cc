@@ -54,6 +54,10 @@ void Monitor::CountEvent(const effect::Count& count) {
       return metrics_.CountRepair();
     case effect::Count::kRotation:
       return metrics_.CountRotation();
+    case effect::Count::kEviction:
+      return metrics_.CountEviction();
+    case effect::Count::kQpWait:
+      return metrics_.CountQpWait();
     case effect::Count::kResolveFailed:
       return metrics_.CountFailure(Operation::kResolve, count.error);
     case effect::Count::kConnectFailed:

@@ -2,6 +2,7 @@
 #ifndef PROTO_CONSTANTS_H_
 #define PROTO_CONSTANTS_H_
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,6 +19,10 @@ inline constexpr size_t kMaxQueueDataBytes = 256;
 inline constexpr int kMaxBatch = 4096;
 inline constexpr int kMaxEventsPerMessage = 1024;
 inline constexpr int kMaxRequestBytes = 2 << 20;
+
+inline constexpr uint32_t kMaxExpectedNodes = 65536;
+// QPs that were created ahead are destroyed once none has been created or taken for this long.
+inline constexpr std::chrono::seconds kLifeOfSpareQps{30};
 inline constexpr uint32_t kDefaultTimeoutMs = 30'000;
 inline constexpr uint32_t kFirstAssignedRank = 1U << 31;
 

@@ -26,10 +26,10 @@ struct Row {
 };
 
 constexpr Row kMessageRate = {"message_rate_vs_raw", Row::kBaselineOverOurs, 0.9, "ns", 1e9};
-constexpr Row kResolve = {"resolve_vs_grpc", Row::kOursOverBaseline, 1.3, "us", 1e6};
-constexpr Row kConnect = {"connect_vs_floor", Row::kOursOverBaseline, 1.5, "us", 1e6};
-constexpr Row kVersusRc = {"wireup_speedup_vs_rc", Row::kBaselineOverOurs, 4, "ms", 1e3};
-constexpr Row kVersusXrc = {"wireup_vs_daemonless_xrc", Row::kOursOverBaseline, 1.2, "ms", 1e3};
+constexpr Row kResolve = {"resolve_vs_grpc", Row::kOursOverBaseline, 1.1, "us", 1e6};
+constexpr Row kConnect = {"connect_vs_floor", Row::kOursOverBaseline, 1.25, "us", 1e6};
+constexpr Row kVersusRc = {"wireup_speedup_vs_rc", Row::kBaselineOverOurs, 8, "ms", 1e3};
+constexpr Row kVersusXrc = {"wireup_vs_daemonless_xrc", Row::kOursOverBaseline, 1.0, "ms", 1e3};
 
 Json Summary(const Samples& samples, double scale = 1) {
   return {{"median", Rounded(scale * Median(samples))},
@@ -78,7 +78,9 @@ void PrintRows(const Json& rows) {
               "baseline", "target");
   for (const auto& [key, row] : rows.items()) {
     PrintRow(key + (row.contains("modelled") ? " (modelled)" : ""), row);
-    for (const auto& [part, name] : {std::pair("without_cost_model", "  without the cost model"),
+    for (const auto& [part, name] : {std::pair("from_open", "  from the first open"),
+                                     {"without_hint", "  without the hint"},
+                                     {"without_cost_model", "  without the cost model"},
                                      {"vs_health_check", "  against the daemon's health check"}}) {
       if (row.contains(part)) PrintRow(name, row[part]);
     }
@@ -174,7 +176,10 @@ void Compare(const Json& request) {
       if (!wanted(row)) continue;
       rows[row.key] = Judged(row, modelled["ours"], modelled[side]);
       rows[row.key].update(
-          {{"modelled", true}, {"without_cost_model", Ratios(row, plain["ours"], plain[side])}});
+          {{"modelled", true},
+           {"from_open", Ratios(row, modelled["from_open"]["ours"], modelled["from_open"][side])},
+           {"without_hint", Ratios(row, modelled["unhinted"], modelled[side])},
+           {"without_cost_model", Ratios(row, plain["ours"], plain[side])}});
     }
   }
   request["json"] ? PrintFigures(rows, /*json=*/true) : PrintRows(rows);
@@ -187,9 +192,11 @@ void WireUp(const Json& request) {
                   {"ranks_per_node", request["ranks_per_node"]},
                   {"modelled", request["cost_model"]}};
   for (const auto& [name, side] : {std::pair<std::string, const char*>("xrcm", "ours"),
+                                   {"xrcm_without_hint", "unhinted"},
                                    {"daemonless_xrc", "daemonless"},
                                    {"rc", "rc"}}) {
     figures[name + "_ms"] = Rounded(1e3 * Median(times[side]));
+    figures[name + "_from_open_ms"] = Rounded(1e3 * Median(times["from_open"][side]));
     figures[name + "_qps_per_node"] = times["qps"][side];
   }
   PrintFigures(figures, request["json"]);
@@ -202,6 +209,14 @@ void Scale(const Json& request) {
   const auto per_qp = [](const Json& run) {
     return run["connect_seconds"].get<double>() / run["receive_qps"].get<double>();
   };
+  const auto life_per_qp = [](const Json& run) {
+    return run["life_cpu_seconds"].get<double>() / run["receive_qps"].get<double>();
+  };
+  // libmlx5's handle is larger than softhca's. tools/guest-memory measures this, which also has the
+  // daemon's own share of a QP, so the sum counts that twice.
+  constexpr double kBytesPerQpWithMlx5 = 4200;
+  const double life_peak = all["life_peak_bytes"];
+  const double mlx5_peak = life_peak + all["receive_qps"].get<double>() * kBytesPerQpWithMlx5;
   const double idle = all["idle_p99"], busy = all["busy_p99"];
   PrintFigures({{"peers", peers},
                 {"receive_qps", all["receive_qps"]},
@@ -218,7 +233,16 @@ void Scale(const Json& request) {
                 {"resolve_p99_busy_us", Rounded(1e6 * busy)},
                 {"resolve_p99_vs_idle", Rounded(busy / idle)},
                 {"restart_seconds", Rounded(all["restart_seconds"])},
-                {"relink_seconds", Rounded(all["relink_seconds"])}},
+                {"relink_seconds", Rounded(all["relink_seconds"])},
+                {"connections", all["connections"]},
+                {"resolved_queues", all["resolved_queues"]},
+                {"resolve_seconds", Rounded(all["resolve_seconds"])},
+                {"connect_out_seconds", Rounded(all["connect_out_seconds"])},
+                {"end_seconds", Rounded(all["end_seconds"])},
+                {"life_peak_mib", Rounded(life_peak / (1 << 20))},
+                {"life_peak_mib_with_mlx5", Rounded(mlx5_peak / (1 << 20))},
+                {"life_cpu_us_per_qp", Rounded(1e6 * life_per_qp(all))},
+                {"life_cpu_per_qp_vs_tenth", Rounded(life_per_qp(all) / life_per_qp(tenth))}},
                request["json"]);
 }
 

@@ -11,27 +11,31 @@
 
 namespace xrcm::bench {
 
+class FakeAnswerer;
+
 class FakePeers {
  public:
   // Issues their certificates, and answers for all of them at `port` on loopback.
-  FakePeers(int count, int port, std::string daemon_address);
+  FakePeers(int count, int ranks, int port, std::string daemon_address);
   ~FakePeers();
 
   // Each opens a new stream and lists its connections. Returns once the daemon has accepted them
   // all and has dialled every peer in turn.
   void Link();
-  // Every peer asks at once for one receive QP for each of its ranks.
-  void Connect(const std::string& domain, int ranks);
+  // Every peer asks at once for the domain's queues, and for one receive QP for each of its ranks.
+  void Connect(const std::string& domain);
+  // On all peers at once, the ranks end one after another, and then the domain.
+  void EndJob();
 
  private:
-  class Answerer;
   struct Peer;
 
   const std::string daemon_address_;
-  std::unique_ptr<Answerer> answerer_;
+  const int ranks_;
+  std::unique_ptr<FakeAnswerer> answerer_;
   std::vector<Peer> peers_;
   int links_ = 0;
-  int ranks_ = 0;
+  std::string domain_;  // Empty before Connect.
 };
 
 }  // namespace xrcm::bench

@@ -2,6 +2,9 @@
 // memory and SRQ before the clock starts, and its side channel: ours the daemons' links and a
 // published queue, the baselines a connection to the hub. The clock stops when the last send has
 // been acknowledged. The messages are checked after that, so no rank spins while others work.
+//
+// Given a hint, xrcm creates QPs while the ranks are still setting up. So a second clock starts
+// before the first rank opens anything.
 #include <array>
 
 #include "bench/compare/raw.h"
@@ -84,21 +87,27 @@ class Tally {
 
 struct Lap {
   double seconds;
+  double seconds_from_open;
   size_t qps;  // On the first node, by the device's own count.
 };
 
-// From the first rank's start to the last one's end.
-template <typename Work>
-Lap TimeAllRanks(Group& group, Work work) {
+double StartTogether(Group& group) {
   group.Barrier();
-  const double start = Now();
+  return Now();
+}
+
+// From the first rank's start to the last one's end. `opened` is when this rank began to set up.
+template <typename Work>
+Lap TimeAllRanks(Group& group, double opened, Work work) {
+  const double start = StartTogether(group);
   work();
   double first = start, last = start;
-  for (const auto& [from, to] : group.Gather(std::array{start, Now()})) {
+  for (const auto& [open, from, to] : group.Gather(std::array{opened, start, Now()})) {
+    opened = std::min(opened, open);
     first = std::min(first, from);
     last = std::max(last, to);
   }
-  Lap lap = {last - first, 0};
+  Lap lap = {last - first, last - opened, 0};
   if (group.rank() == 0) {
     const Json objects = FirstNode("objects");
     for (const char* kind : {"send_qps", "recv_qps", "rc_qps"}) lap.qps += objects[kind].get<int>();
@@ -107,15 +116,18 @@ Lap TimeAllRanks(Group& group, Work work) {
   return lap;
 }
 
+template <bool kHinted>
 Lap WireUpOurs(Group& group, const std::string& name) {
-  Member member(group.layout(), {.domain = {.name = name},
+  const double opened = StartTogether(group);
+  const auto nodes = static_cast<uint32_t>(group.layout().nodes.size());
+  Member member(group.layout(), {.domain = {.name = name, .expected_nodes = kHinted ? nodes : 0},
                                  .receives = group.size(),
                                  .message_bytes = sizeof(uint64_t),
                                  .endpoint = {.cq_entries = group.size() + kSendDepth}});
   member.queue.Publish(group.rank()).value();
   Greeting greeting(member.domain.pd(), group.rank());
 
-  const Lap lap = TimeAllRanks(group, [&] {
+  const Lap lap = TimeAllRanks(group, opened, [&] {
     const std::vector<Destination> ranks = member.ConnectToAll();
     std::array<Completion, 64> slots;
     size_t sent = 0;
@@ -136,6 +148,7 @@ Lap WireUpOurs(Group& group, const std::string& name) {
 }
 
 Lap WireUpRc(Group& group, const std::string& name) {
+  const double opened = StartTogether(group);
   const RawRank raw(ClusterPath(name), group.size(), group.size());
   Buffer inbox(raw.pd.get(), group.size(), sizeof(uint64_t));
   const PlainSrq receives = raw.NewPlainSrq(group.size());
@@ -148,7 +161,7 @@ Lap WireUpRc(Group& group, const std::string& name) {
     if (rank != group.rank()) others.push_back(rank);
   }
 
-  const Lap lap = TimeAllRanks(group, [&] {
+  const Lap lap = TimeAllRanks(group, opened, [&] {
     const verbs::Psn psn = verbs::RandomPsn();
     std::vector<Card> cards(group.size(), {raw.port.address, psn});
     for (uint32_t rank : others) {
@@ -178,6 +191,7 @@ Lap WireUpRc(Group& group, const std::string& name) {
 // Each rank makes the receive QPs for the ranks that have its place on each node. That spreads the
 // work evenly, and has none of the bookkeeping that would let such a QP outlive its maker.
 Lap WireUpDaemonless(Group& group, const std::string& name) {
+  const double opened = StartTogether(group);
   const RawRank raw(ClusterPath(name), group.size(), group.size());
   Buffer inbox(raw.pd.get(), group.size(), sizeof(uint64_t));
   PostReceives(raw.srq.get(), inbox);
@@ -188,7 +202,7 @@ Lap WireUpDaemonless(Group& group, const std::string& name) {
   std::vector<verbs::SendQp> senders(nodes);
   std::vector<verbs::ReceiveQp> receivers(nodes);
 
-  const Lap lap = TimeAllRanks(group, [&] {
+  const Lap lap = TimeAllRanks(group, opened, [&] {
     const verbs::Psn psn = verbs::RandomPsn();
     std::vector<Card> cards(group.size(), {raw.port.address, psn, raw.srq.srqn()});
     for (size_t node = 0; node < nodes; ++node) {
@@ -225,7 +239,7 @@ Lap WireUpDaemonless(Group& group, const std::string& name) {
 Json WireUpRole(Group& group, const Json& task) {
   // Not counted: this opens the links between the daemons, which outlast jobs, and has each rank
   // touch the pages that it will use.
-  WireUpOurs(group, "warm-ours");
+  WireUpOurs<true>(group, "warm-ours");
   WireUpDaemonless(group, "warm-daemonless");
 
   Json result;
@@ -233,9 +247,11 @@ Json WireUpRole(Group& group, const Json& task) {
     const auto run = [&](const std::string& side, Lap (*wire_up)(Group&, const std::string&)) {
       const Lap lap = wire_up(group, side + "-" + std::to_string(round));
       result[side].push_back(lap.seconds);
+      result["from_open"][side].push_back(lap.seconds_from_open);
       result["qps"][side] = lap.qps;
     };
-    run("ours", WireUpOurs);
+    run("ours", WireUpOurs<true>);
+    run("unhinted", WireUpOurs<false>);
     run("daemonless", WireUpDaemonless);
     run("rc", WireUpRc);
   }

@@ -14,6 +14,8 @@ cc_unity_library(
     copts = [
         "-fno-semantic-interposition",
         "-fomit-frame-pointer",
+        # Packing two words of a completion into a vector costs more than storing both.
+        "-fno-tree-slp-vectorize",
     ],
     deps = [
         "//base",

@@ -27,6 +27,29 @@ inline bool IsListOrHasNews(const ibv_send_wr& wr, const PostTarget& target) {
   return ReportException();
 }
 
+[[gnu::always_inline]] inline int Post(Destination& destination, ibv_send_wr* wr,
+                                       ibv_send_wr** bad_wr) {
+  PostTarget& target = *destination.target;
+  Slot* const slot = target.ring.head;
+  if (slot == target.ring.limit || IsListOrHasNews(*wr, target)) [[unlikely]] {
+    return EnterSlowPost(&destination, wr, bad_wr);
+  }
+  target.ring.head = slot + 1;
+  RecordRequest(*slot, destination, *wr);
+  const int result = bad_wr != nullptr ? target.post_send(target.qp, wr, bad_wr)
+                                       : target.post_send(target.qp, wr, &target.ignored_bad_wr);
+  // Finding the slot again is cheaper than saving a second register across the call.
+  Slot* const posted = reinterpret_cast<Slot*>(wr->wr_id);
+  wr->wr_id = posted->wr_id;
+  return result == 0 ? result : OnDeviceRefusal(posted, result);
+}
+
+[[gnu::noinline]] int PostUnlessNull(xrcm_destination* handle, ibv_send_wr* wr,
+                                     ibv_send_wr** bad_wr) {
+  if (handle == nullptr || wr == nullptr) return EnterSlowPost(handle, wr, bad_wr);
+  return Post(*static_cast<Destination*>(handle), wr, bad_wr);
+}
+
 [[gnu::cold, gnu::noinline]] int RefuseReceive(const xrcm_queue* queue, ibv_recv_wr* wr,
                                                ibv_recv_wr** bad_wr) {
   if (bad_wr != nullptr) *bad_wr = wr;
@@ -45,21 +68,11 @@ inline bool IsListOrHasNews(const ibv_send_wr& wr, const PostTarget& target) {
 
 int xrcm_post(xrcm_destination* handle, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
   using namespace xrcm::client;
-  if (handle == nullptr) return EnterSlowPost(handle, wr, bad_wr);
-  Destination& destination = *static_cast<Destination*>(handle);
-  PostTarget& target = *destination.target;
-  Slot* const slot = target.ring.head;
-  if (slot == target.ring.limit || wr == nullptr || IsListOrHasNews(*wr, target)) [[unlikely]] {
-    return EnterSlowPost(handle, wr, bad_wr);
+  // Two pointers nearly always have a bit in common, so one test rules out that either is null.
+  if ((reinterpret_cast<uintptr_t>(handle) & reinterpret_cast<uintptr_t>(wr)) == 0) [[unlikely]] {
+    return PostUnlessNull(handle, wr, bad_wr);
   }
-  target.ring.head = slot + 1;
-  RecordRequest(*slot, destination, *wr);
-  const int result =
-      ibv_post_send(target.qp, wr, bad_wr != nullptr ? bad_wr : &target.ignored_bad_wr);
-  // Finding the slot again is cheaper than saving a second register across the call.
-  Slot* const posted = reinterpret_cast<Slot*>(wr->wr_id);
-  wr->wr_id = posted->wr_id;
-  return result == 0 ? result : OnDeviceRefusal(posted, result);
+  return Post(*static_cast<Destination*>(handle), wr, bad_wr);
 }
 
 int xrcm_post_receive(xrcm_queue* queue, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {

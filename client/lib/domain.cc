@@ -62,19 +62,23 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
   if ((oflag & ~(O_CREAT | O_EXCL | O_ACCMODE)) != 0 || (oflag & (O_CREAT | O_EXCL)) == O_EXCL) {
     return Error{EINVAL, "open domain: oflag must be 0, O_CREAT or O_CREAT | O_EXCL"};
   }
-  if (options.reserved != 0) return Error{EINVAL, "open domain: options.reserved must be 0"};
+  if (options.reserved != 0 || options.reserved2 != 0)
+    return Error{EINVAL, "open domain: options.reserved must be 0"};
   if (options.pd != nullptr && options.context != nullptr &&
       options.pd->context != options.context) {
     return Error{EINVAL, "open domain: the PD in the options belongs to another context"};
   }
   XRCM_ASSIGN_OR_RETURN(const std::string rail, ChooseRail(options));
+  XRCM_ASSIGN_OR_RETURN(const uint32_t expected_nodes, ChooseExpectedNodes(options));
 
   XRCM_ASSIGN_OR_RETURN(SharedThreads threads, SharedThreads::Acquire());
   std::unique_ptr<Domain> domain(
       new Domain(std::move(threads), name, SocketPath(options.socket), options.timeout_ms));
+  domain->expected_nodes_ = expected_nodes;
   const Deadline deadline = domain->DeadlineIn();
-  XRCM_ASSIGN_OR_RETURN(const Attached attached,
-                        domain->daemon_.Attach(name, rail, oflag, FindLaunch(), deadline));
+  XRCM_ASSIGN_OR_RETURN(
+      const Attached attached,
+      domain->daemon_.Attach(name, rail, oflag, FindLaunch(), expected_nodes, deadline));
   // If the Detach fails too, the daemon drops this client when the process exits.
   const auto detach = [&] {
     (void)domain->daemon_.Detach(std::max(deadline, Clock::now() + Daemon::kGrace));
@@ -224,7 +228,9 @@ void Domain::RecheckQueues(const std::string* node) {
       for (size_t i = 0; i < ids.size(); ++i) {
         const bool replaced = answers[i].ok() && answers[i]->incarnation != ids[i].incarnation;
         if (replaced || answers[i].code() == ENOENT) watchlist_.ReportGone(ids[i]);
-        if (answers[i].code() == ETIMEDOUT) RecheckLater(ids[i].node);
+        if (answers[i].code() == ETIMEDOUT || answers[i].code() == EDQUOT) {
+          RecheckLater(ids[i].node);
+        }
       }
     });
   }
@@ -363,10 +369,23 @@ void Domain::OnReceiveQpEvent(uint32_t qpn, ibv_event_type type) {
 }
 
 void Domain::OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) {
+  TellEndpoint(id.endpoint,
+               [id, reason](Endpoint& self) { self.repairer().OnConnectionEnding(id, reason); });
+}
+
+void Domain::OnEvictionAsked(const IdleConnection& least) {
+  TellEndpoint(least.id.endpoint,
+               [least](Endpoint& self) { self.evictions().OnEvictionAsked(least); });
+}
+
+void Domain::OnYieldAsked(const ConnectionId& id) {
+  TellEndpoint(id.endpoint, [id](Endpoint& self) { self.evictions().OnYieldAsked(id); });
+}
+
+void Domain::TellEndpoint(uint32_t number, const std::function<void(Endpoint&)>& news) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = endpoints_.find(id.endpoint); found != endpoints_.end()) {
-    found->second->mailbox().Post(
-        [self = found->second, id, reason] { self->repairer().OnConnectionEnding(id, reason); });
+  if (const auto found = endpoints_.find(number); found != endpoints_.end()) {
+    found->second->mailbox().Post([self = found->second, news] { news(*self); });
   }
 }
 

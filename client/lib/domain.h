@@ -4,6 +4,7 @@
 #ifndef CLIENT_LIB_DOMAIN_H_
 #define CLIENT_LIB_DOMAIN_H_
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -82,6 +83,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void RemoveQueue(const xrcm_queue* queue);
   // Gives the endpoint's number. EBUSY if its CQ has another.
   Result<uint32_t> AddEndpoint(Endpoint& endpoint);
+  // The hint, for the first endpoint that asks; 0 for later ones.
+  uint32_t TakeExpectedNodes() { return expected_nodes_.exchange(0); }
   // Null if the CQ serves none.
   Endpoint* EndpointOn(const ibv_cq* cq);
   // Whether it is an endpoint's own CQ, made small to fit the limit on locked memory.
@@ -93,6 +96,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   Status OpenDevice(const Attached& attached, const xrcm_options& options, Deadline deadline);
   // With the lock.
   Endpoint* FindEndpoint(const ibv_cq* cq) const;
+  // Takes the lock. Does nothing if the endpoint is gone.
+  void TellEndpoint(uint32_t number, const std::function<void(Endpoint&)>& news);
   void RecheckLater(const std::string* node);
   void ReadDeviceEvents();
   // For a caller's context, whose events the library does not see. On the loop's thread.
@@ -110,6 +115,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void OnQueueGone(const std::string& node, uint64_t incarnation) override;
   void OnReceiveQpEvent(uint32_t qpn, ibv_event_type type) override;
   void OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) override;
+  void OnEvictionAsked(const IdleConnection& least) override;
+  void OnYieldAsked(const ConnectionId& id) override;
   void OnPortChanged(const LocalPort& port) override { ChangePort(port, false); }
   void OnClientLost(const Error& reason) override;
 
@@ -129,6 +136,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   verbs::Pd pd_;
   verbs::XrcDomain xrcd_;
 
+  std::atomic<uint32_t> expected_nodes_ = 0;
   std::mutex mutex_;
   std::optional<xrcm_port> port_;
   std::optional<Error> lost_;

@@ -2,7 +2,9 @@
 
 #include <charconv>
 
+#include "base/escape.h"
 #include "client/lib/names.h"
+#include "proto/constants.h"
 
 namespace xrcm::client {
 namespace {
@@ -49,6 +51,19 @@ Launch FindLaunch() {
   return {.job = job,
           .job_name = job != 0 ? Environment("SLURM_JOB_NAME").substr(0, kLongestName) : "",
           .rank = FindRank()};
+}
+
+Result<uint32_t> ChooseExpectedNodes(const xrcm_options& options) {
+  const std::string variable = Environment("XRCM_EXPECTED_NODES");
+  const bool from_variable = options.expected_nodes == 0 && !variable.empty();
+  const std::optional<uint32_t> nodes =
+      from_variable ? ParseDecimal(variable) : options.expected_nodes;
+  if (nodes && *nodes <= protocol::kMaxExpectedNodes) return *nodes;
+  return Error{EINVAL, "open domain: " +
+                           (from_variable ? "XRCM_EXPECTED_NODES is " + Quote(variable)
+                                          : "expected_nodes is " + std::to_string(*nodes)) +
+                           ", and must be a number from 0 to " +
+                           std::to_string(protocol::kMaxExpectedNodes)};
 }
 
 }  // namespace xrcm::client

@@ -27,13 +27,13 @@ struct Reply {
   CallId call;
   Result<std::unique_ptr<google::protobuf::MessageLite>> outcome;
 };
-// Attached and Notify each write one message to the reply stream of an Attach call.
+// Attached and Notify write to the reply streams of Attach calls.
 struct Attached {
   CallId call;
   v1::Attached attached;
 };
 struct Notify {
-  CallId call;
+  std::vector<CallId> calls;
   v1::Event event;
 };
 
@@ -98,6 +98,8 @@ struct Count {
     kConnected,
     kRepair,
     kRotation,
+    kEviction,
+    kQpWait,
     kResolveFailed,
     kConnectFailed,
     kAcceptFailed,

@@ -40,6 +40,7 @@ struct PeerQp {
   uint32_t qpn = 0;
   uint32_t psn = 0;
   uint8_t min_rnr_timer = 0;
+  bool repair = false;  // The connection replaces one that broke, so its route may be outdated.
 };
 
 // Leaves the QP in RTR if it has a peer, and otherwise in RESET.
@@ -47,6 +48,16 @@ struct CreateQp {
   using Value = uint32_t;  // The QP number.
   QpId qp;
   std::optional<PeerQp> peer;
+  bool take_spare = false;  // Only with a peer.
+};
+
+// Creates a receive QP in INIT, for a later CreateQp to take.
+struct CreateSpareQp {
+  using Value = void;
+};
+
+struct DestroySpareQps {
+  using Value = void;
 };
 
 // Makes the QP's CreateQp job fail with ECANCELED, unless that job has already started.
@@ -93,6 +104,7 @@ struct ResolvePath {
   using Value = std::shared_ptr<const v1::Path>;  // All connections to one node share it.
   std::string node;
   v1::PortAddress remote;
+  bool repair = false;  // As in PeerQp.
 };
 
 // The jobs below belong to no domain. A probe is one end of the short-lived RC connection with
@@ -144,10 +156,11 @@ struct Job {
 };
 
 using AnyJob = std::variant<Job<job::OpenDomain>, Job<job::CloseDomain>, Job<job::CreateQp>,
-                            Job<job::AbandonQp>, Job<job::ModifyQp>, Job<job::QueryQp>,
-                            Job<job::DestroyQp>, Job<job::FindFailedQps>, Job<job::Rotate>,
-                            Job<job::ResolvePath>, Job<job::InspectRails>, Job<job::OpenProbe>,
-                            Job<job::ServeProbe>, Job<job::RunProbe>, Job<job::CloseProbe>>;
+                            Job<job::CreateSpareQp>, Job<job::DestroySpareQps>, Job<job::AbandonQp>,
+                            Job<job::ModifyQp>, Job<job::QueryQp>, Job<job::DestroyQp>,
+                            Job<job::FindFailedQps>, Job<job::Rotate>, Job<job::ResolvePath>,
+                            Job<job::InspectRails>, Job<job::OpenProbe>, Job<job::ServeProbe>,
+                            Job<job::RunProbe>, Job<job::CloseProbe>>;
 
 }  // namespace xrcm::daemon
 

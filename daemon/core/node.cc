@@ -76,6 +76,9 @@ void Node::Handle(const Call& call, const v1::ConnectRequest& request) {
 void Node::Handle(const Call& call, const v1::DisconnectRequest& request) {
   RouteTo(connector_, call, request);
 }
+void Node::Handle(const Call& call, const v1::AwaitQpRequest& request) {
+  RouteTo(shortages_, call, request);
+}
 
 void Node::OnAttachStreamBroke(CallId call, bool missed_events) {
   attach_calls_.OnStreamBroke(call, missed_events);
@@ -155,6 +158,8 @@ void Node::OnPeerRequest(const std::string& peer, const v1::PeerRequest& message
       return acceptor_.OnConnect(peer, message.connect());
     case v1::PeerRequest::kDisconnect:
       return acceptor_.OnDisconnect(peer, message.disconnect());
+    case v1::PeerRequest::kKept:
+      return acceptor_.OnConnectionKept(peer, message.kept());
     case v1::PeerRequest::kWatch:
       return publisher_.AddWatch(peer, message.watch());
     case v1::PeerRequest::kUnwatch:
@@ -179,6 +184,8 @@ void Node::OnPeerReply(const std::string& peer, const v1::PeerReply& message) {
       return connector_.OnPeerLostConnection(peer, message.lost());
     case v1::PeerReply::kRenew:
       return connector_.OnPeerAsksToRenew(peer, message.renew());
+    case v1::PeerReply::kEvict:
+      return connector_.OnPeerAsksToEvict(peer, message.evict());
     case v1::PeerReply::kQueues:
       return OnQueueChanges(peer, message.queues());
     case v1::PeerReply::kProbe:

@@ -56,6 +56,7 @@ class Node final : private PeerLinks::Listener {
   void Handle(const Call& call, const v1::CheckQueueRequest& request);
   void Handle(const Call& call, const v1::ConnectRequest& request);
   void Handle(const Call& call, const v1::DisconnectRequest& request);
+  void Handle(const Call& call, const v1::AwaitQpRequest& request);
 
   // The calls of the Admin service go to these.
   AdminCommands& commands() { return commands_; }
@@ -112,18 +113,20 @@ class Node final : private PeerLinks::Listener {
   DomainTable domains_{env_};
   PeerLinks links_{env_, record_, *this};
 
-  QpLifecycle qp_lifecycle_{env_, domains_};
+  SpareQps spares_{env_, domains_};
+  QpShortages shortages_{env_, domains_, links_, spares_};
+  QpLifecycle qp_lifecycle_{env_, domains_, shortages_};
   ReceiveQpCalls qp_calls_{env_, domains_, qp_lifecycle_};
-  Acceptor acceptor_{env_, domains_, links_, qp_lifecycle_};
+  Acceptor acceptor_{env_, domains_, links_, spares_, shortages_, qp_lifecycle_};
   QpEvents qp_events_{env_, domains_, acceptor_};
   QueuePublisher publisher_{domains_, links_};
   QueueSubscriber subscriber_{links_};
   QueueCalls queue_calls_{env_, domains_, publisher_, acceptor_};
   Resolver resolver_{env_, domains_, links_, subscriber_};
-  Connector connector_{env_, domains_, links_, subscriber_};
+  Connector connector_{env_, domains_, links_, shortages_, subscriber_};
   Teardown teardown_{env_,        domains_,     qp_lifecycle_, acceptor_, publisher_,
                      subscriber_, queue_calls_, resolver_,     connector_};
-  AttachCalls attach_calls_{env_, record_, domains_, publisher_, teardown_};
+  AttachCalls attach_calls_{env_, record_, domains_, publisher_, spares_, teardown_};
   PortEvents port_events_{env_, domains_, acceptor_, connector_, teardown_};
   Recovery recovery_{env_,          record_,    domains_,     links_,
                      qp_lifecycle_, qp_events_, port_events_, teardown_};

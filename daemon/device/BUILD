@@ -7,6 +7,7 @@ cc_unity_library(
     srcs = [
         "device_domain.cc",
         "executor.cc",
+        "fabric_watch.cc",
         "inspector.cc",
         "last_wqe_waits.cc",
         "parked.cc",
@@ -19,6 +20,7 @@ cc_unity_library(
     hdrs = [
         "device_domain.h",
         "executor.h",
+        "fabric_watch.h",
         "inspector.h",
         "last_wqe_waits.h",
         "parked.h",

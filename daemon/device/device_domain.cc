@@ -245,6 +245,7 @@ Status DeviceDomain::Close() {
   // The kernel would destroy the QPs with the context, but libibverbs would leak its records of
   // them.
   for (Shard& shard : shards_) shard.qps.clear();
+  spares_.clear();
   if (creating_) std::ignore = creating_->domain.Destroy();
   FaultPoint("close.emptied");
   const Status steps[] = {Unpark(ParkedName(id_, Role::kFile, 0)),
@@ -319,12 +320,57 @@ bool DeviceDomain::TakeExpected(QpId id) {
   return expected_.erase(id) != 0;
 }
 
-Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::vector<verbs::QpChange>& changes) {
-  if (!TakeExpected(id)) return Error{ECANCELED, "nobody wants the QP any more"};
-  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
+Result<verbs::ReceiveQp> DeviceDomain::CreateQpInInit(const verbs::Port& local) {
   XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, verbs::ReceiveQp::Create(creating_->domain));
+  XRCM_RETURN_IF_ERROR(qp.Modify(verbs::ReceiveQpToInit(local)));
+  return qp;
+}
+
+Status DeviceDomain::CreateSpareQp() {
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
+  const std::lock_guard creating(creating_spare_);
+  const verbs::Port local = port();
+  XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, CreateQpInInit(local));
+  const std::lock_guard lock(spares_mutex_);
+  spares_.push_back({std::move(qp), local});
+  return {};
+}
+
+Status DeviceDomain::DestroySpareQps() {
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
+  std::vector<SpareQp> doomed;  // They go after the locks.
+  const std::scoped_lock locks(creating_spare_, spares_mutex_);
+  doomed.swap(spares_);
+  return {};
+}
+
+verbs::ReceiveQp DeviceDomain::TakeSpareQp(const verbs::Port& local) {
+  std::unique_lock lock(spares_mutex_);
+  if (spares_.empty()) {
+    // The core counts the one that is being created too.
+    lock.unlock();
+    const std::lock_guard created(creating_spare_);
+    lock.lock();
+    if (spares_.empty()) return {};
+  }
+  SpareQp spare = std::move(spares_.back());
+  spares_.pop_back();
+  lock.unlock();
+  return spare.port == local ? std::move(spare.qp) : verbs::ReceiveQp();
+}
+
+Result<verbs::Qpn> DeviceDomain::CreateQp(QpId id, const std::optional<ToRtr>& to_rtr) {
+  XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
+  // Even for a QP that was abandoned, since the core no longer counts this spare.
+  verbs::ReceiveQp qp =
+      to_rtr && to_rtr->take_spare ? TakeSpareQp(to_rtr->local) : verbs::ReceiveQp();
+  if (!TakeExpected(id)) return Error{ECANCELED, "nobody wants the QP any more"};
+  if (!qp) {
+    XRCM_ASSIGN_OR_RETURN(
+        qp, to_rtr ? CreateQpInInit(to_rtr->local) : verbs::ReceiveQp::Create(creating_->domain));
+  }
   FaultPoint("create.created");
-  for (const verbs::QpChange& change : changes) XRCM_RETURN_IF_ERROR(qp.Modify(change));
+  if (to_rtr) XRCM_RETURN_IF_ERROR(qp.Modify(to_rtr->change));
   const verbs::Qpn qpn = qp.qpn();
   Shard& shard = ShardOf(id);
   const std::lock_guard lock(shard.mutex);

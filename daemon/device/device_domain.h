@@ -72,8 +72,15 @@ class DeviceDomain {
     const std::lock_guard lock(expected_mutex_);
     expected_.insert(id);
   }
-  // Leaves nothing behind if one of the changes fails.
-  Result<verbs::Qpn> CreateQp(QpId id, const std::vector<verbs::QpChange>& changes);
+  struct ToRtr {
+    verbs::Port local;
+    verbs::QpChange change;  // From INIT.
+    bool take_spare = false;
+  };
+  // Without `to_rtr`, the QP stays in RESET. A failure leaves nothing behind.
+  Result<verbs::Qpn> CreateQp(QpId id, const std::optional<ToRtr>& to_rtr);
+  Status CreateSpareQp();
+  Status DestroySpareQps();
   // Makes the QP's CreateQp fail with ECANCELED, unless that has started. It does not block.
   void AbandonQp(QpId id) { TakeExpected(id); }
   Status ModifyQp(QpId id, const verbs::QpChange& change);
@@ -124,6 +131,11 @@ class DeviceDomain {
     absl::btree_set<QpId> stopped;
   };
 
+  struct SpareQp {
+    verbs::ReceiveQp qp;
+    verbs::Port port;  // As it was at the move to INIT.
+  };
+
   DeviceDomain(DomainId id, verbs::RailSpec rail) : id_(id), rail_(std::move(rail)) {}
 
   Status OpenAndPark();
@@ -136,6 +148,9 @@ class DeviceDomain {
   Result<std::unique_ptr<ParkedContext>> OpenContext(RetryBudget& retries) const;
   Error LostWithDevice() const;
   bool TakeExpected(QpId id);
+  Result<verbs::ReceiveQp> CreateQpInInit(const verbs::Port& local);
+  // Empty if there is none for the port as it is now.
+  verbs::ReceiveQp TakeSpareQp(const verbs::Port& local);
   Status ParkContext(ParkedContext& opened, Role role);
   static Status DiscardContext(std::unique_ptr<ParkedContext> opened);
   // Close waits for as long as the returned lock is held. Fails after Cancel.
@@ -156,6 +171,9 @@ class DeviceDomain {
   std::shared_mutex in_use_;
   std::mutex expected_mutex_;
   std::set<QpId> expected_;  // The QPs that are still wanted, and whose CreateQp has not started.
+  std::mutex spares_mutex_;
+  std::mutex creating_spare_;
+  std::vector<SpareQp> spares_;
   std::mutex rotating_;
   std::mutex refreshing_;
   mutable std::mutex port_mutex_;

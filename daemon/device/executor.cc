@@ -20,12 +20,15 @@ namespace {
 constexpr size_t kMostLeakedHandles = 500'000;
 // A flood of events is read in batches, but must not keep the loop from its other work.
 constexpr int kDeviceEventsPerTurn = 256;
+// A change elsewhere in the fabric raises no event here, but breaks connections. So a repair asks
+// for its route again. The repairs that follow within this time share the answer.
+constexpr Time kAgeOfDoubtfulRoute = std::chrono::seconds(10);
 
 Error DomainEnded() { return {ECANCELED, "the domain has ended"}; }
 
 Result<uint32_t> CreateReceiveQp(DeviceDomain& device, QpId qp,
-                                 const std::vector<verbs::QpChange>& changes) {
-  const Result<verbs::Qpn> qpn = device.CreateQp(qp, changes);
+                                 const std::optional<DeviceDomain::ToRtr>& to_rtr) {
+  const Result<verbs::Qpn> qpn = device.CreateQp(qp, to_rtr);
   if (qpn.ok()) return Value(*qpn);
   if (qpn.code() != ENOMEM) return qpn.error();
   return Error{ENOMEM, StrCat(qpn.error().message, "; it states a limit of ", device.port().max_qp,
@@ -130,7 +133,8 @@ void Executor::RunOnDomain(DomainId id, Callback<T> done, Work work) {
   domain->rail->verbs.Submit(
       Raw(id),
       [this, device = domain->device, done = std::move(done), work = std::move(work)]() mutable {
-        PostResult(std::move(done), work(*device));
+        loop_.RunOrPost(
+            [done = std::move(done), result = Result<T>(work(*device))] { done(result); });
       },
       domain->uid);
 }
@@ -147,17 +151,30 @@ void Executor::StartJob(Target target, Job<job::OpenDomain> job) {
                                            "(FileDescriptorStoreMax and FDSTORE in the unit)")});
   }
   ++domains_in_store_;
-  const auto open = [this, job, id = target.domain, rail] {
-    loop_.Post([this, job, id, device = DeviceDomain::Create(id, *rail)] {
+  Rail& home = RailNamed(target.rail);
+  const bool wants_watch = !home.fabric || !home.fabric->running();
+  const auto open = [this, job, id = target.domain, rail, &home, wants_watch] {
+    auto device = DeviceDomain::Create(id, *rail);
+    // If this fails, the routes are kept only until the rail's next domain opens.
+    auto watching = std::make_shared<verbs::Context>();
+    if (device.ok() && wants_watch) {
+      if (auto opened = verbs::Context::Open((*device)->rail().device))
+        *watching = *std::move(opened);
+    }
+    loop_.Post([this, job, id, &home, device = std::move(device), watching] {
       if (!device.ok()) {
         --domains_in_store_;
         return job.done(device.error());
       }
       AddDomain(id, job.work.uid, *device);
+      if (*watching && !WatchesFabric(home, (*device)->rail())) {
+        home.fabric.emplace(loop_, std::move(*watching), (*device)->rail(),
+                            [&home] { home.routes.Clear(); });
+      }
       job.done(ToProto((*device)->rail().name, (*device)->port()));
     });
   };
-  RailNamed(target.rail).verbs.Submit(Raw(target.domain), open, job.work.uid);
+  home.verbs.Submit(Raw(target.domain), open, job.work.uid);
 }
 
 void Executor::StartJob(Target target, Job<job::CloseDomain> job) {
@@ -197,28 +214,39 @@ void Executor::StartJob(Target target, Job<job::CreateQp> job) {
   const job::PeerQp& peer = *job.work.peer;
   const verbs::RemoteQp remote{verbs::Qpn{peer.qpn}, verbs::Psn{peer.psn}};
   const verbs::Timers timers{.min_rnr_timer = peer.min_rnr_timer};
-  GetRoute(target.domain, peer.node, peer.address,
-           [this, id = target.domain, qp, remote, timers,
-            done = std::move(job.done)](const auto& found) mutable {
-             if (!found.ok()) {
-               if (OpenDomain* domain = Find(domains_, id)) domain->device->AbandonQp(qp);
-               return PostResult(std::move(done), found.error());
-             }
-             RunOnDomain(id, std::move(done), [=, this, route = *found](DeviceDomain& device) {
-               Result<uint32_t> qpn =
-                   CreateReceiveQp(device, qp,
-                                   {verbs::ReceiveQpToInit(route->local),
-                                    verbs::ReceiveQpToRtr(route->path, remote, timers)});
-               // The peer has stopped answering ARP. With its route forgotten, its next QPs wait
-               // for one shared query, instead of each holding a verbs thread for a second.
-               if (qpn.code() == ETIMEDOUT) {
-                 loop_.Post([this, route, rail = device.rail().name] {
-                   RailNamed(rail).routes.ForgetPeer(route->peer);
-                 });
-               }
-               return qpn;
-             });
-           });
+  GetRoute(
+      target.domain, peer.node, peer.address, peer.repair,
+      [this, id = target.domain, qp, remote, timers, take_spare = job.work.take_spare,
+       done = std::move(job.done)](const auto& found) mutable {
+        if (!found.ok()) {
+          if (OpenDomain* domain = Find(domains_, id)) domain->device->AbandonQp(qp);
+          return PostResult(std::move(done), found.error());
+        }
+        RunOnDomain(id, std::move(done), [=, this, route = *found](DeviceDomain& device) {
+          Result<uint32_t> qpn = CreateReceiveQp(
+              device, qp,
+              DeviceDomain::ToRtr{route->local, verbs::ReceiveQpToRtr(route->path, remote, timers),
+                                  take_spare});
+          // The peer has stopped answering ARP. With its route forgotten, its next QPs wait
+          // for one shared query, instead of each holding a verbs thread for a second.
+          if (qpn.code() == ETIMEDOUT) {
+            loop_.Post([this, route, rail = device.rail().name] {
+              RailNamed(rail).routes.ForgetPeer(route->peer);
+            });
+          }
+          return qpn;
+        });
+      });
+}
+
+void Executor::StartJob(Target target, Job<job::CreateSpareQp> job) {
+  RunOnDomain(target.domain, std::move(job.done),
+              [](DeviceDomain& device) { return device.CreateSpareQp(); });
+}
+
+void Executor::StartJob(Target target, Job<job::DestroySpareQps> job) {
+  RunOnDomain(target.domain, std::move(job.done),
+              [](DeviceDomain& device) { return device.DestroySpareQps(); });
 }
 
 void Executor::StartJob(Target target, Job<job::AbandonQp> job) {
@@ -290,7 +318,7 @@ void Executor::StartJob(Target target, Job<job::Rotate> job) {
 }
 
 void Executor::StartJob(Target target, Job<job::ResolvePath> job) {
-  GetRoute(target.domain, job.work.node, job.work.remote,
+  GetRoute(target.domain, job.work.node, job.work.remote, job.work.repair,
            [done = std::move(job.done)](const auto& found) {
              if (!found.ok()) return done(found.error());
              done((*found)->message);
@@ -346,13 +374,14 @@ void Executor::RunAfterFlush(DomainId id, uint32_t qpn, Callback<void> done,
 }
 
 void Executor::GetRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
-                        RouteCache::Callback then) {
+                        bool repair, RouteCache::Callback then) {
   const OpenDomain* domain = Find(domains_, id);
   if (!domain) return then(DomainEnded());
   verbs::Port local = domain->device->port();
   if (Status active = verbs::CheckActive(local); !active.ok()) return then(active.error());
   const Result<verbs::PortAddress> remote = FromProto(address);
   if (!remote.ok()) return then(remote.error());
+  if (repair) domain->rail->routes.ForgetPeer(peer, kAgeOfDoubtfulRoute);
   domain->rail->routes.GetRoute(id, peer, {domain->device->rail(), std::move(local), *remote},
                                 std::move(then));
 }
@@ -367,14 +396,18 @@ void Executor::AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain
   OpenDomain& domain = domains_[id];
   domain.uid = uid;
   domain.rail = &RailNamed(device->rail().name);
-  // The daemon sees a port's events only while a domain is open on it. So for the rail's first
-  // domain, the cached routes may be outdated.
-  if (std::ranges::count(domains_, domain.rail, [](auto& at) { return at.second.rail; }) == 1) {
+  // Nobody may have seen the port's events before this domain's context did.
+  if (!WatchesFabric(*domain.rail, device->rail())) {
+    domain.rail->fabric.reset();
     domain.rail->routes.Clear();
   }
   domain.events.emplace(loop_, device->async_fd(), [this, id] { ReadEvents(id); });
   domain.device = std::move(device);
   PollPortIfDown(id);
+}
+
+bool Executor::WatchesFabric(const Rail& rail, const verbs::RailSpec& port) {
+  return rail.fabric && rail.fabric->Watches(port);
 }
 
 // Each event is reported as soon as it is read. If it were queued, its QP number could belong to a

@@ -14,6 +14,7 @@
 #include "daemon/core/adoption.h"
 #include "daemon/core/effects.h"
 #include "daemon/device/device_domain.h"
+#include "daemon/device/fabric_watch.h"
 #include "daemon/device/inspector.h"
 #include "daemon/device/last_wqe_waits.h"
 #include "daemon/device/probes.h"
@@ -69,6 +70,7 @@ class Executor {
     // Reading the port after an event, which must not wait behind either of those.
     WorkerPool port{1};
     RouteCache routes;
+    std::optional<FabricWatch> fabric;  // From the first open of a domain on.
   };
   struct OpenDomain {
     std::shared_ptr<DeviceDomain> device;
@@ -89,6 +91,8 @@ class Executor {
   void StartJob(Target target, Job<job::OpenDomain> job);
   void StartJob(Target target, Job<job::CloseDomain> job);
   void StartJob(Target target, Job<job::CreateQp> job);
+  void StartJob(Target target, Job<job::CreateSpareQp> job);
+  void StartJob(Target target, Job<job::DestroySpareQps> job);
   void StartJob(Target target, Job<job::AbandonQp> job);
   void StartJob(Target target, Job<job::ModifyQp> job);
   void StartJob(Target target, Job<job::QueryQp> job);
@@ -115,7 +119,7 @@ class Executor {
   void RunAfterFlush(DomainId id, uint32_t qpn, Callback<void> done,
                      std::function<Result<bool>(DeviceDomain&)> stop,
                      std::function<Status(DeviceDomain&)> work);
-  void GetRoute(DomainId id, const std::string& peer, const v1::PortAddress& address,
+  void GetRoute(DomainId id, const std::string& peer, const v1::PortAddress& address, bool repair,
                 RouteCache::Callback then);
 
   // The rail named "" has the pools for work that belongs to no rail.
@@ -124,6 +128,7 @@ class Executor {
   void DiscardUnrecorded(const std::vector<StoredDomain>& stored,
                          std::map<DomainId, std::vector<Parked>>& parked);
   void AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device);
+  static bool WatchesFabric(const Rail& rail, const verbs::RailSpec& port);
   void ReadEvents(DomainId id);
   void LoseDevice(DomainId id, const std::string& symptom);
   void RefreshPort(DomainId id);

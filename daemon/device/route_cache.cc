@@ -5,6 +5,7 @@
 
 #include "base/try.h"
 #include "daemon/device/verbs_convert.h"
+#include "daemon/system/process.h"
 
 namespace xrcm::daemon {
 
@@ -27,6 +28,7 @@ void RouteCache::GetRoute(DomainId asker, const std::string& peer, const RouteEn
   pool_.Submit(Raw(asker), [this, peer, ends, entry]() mutable {
     loop_.Post([entry = std::move(entry), route = RunQuery(peer, ends)] {
       entry->route = route;
+      entry->answered = SinceBoot();
       for (Callback& waiting : std::exchange(entry->waiting, {})) {
         std::exchange(waiting, nullptr)(route);
       }
@@ -34,8 +36,10 @@ void RouteCache::GetRoute(DomainId asker, const std::string& peer, const RouteEn
   });
 }
 
-void RouteCache::ForgetPeer(const std::string& peer) {
-  std::erase_if(entries_[peer], [](const auto& entry) { return entry->route.has_value(); });
+void RouteCache::ForgetPeer(const std::string& peer, Time least_age) {
+  std::erase_if(entries_[peer], [&](const auto& entry) {
+    return entry->route.has_value() && SinceBoot() - entry->answered >= least_age;
+  });
 }
 
 Result<RouteCache::SharedRoute> RouteCache::RunQuery(const std::string& peer,

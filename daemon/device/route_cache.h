@@ -1,5 +1,5 @@
-// One rail's routes to other nodes. With it, the start of an MPI job costs the subnet manager one
-// query for each pair of nodes, and not one for each QP. The Executor owns one for each rail. Loop
+// One rail's routes to other nodes. With it, the subnet manager gets one query for each pair of
+// nodes, and no more until the fabric changes. The Executor owns one for each rail. Loop
 // thread only; the queries run on a worker pool.
 #ifndef DAEMON_DEVICE_ROUTE_CACHE_H_
 #define DAEMON_DEVICE_ROUTE_CACHE_H_
@@ -50,7 +50,7 @@ class RouteCache {
   // Domains take turns in the pool, and `asker` is the one whose turn this query uses.
   void GetRoute(DomainId asker, const std::string& peer, const RouteEnds& ends, Callback then);
   // Keeps a query that is running, so that a dead peer never ties up a second thread.
-  void ForgetPeer(const std::string& peer);
+  void ForgetPeer(const std::string& peer, Time least_age = {});
   // A query that is running still answers its callers, but is not cached.
   void Clear() { entries_.clear(); }
 
@@ -59,6 +59,7 @@ class RouteCache {
     RouteEnds ends;
     std::optional<Result<SharedRoute>> route;  // Empty while the query runs.
     std::vector<Callback> waiting;
+    Time answered{};
   };
 
   Result<SharedRoute> RunQuery(const std::string& peer, const RouteEnds& ends) const;

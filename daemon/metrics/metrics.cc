@@ -133,6 +133,14 @@ struct Metrics::State {
       Counters(registry, "xrcm_failures_total", "Requests that failed.");
   prometheus::Counter& repairs =
       Counters(registry, "xrcm_repairs_total", "Broken connections that were made again.").Add({});
+  prometheus::Counter& evictions =
+      Counters(registry, "xrcm_evictions_total",
+               "Connections from this node that were closed because an adapter was out of QPs.")
+          .Add({});
+  prometheus::Counter& qp_waits =
+      Counters(registry, "xrcm_qp_waits_total",
+               "Times that a connection had to wait for a QP of this node.")
+          .Add({});
   prometheus::Counter& rotations =
       Counters(registry, "xrcm_rotations_total", "Batches of adopted QPs that were freed.").Add({});
   prometheus::Counter& restarts =
@@ -194,6 +202,8 @@ void Metrics::CountFailure(Operation operation, int error) {
 }
 
 void Metrics::CountRepair() { state_->repairs.Increment(); }
+void Metrics::CountEviction() { state_->evictions.Increment(); }
+void Metrics::CountQpWait() { state_->qp_waits.Increment(); }
 
 void Metrics::CountRotation() { state_->rotations.Increment(); }
 

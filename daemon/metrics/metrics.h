@@ -68,6 +68,8 @@ class Metrics {
   // `error` is an errno, which is folded into one of a few reasons.
   void CountFailure(Operation operation, int error);
   void CountRepair();
+  void CountEviction();
+  void CountQpWait();
   void CountRotation();
   // At start-up, with the number of earlier daemons that used this store.
   void CountRestarts(uint64_t count = 1);

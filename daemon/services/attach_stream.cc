@@ -11,16 +11,19 @@ void AttachStream::QueueGreeting(v1::Attached attached) {
   *message_.mutable_attached() = std::move(attached);
 }
 
-void AttachStream::QueueEvent(v1::Event event) {
+void AttachStream::QueueEvent(const v1::Event& event) {
   const size_t limit = node_.settings().limits.events_per_client;
   if (queued_.size() >= limit) Flush();
   if (queued_.size() >= limit) MarkBroken(/*overflowed=*/true);
-  if (!broken_) queued_.push_back(std::move(event));
+  if (!broken_) queued_.push_back(event);
 }
 
 void AttachStream::Flush() {
   if (writing_ || finished_) return;
-  while (!queued_.empty() && message_.events_size() < protocol::kMaxEventsPerMessage) {
+  constexpr size_t kFullMessageBytes = 1 << 20;
+  for (size_t bytes = 0; !queued_.empty() && bytes < kFullMessageBytes &&
+                         message_.events_size() < protocol::kMaxEventsPerMessage;) {
+    bytes += queued_.front().ByteSizeLong();
     *message_.add_events() = std::move(queued_.front());
     queued_.pop_front();
   }

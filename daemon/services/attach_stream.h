@@ -24,7 +24,7 @@ class AttachStream final : public grpc::ServerWriteReactor<v1::AttachReply> {
   bool broken() const { return broken_; }
 
   void QueueGreeting(v1::Attached attached);
-  void QueueEvent(v1::Event event);
+  void QueueEvent(const v1::Event& event);
   void Flush();
   // Sends what is queued first. The stream must not be used afterwards.
   void EndCall(const Status& outcome);

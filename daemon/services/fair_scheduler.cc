@@ -18,7 +18,7 @@ void FairScheduler::Post(uint32_t uid, Loop::Task task) {
   backlogs_[uid].push_back(std::move(task));
   if (std::exchange(posted_, true)) return;
   lock.unlock();
-  loop_.Post([this] { RunOneTurn(); });
+  loop_.RunOrPost([this] { RunOneTurn(); });
 }
 
 void FairScheduler::RunOneTurn() {

@@ -315,6 +315,7 @@ class ClientService final : public v1::Client::CallbackService {
   XRCM_UNARY(CheckQueue, CheckQueueRequest, CheckQueueReply, Handle, std::nullopt)
   XRCM_UNARY(Connect, ConnectRequest, ConnectReply, Handle, Operation::kConnect)
   XRCM_UNARY(Disconnect, DisconnectRequest, DisconnectReply, Handle, std::nullopt)
+  XRCM_UNARY(AwaitQp, AwaitQpRequest, AwaitQpReply, Handle, Operation::kConnect)
   grpc::ServerBidiReactor<v1::ResolveRequest, v1::ResolveReply>* ResolveEach(
       grpc::CallbackServerContext* context) override {
     return new CallSeries<v1::ResolveRequest, v1::ResolveReply>(calls_, context,
@@ -420,7 +421,7 @@ class GrpcLocalServer final : public LocalServer {
     calls_.StreamToFlush(attached.call).QueueGreeting(std::move(attached.attached));
   }
   void Apply(effect::Notify notify) override {
-    calls_.StreamToFlush(notify.call).QueueEvent(std::move(notify.event));
+    for (const CallId call : notify.calls) calls_.StreamToFlush(call).QueueEvent(notify.event);
   }
   void Flush() override { calls_.Flush(); }
   void Reconfigure() override {

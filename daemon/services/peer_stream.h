@@ -81,7 +81,7 @@ class PeerStream : public Reactor {
 
   // One batch at a time, so a peer that floods fills its own buffers and not the loop's inbox.
   void OnReadDone(bool ok) override {
-    loop_.Post([this, ok] {
+    loop_.RunOrPost([this, ok] {
       if (!ok || closed_) return Close(grpc::Status::OK);
       const In batch = std::exchange(incoming_, {});
       if (const grpc::Status admitted = CheckBatch(batch); !admitted.ok()) return Close(admitted);

@@ -21,17 +21,37 @@ Result<v1::Port> Device::RunJob(DomainId domain, const job::OpenDomain&) {
 
 Status Device::RunInDomain(DomainId domain, const job::CloseDomain&) {
   domains.erase(domain);
+  spare_qps.erase(domain);
   std::erase_if(qps, [&](auto& at) { return at.second.domain == domain; });
   return {};
 }
 
 Result<uint32_t> Device::RunInDomain(DomainId domain, const job::CreateQp& work) {
+  const bool took_spare = work.take_spare && spare_qps[domain] != 0;
+  if (took_spare) --spare_qps[domain];
   if (abandoned_.contains({domain, work.qp})) return Error{ECANCELED, "abandoned"};
-  if (out_of_qps) return Error{ENOMEM, "out of QPs"};
+  if (!took_spare && IsFull()) return Error{ENOMEM, "out of QPs"};
   const uint32_t qpn = LowestFree(qps);
   qps[qpn] = {domain, work.qp, ++last_serial_, work.peer ? work.peer->qpn : 0,
               work.peer ? work.peer->psn : 0};
   return qpn;
+}
+
+Status Device::RunInDomain(DomainId domain, const job::CreateSpareQp&) {
+  if (IsFull()) return Error{ENOMEM, "out of QPs"};
+  ++spare_qps[domain];
+  return {};
+}
+
+Status Device::RunInDomain(DomainId domain, const job::DestroySpareQps&) {
+  spare_qps.erase(domain);
+  return {};
+}
+
+bool Device::IsFull() const {
+  size_t held = qps.size();
+  for (const auto& [domain, count] : spare_qps) held += domains.contains(domain) ? count : 0;
+  return out_of_qps || held >= most_qps;
 }
 
 Status Device::RunInDomain(DomainId domain, const job::AbandonQp& work) {
@@ -93,6 +113,7 @@ Adoptions Device::AdoptAll(const std::vector<StoredDomain>& stored) {
   }
   qps = std::move(kept);
   abandoned_.clear();
+  spare_qps.clear();
   return adoptions;
 }
 

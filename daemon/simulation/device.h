@@ -49,12 +49,17 @@ class Device {
   std::map<uint32_t, DeviceQp> qps;
   std::map<uint32_t, DeviceSrq> srqs;
   uint32_t lid = 1;
+  std::map<DomainId, size_t> spare_qps;
+  size_t most_qps = SIZE_MAX;  // Receive QPs, spare or not.
   bool out_of_qps = false;
   bool refuses_to_stop_qps = false;
 
  private:
+  bool IsFull() const;
   Status RunInDomain(DomainId domain, const job::CloseDomain& work);
   Result<uint32_t> RunInDomain(DomainId domain, const job::CreateQp& work);
+  Status RunInDomain(DomainId domain, const job::CreateSpareQp& work);
+  Status RunInDomain(DomainId domain, const job::DestroySpareQps& work);
   Status RunInDomain(DomainId domain, const job::AbandonQp& work);
   Status RunInDomain(DomainId domain, const job::DestroyQp& work);
   Result<std::vector<QpId>> RunInDomain(DomainId domain, const job::FindFailedQps& work);

@@ -99,9 +99,12 @@ void Host::ApplyEffect(Effect& effect) {
             agenda_.Post(call.lane, [to = call.listener, first] { to->attached(first.attached); });
           },
           [&](effect::Notify& next) {
-            const OpenCall& call = calls_.at(next.call);
-            Trace("stream", Raw(next.call), &next.event);
-            agenda_.Post(call.lane, [to = call.listener, next] { to->notified(next.event); });
+            for (const CallId id : next.calls) {
+              const OpenCall& call = calls_.at(id);
+              Trace("stream", Raw(id), &next.event);
+              agenda_.Post(call.lane,
+                           [to = call.listener, event = next.event] { to->notified(event); });
+            }
           },
           [&](effect::Dial& dial) { network_.Dial(*this, dial); },
           [&](effect::SendRequest& send) { network_.Send(*this, std::move(send)); },
@@ -119,7 +122,7 @@ void Host::ApplyEffect(Effect& effect) {
             RunLater([this, read] { ReportEvent([&](Node&) { read.done(read.reply); }); });
           },
           [&](effect::Log& line) { Trace(line.text.c_str()); },
-          [](effect::Count&) {},
+          [&](effect::Count& count) { evictions += count.what == effect::Count::kEviction; },
       },
       effect);
 }

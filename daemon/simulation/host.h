@@ -68,6 +68,7 @@ class Host {
 
   Device device;
   bool down = true;
+  uint64_t evictions = 0;
   bool partitioned = false;
 
  private:

@@ -34,7 +34,7 @@ bool MayHaveEnded(const World& world, const SendSide& connection, const v1::Epoc
 
 // Tries every send that the rule of `Epoch` allows.
 void CheckSends(const Rank& rank, const Host& target, const v1::Epoch& made, const DeviceQp& qp) {
-  for (const auto& [host, resolved] : rank.addresses) {
+  for (const auto& [host, resolved, stream] : rank.addresses) {
     if (host != &target || resolved.epoch().domain_incarnation() != made.domain_incarnation() ||
         resolved.epoch().withdrawals() < made.withdrawals()) {
       continue;
@@ -90,6 +90,14 @@ void CheckSettled(const World& world) {
     for (const auto& [target, connection] : rank.connections) {
       const DeviceQp* qp = Receiver(*target, connection);
       Require(qp && !qp->failed, "a client was not told that its connection is of no use");
+    }
+    // A client resolves again after a break in its stream, since events are lost then.
+    for (const Address& address : rank.addresses) {
+      const uint64_t queue = address.resolved.queue().incarnation();
+      const Rank& owner = *world.truth.owner_of_queue.at(queue);
+      const bool gone = owner.ended || !owner.queues.contains(queue);
+      Require(address.stream != rank.streams || gone == rank.heard_gone.contains(queue),
+              "a client was not told of the end of a queue that it had resolved, or wrongly");
     }
   }
   for (const Host& host : world.hosts) {

@@ -52,6 +52,8 @@ void Rank::Attach() {
   request.mutable_labels()->set_job(1 + caller_.process.pid % 2);  // Two jobs share each domain.
   request.set_request_id(attach_request_id_);
   request.set_client_id(client_id_);
+  request.set_batch_gone_queues(caller_.process.pid % 4 != 0);
+  request.set_expected_connections(caller_.process.pid % 5 == 0 ? 2 : 0);
   host.Send(caller_, request,
             {[this](int error, auto*) {
                if (ended) return;
@@ -66,6 +68,7 @@ void Rank::Attach() {
 void Rank::OnAttached(const v1::Attached& attached) {
   if (ended) return;
   client_id_ = attached.client_id();
+  ++streams;
   domain = DomainId{attached.domain_incarnation()};
   for (auto at = connections.begin(); at != connections.end();) {
     const auto& entry = *at++;
@@ -78,13 +81,38 @@ void Rank::OnAttached(const v1::Attached& attached) {
 
 void Rank::OnEvent(const v1::Event& event) {
   if (ended) return;
+  if (event.has_queue_gone()) heard_gone.insert(event.queue_gone().incarnation());
+  for (const auto& on_node : event.queues_gone().nodes()) {
+    heard_gone.insert(on_node.incarnations().begin(), on_node.incarnations().end());
+  }
   for (const auto& [target, connection] : connections) {
+    if (Names(event.evict_connection().id(), *target, connection) ||
+        Names(event.yield_attempt(), *target, connection)) {
+      return OnAskedToClose(*target);
+    }
     if (Names(event.renew_connection(), *target, connection)) return Connect(*target);
     if (Names(event.connection_lost().id(), *target, connection)) {
       connections.erase(static_cast<Host*>(target));
       return;
     }
   }
+}
+
+void Rank::OnAskedToClose(Host& target) {
+  const size_t roll = agenda_.Below(10);
+  if (roll < 6) return Disconnect(target, /*evicted=*/true);
+  if (roll == 9) return;  // As a process does that is stopped.
+  v1::DisconnectRequest request;
+  *request.add_kept()->mutable_id() = IdTo(target, connections.at(&target));
+  request.mutable_kept(0)->set_idle_us(agenda_.Percent(50) ? 0 : agenda_.Random());
+  CallDaemon<v1::DisconnectReply>(request, [](int, const auto&) {});
+}
+
+void Rank::AwaitQp() {
+  v1::AwaitQpRequest request;
+  request.set_timeout_ms(kTimeoutMs);
+  request.set_refused(agenda_.Percent(50));
+  CallDaemon<v1::AwaitQpReply>(request, [](int, const auto&) {});
 }
 
 void Rank::OnClientUnknown() {
@@ -176,12 +204,12 @@ void Rank::Resolve(Host& target) {
   }
   request.mutable_patience()->set_timeout_ms(kTimeoutMs);
   request.set_must_exist(agenda_.Percent(75));
-  const auto remember = [this, &target](int, const v1::ResolveReply& reply) {
+  const auto remember = [this, &target, stream = streams](int, const v1::ResolveReply& reply) {
     for (const v1::Resolved& result : reply.results()) {
       if (result.has_error()) continue;
       const Rank& owner = *truth_.owner_of_queue.at(result.queue().incarnation());
       Require(owner.key == key && &owner.host == &target, "8: resolved another domain's queue");
-      addresses.push_back({&target, result});
+      addresses.push_back({&target, result, stream});
     }
   };
   CallDaemon<v1::ResolveReply>(request, remember, false);
@@ -208,6 +236,7 @@ void Rank::Connect(Host& target) {
   v1::ConnectRequest request;
   *request.add_connections()->mutable_id() = IdTo(target, attempt);
   request.mutable_connections(0)->set_send_qpn(attempt.send_qpn);
+  request.mutable_connections(0)->set_evictable(caller_.process.pid % 4 != 0);
   request.mutable_patience()->set_timeout_ms(kTimeoutMs);
   CallDaemon<v1::ConnectReply>(
       request, [this, &target, id = IdTo(target, attempt)](int error, const auto& reply) {
@@ -220,13 +249,14 @@ void Rank::Connect(Host& target) {
       });
 }
 
-void Rank::Disconnect(Host& target) {
+void Rank::Disconnect(Host& target, bool evicted) {
   const auto connection = connections.extract(&target);
-  if (connection) SendDisconnect(IdTo(target, connection.mapped()));
+  if (connection) SendDisconnect(IdTo(target, connection.mapped()), evicted);
 }
 
-void Rank::SendDisconnect(const v1::ConnectionId& id) {
+void Rank::SendDisconnect(const v1::ConnectionId& id, bool evicted) {
   v1::DisconnectRequest request;
+  request.set_evicted(evicted);
   *request.add_connections() = id;
   CallDaemon<v1::DisconnectReply>(request, [](int, const auto&) {});
 }

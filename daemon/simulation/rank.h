@@ -36,6 +36,7 @@ struct ByName {
 struct Address {
   Host* host = nullptr;
   v1::Resolved resolved;
+  uint64_t stream = 0;  // The rank's count of event streams when it asked.
 };
 
 class Rank {
@@ -54,7 +55,8 @@ class Rank {
   void Resolve(Host& target);
   void CheckQueue();
   void Connect(Host& target);
-  void Disconnect(Host& target);
+  void Disconnect(Host& target, bool evicted = false);
+  void AwaitQp();
   void CreateQp();
   void RegisterQp(uint32_t qpn);
   void UnregisterQp();
@@ -68,7 +70,9 @@ class Rank {
   std::vector<Address> addresses;
   std::map<Host*, SendSide, ByName> connections;
   std::map<uint32_t, uint64_t> registered;  // The device's serial numbers, by QP number.
-  bool unsure_of_qps = false;               // A create failed, but a repeat of it may have worked.
+  uint64_t streams = 0;
+  std::set<uint64_t> heard_gone;  // Incarnations of queues.
+  bool unsure_of_qps = false;     // A create failed, but a repeat of it may have worked.
 
  private:
   static constexpr uint32_t kTimeoutMs = 2000;
@@ -81,7 +85,8 @@ class Rank {
   void OnAttached(const v1::Attached& attached);
   void OnEvent(const v1::Event& event);
   void OnClientUnknown();
-  void SendDisconnect(const v1::ConnectionId& id);
+  void SendDisconnect(const v1::ConnectionId& id, bool evicted = false);
+  void OnAskedToClose(Host& target);
   void Reserve(std::vector<uint32_t> refused);
   void Publish(uint64_t incarnation, uint32_t srqn);
   void Withdraw(uint64_t incarnation, uint32_t srqn);

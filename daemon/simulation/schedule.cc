@@ -31,7 +31,11 @@ class Schedule {
   }
 
   void Run() {
-    for (Host& host : world_.hosts) host.Start();
+    const bool small_adapters = agenda_.Percent(25);
+    for (Host& host : world_.hosts) {
+      if (small_adapters) host.device.most_qps = 1 + agenda_.Below(4);
+      host.Start();
+    }
     for (size_t i = 0; i < 4; ++i) AddRank();
     // The rate of faults varies, so that some schedules build up much state and others pile fault
     // on fault.
@@ -84,6 +88,7 @@ class Schedule {
     if (roll < 35) return rank.WithdrawQueue();
     if (roll < 55) return rank.Resolve(BusyHost());
     if (roll < 75) return rank.Connect(BusyHost());
+    if (roll < 76) return rank.AwaitQp();
     if (roll < 79) return rank.Disconnect(BusyHost());
     if (roll < 83) return rank.CheckQueue();
     if (roll < 88) return rank.CreateQp();
@@ -217,7 +222,10 @@ class Schedule {
 
   void RunUntilQuiet() {
     agenda_.hold_slow_lanes = false;
-    for (Host& host : world_.hosts) EndFaults(host);
+    for (Host& host : world_.hosts) {
+      host.device.most_qps = SIZE_MAX;
+      EndFaults(host);
+    }
     for (const Time end = agenda_.now + kSettlingTime; agenda_.now < end;) {
       RunAllWork();
       AdvanceClock(milliseconds(500));
@@ -246,12 +254,13 @@ class Schedule {
       if (!rank.attached()) continue;
       coverage_.connections += rank.connections.size();
       coverage_.registrations += rank.registered.size();
-      for (const auto& [host, resolved] : rank.addresses) {
+      for (const auto& [host, resolved, stream] : rank.addresses) {
         const DeviceSrq* srq = Find(host->device.srqs, resolved.queue().srqn());
         coverage_.stale_addresses += srq && srq->incarnation != resolved.queue().incarnation();
       }
     }
     for (const Host& host : world_.hosts) {
+      coverage_.evictions += host.evictions;
       for (const auto& [qpn, qp] : host.device.qps) {
         coverage_.adopted_connections += qp.adopted && qp.send_qpn != 0;
       }

@@ -14,6 +14,7 @@ struct Coverage {
   uint64_t adopted_connections = 0;
   uint64_t stale_addresses = 0;
   uint64_t registrations = 0;
+  uint64_t evictions = 0;
 };
 
 // The same seed gives the same schedule. Throws if an invariant breaks.

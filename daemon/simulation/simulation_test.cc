@@ -47,6 +47,7 @@ TEST(SimulationTest, NoScheduleBreaksAnInvariant) {
   EXPECT_GT(coverage.connections, count);
   EXPECT_GT(coverage.adopted_connections, count / 10);
   EXPECT_GT(coverage.registrations, count / 10);
+  EXPECT_GT(coverage.evictions, count / 20);
   EXPECT_GT(coverage.stale_addresses, count / 10);
 }
 

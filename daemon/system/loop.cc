@@ -50,6 +50,35 @@ void Loop::Post(Task task) {
   eventfd_write(wake_.get(), 1);
 }
 
+void Loop::AllowStandIns(StandInTurn turn) {
+  loop_has_turn_.lock();
+  stand_in_turn_ = std::move(turn);
+}
+
+void Loop::RunOrPost(Task task) {
+  std::unique_lock lock(mutex_);
+  const std::unique_lock turn =
+      sleeping_ ? std::unique_lock(turn_, std::try_to_lock) : std::unique_lock<std::mutex>();
+  // A ready descriptor comes first, as in Dispatch, and only the loop thread serves those.
+  if (!turn || !stand_in_turn_ || HasReadyDescriptor()) {
+    inbox_.push_back(std::move(task));
+    if (std::exchange(sleeping_, false)) eventfd_write(wake_.get(), 1);
+    return;
+  }
+  sleeping_ = false;
+  lock.unlock();
+  const std::optional<Time> owners = stand_in_turn_(std::exchange(task, nullptr));
+  const Time next = std::min(owners.value_or(Time::max()), timers_.NextDue().value_or(Time::max()));
+  lock.lock();
+  sleeping_ = inbox_.empty() && next >= wake_at_;
+  if (!sleeping_) eventfd_write(wake_.get(), 1);
+}
+
+bool Loop::HasReadyDescriptor() {
+  epoll_event ignored;
+  return epoll_wait(epoll_.get(), &ignored, 1, 0) != 0;
+}
+
 TimerId Loop::RunAfter(Time delay, Task task) {
   return timers_.Add(SinceBoot() + delay, std::move(task));
 }
@@ -67,8 +96,13 @@ bool Loop::Wait(std::optional<Time> at_most) {
       at_most ? std::clamp<int64_t>(std::chrono::ceil<std::chrono::milliseconds>(*at_most).count(),
                                     0, INT32_MAX)
               : -1;
+  wake_at_ = ms < 0 ? Time::max() : SinceBoot() + std::chrono::milliseconds(ms);
+  const bool lends_turn = loop_has_turn_.owns_lock();
+  if (lends_turn) loop_has_turn_.unlock();
   epoll_event ignored;
-  return epoll_wait(epoll_.get(), &ignored, 1, static_cast<int>(ms)) > 0;
+  const bool has_work = epoll_wait(epoll_.get(), &ignored, 1, static_cast<int>(ms)) > 0;
+  if (lends_turn) loop_has_turn_.lock();
+  return has_work;
 }
 
 void Loop::Dispatch() {

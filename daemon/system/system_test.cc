@@ -39,6 +39,58 @@ TEST(LoopTest, RunsEachWorkersResultsOnceAndInOrder) {
   for (const std::vector<int>& results : seen) EXPECT_EQ(results, expected);
 }
 
+TEST(LoopTest, StandInsRunOneAtATimeAndInOrder) {
+  constexpr int kWorkers = 4, kResults = 2000;
+  Loop loop;
+  std::vector<std::vector<int>> seen(kWorkers);
+  int left = kWorkers * kResults;
+  loop.AllowStandIns([&](const Loop::Task& task) {
+    task();
+    // The loop thread must be woken for a time before the one that it sleeps until.
+    return left == 0 ? std::optional(SinceBoot()) : std::nullopt;
+  });
+  WorkerPool pool(kWorkers);
+  for (int worker = 0; worker < kWorkers; ++worker) {
+    pool.Submit(worker, [&, worker] {
+      for (int i = 0; i < kResults; ++i) {
+        loop.RunOrPost([&, worker, i] {
+          seen[worker].push_back(i);
+          --left;
+        });
+        std::this_thread::yield();
+      }
+    });
+  }
+  while (left > 0) {
+    loop.Wait(std::nullopt);
+    loop.Dispatch();
+  }
+  std::vector<int> expected(kResults);
+  std::iota(expected.begin(), expected.end(), 0);
+  for (const std::vector<int>& results : seen) EXPECT_EQ(results, expected);
+}
+
+TEST(LoopTest, ATimerThatAStandInSetsWakesTheLoop) {
+  Loop loop;
+  bool stood_in = false, fired = false;
+  loop.AllowStandIns([&](const Loop::Task& task) {
+    task();
+    if (!std::exchange(stood_in, true)) loop.RunAfter(Time(1000), [&] { fired = true; });
+    return std::nullopt;
+  });
+  // Until one of its tasks has found the loop asleep.
+  const std::jthread caller([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      loop.RunOrPost([] {});
+      std::this_thread::sleep_for(Time(100));
+    }
+  });
+  while (!fired) {
+    loop.Wait(std::nullopt);
+    loop.Dispatch();
+  }
+}
+
 TEST(LoopTest, SeesADeathBeforeARequestThatWasSentAfterIt) {
   Loop loop;
   std::string order;

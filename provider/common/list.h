@@ -54,6 +54,19 @@ class List {
     return item;
   }
 
+  // As Find, but it gives up after `limit` items. It then sets `gave_up`, and gives null.
+  template <typename Predicate>
+  T* FindAmongFirst(size_t limit, const Predicate& wanted, bool& gave_up) const {
+    for (T* item = first_; item != nullptr; item = (item->*kLink).next) {
+      if (wanted(*item)) return item;
+      if (--limit == 0) {
+        gave_up = true;
+        break;
+      }
+    }
+    return nullptr;
+  }
+
  private:
   T* first_ = nullptr;
   T* last_ = nullptr;

@@ -72,10 +72,10 @@ int MessageReceiver::StartReceive(Peer* source, const Operation& operation, size
   Matcher& matcher = MatcherFor(tagged);
   Receive* const receive = NewReceive(filter, operation);
   receive->min_room = min_room;
-  matcher.Add(receive);
-  while (Unexpected* const unexpected = matcher.FindMessage(filter)) {
+  matcher.receives.Add(receive);
+  while (Unexpected* const unexpected = matcher.messages.Find(filter)) {
     if (!MatchMessage(receive, unexpected->message)) break;
-    matcher.Remove(unexpected);
+    matcher.messages.Remove(unexpected);
     FreeUnexpected(unexpected);
     // The receive may be back in its pool by now, but the pool leaves this flag as it was.
     if (receive->closed) break;
@@ -101,7 +101,7 @@ int MessageReceiver::PeekMessage(const Filter& filter, const Operation& operatio
   if (claim && (operation.context == nullptr || claimed_.contains(operation.context))) {
     return -FI_EINVAL;
   }
-  Unexpected* const found = tagged_.FindMessage(filter);
+  Unexpected* const found = tagged_.messages.Find(filter);
   if (found == nullptr) {
     sink_.ReportNotice(
         {.op_context = operation.context, .flags = FI_RECV | FI_TAGGED, .tag = filter.tag},
@@ -111,7 +111,7 @@ int MessageReceiver::PeekMessage(const Filter& filter, const Operation& operatio
   const Message& message = found->message;
   sink_.ReportNotice(EntryFor(message, operation.context), message.header.source, {});
   if (claim) claimed_.emplace(operation.context, found);
-  if (operation.has(FI_CLAIM | FI_DISCARD)) tagged_.Remove(found);
+  if (operation.has(FI_CLAIM | FI_DISCARD)) tagged_.messages.Remove(found);
   if (operation.has(FI_DISCARD)) DiscardUnexpected(found);
   return 0;
 }
@@ -136,30 +136,30 @@ int MessageReceiver::ReceiveClaimed(const Operation& operation) {
 }
 
 bool MessageReceiver::CancelReceive(const void* context) {
-  Receive* receive = tagged_.FindByContext(context);
-  if (receive == nullptr) receive = untagged_.FindByContext(context);
+  Receive* receive = tagged_.receives.FindByContext(context);
+  if (receive == nullptr) receive = untagged_.receives.FindByContext(context);
   if (receive != nullptr) WithdrawReceive(receive, {FI_ECANCELED});
   return receive != nullptr;
 }
 
 void MessageReceiver::FailPostedReceives(const Failure& failure) {
-  for (const Matcher* matcher : {&tagged_, &untagged_}) {
-    while (Receive* const receive = matcher->oldest_receive()) WithdrawReceive(receive, failure);
+  for (Matcher* matcher : {&tagged_, &untagged_}) {
+    while (Receive* const receive = matcher->receives.oldest()) WithdrawReceive(receive, failure);
   }
 }
 
 void MessageReceiver::RefuseUnexpected() {
   for (Matcher* matcher : {&tagged_, &untagged_}) {
-    while (Unexpected* const unexpected = matcher->FindMessage({.ignore = ~uint64_t{0}})) {
-      matcher->Remove(unexpected);
+    while (Unexpected* const unexpected = matcher->messages.oldest()) {
+      matcher->messages.Remove(unexpected);
       DiscardUnexpected(unexpected, FI_ESHUTDOWN);
     }
   }
 }
 
 size_t MessageReceiver::SurveyWaits(WaitList& waits) {
-  tagged_.SurveyWaits(waits);
-  untagged_.SurveyWaits(waits);
+  tagged_.receives.SurveyWaits(waits);
+  untagged_.receives.SurveyWaits(waits);
   return reader_.SurveyWaits(waits);
 }
 
@@ -173,7 +173,7 @@ void MessageReceiver::ReleaseIdleMemory() {
 
 void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
   Matcher& matcher = MatcherFor(IsTagged(header));
-  Receive* const receive = matcher.FindReceive(peer.QueuesFor(IsTagged(header)), header.tag);
+  Receive* const receive = matcher.receives.Find(peer.QueuesFor(IsTagged(header)), header.tag);
   if (header.kind != PacketKind::kEager || receive == nullptr || IsMulti(*receive) ||
       receive->buffers.segments().size() != 1 || receive->buffers.size() < body.size()) {
     return TakeMessage(peer, header, body, receive);
@@ -182,7 +182,7 @@ void MessageReceiver::OnMessage(Peer& peer, const Header& header, Bytes body) {
   peer.CountReceived(body.size());
   char* const buffer = receive->buffers.start();
   CopyBytes(buffer, body);
-  matcher.Remove(receive);
+  matcher.receives.Remove(receive);
   receives_.Give(receive);
   sink_.ReportTransfer(EntryFor(header, body.size(), receive->context, buffer), header.source,
                        kSuccess, (receive->flags & FI_COMPLETION) != 0);
@@ -198,7 +198,7 @@ void MessageReceiver::TakeMessage(Peer& peer, const Header& header, Bytes body, 
   Matcher& matcher = MatcherFor(IsTagged(header));
   SourceQueues& source = peer.QueuesFor(IsTagged(header));
   while (receive != nullptr && !MatchMessage(receive, message)) {
-    receive = matcher.FindReceive(source, header.tag);
+    receive = matcher.receives.Find(source, header.tag);
   }
   if (receive == nullptr) KeepUnexpected(message, source, matcher);
   if (header.kind == PacketKind::kEagerAcked && !IsAckedOnMatch(header)) {
@@ -214,7 +214,7 @@ void MessageReceiver::KeepUnexpected(const Message& message, SourceQueues& sourc
   unexpected->source = &source;
   unexpected->message = message;
   unexpected->message.body = unexpected->storage;
-  matcher.Add(unexpected);
+  matcher.messages.Add(unexpected);
   ++message.peer->references;
   if (const size_t payload = PayloadHeldFor(message)) budget_.Add(*message.peer, payload);
 }
@@ -238,7 +238,7 @@ void MessageReceiver::FreeUnexpected(Unexpected* unexpected) {
 bool MessageReceiver::MatchMessage(Receive* receive, const Message& message) {
   if (IsMulti(*receive)) return MatchToMultiReceive(receive, message);
   receive->closed = true;
-  MatcherFor(IsTagged(message.header)).Remove(receive);
+  MatcherFor(IsTagged(message.header)).receives.Remove(receive);
   StartDelivery(receive, receive->buffers, message);
   return true;
 }
@@ -252,7 +252,7 @@ bool MessageReceiver::MatchToMultiReceive(Receive* receive, const Message& messa
   IoVector part;
   part.Assign(receive->buffers.start() + receive->used, std::min(room, message.size));
   receive->closed = room - part.size() < std::max<size_t>(receive->min_room, 1);
-  if (receive->closed) MatcherFor(IsTagged(message.header)).Remove(receive);
+  if (receive->closed) MatcherFor(IsTagged(message.header)).receives.Remove(receive);
   StartDelivery(receive, part, message);
   return true;
 }
@@ -294,7 +294,7 @@ void MessageReceiver::FinishDelivery(Receive* receive, fi_cq_tagged_entry& entry
 // Takes a receive out of its matcher without a message. Only a multi-receive can do so in success.
 void MessageReceiver::WithdrawReceive(Receive* receive, const Failure& failure) {
   const uint64_t kind = receive->flags & (FI_MSG | FI_TAGGED);
-  MatcherFor(kind == FI_TAGGED).Remove(receive);
+  MatcherFor(kind == FI_TAGGED).receives.Remove(receive);
   receive->closed = true;
   if (IsMulti(*receive)) {
     receive->release_error = failure.code;

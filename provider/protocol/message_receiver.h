@@ -7,10 +7,11 @@
 #include <unordered_map>
 
 #include "provider/protocol/completion_sink.h"
-#include "provider/protocol/matcher.h"
 #include "provider/protocol/operation.h"
+#include "provider/protocol/posted_receives.h"
 #include "provider/protocol/rendezvous_reader.h"
 #include "provider/protocol/unexpected_budget.h"
+#include "provider/protocol/unexpected_messages.h"
 
 namespace xrcm::ofi {
 
@@ -38,6 +39,12 @@ class MessageReceiver {
   void ReleaseIdleMemory();
 
  private:
+  // Pairs messages with receives, each with the earliest that fits.
+  struct Matcher {
+    PostedReceives receives;
+    UnexpectedMessages messages;
+  };
+
   // `receive` is the first that fits, or null.
   [[gnu::noinline]] void TakeMessage(Peer& peer, const Header& header, Bytes body,
                                      Receive* receive);

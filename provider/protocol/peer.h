@@ -5,7 +5,7 @@
 #define PROVIDER_PROTOCOL_PEER_H_
 
 #include "provider/channel/channel.h"
-#include "provider/protocol/matcher.h"
+#include "provider/protocol/matching.h"
 #include "provider/protocol/rma_access.h"
 
 namespace xrcm::ofi {

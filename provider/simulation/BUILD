@@ -28,6 +28,7 @@ cc_test(
     srcs = [
         "channel_test.cc",
         "fabric_pacer_test.cc",
+        "matching_test.cc",
         "simulation_test.cc",
     ],
     deps = [

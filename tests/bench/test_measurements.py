@@ -58,13 +58,18 @@ def test_compare_gives_each_row_a_median_within_its_spread(simulate):
 def test_wireup_counts_each_designs_qps_on_the_device(simulate):
     figures = simulate("wireup", "--nodes", 3, "--ranks-per-node", 4, "--rounds", 1)
     assert figures["xrcm_qps_per_node"] == figures["daemonless_xrc_qps_per_node"] == 2 * 4 * 3
+    assert figures["xrcm_without_hint_qps_per_node"] == 2 * 4 * 3
     assert figures["rc_qps_per_node"] == 4 * 11
+    assert figures["xrcm_from_open_ms"] > figures["xrcm_ms"]
 
 
 def test_a_daemon_keeps_the_qps_of_simulated_peers_through_a_kill(simulate, full):
     peers = 500 if full else 10
-    assert simulate("scale", "--peers", peers)["receive_qps"] == peers * 128
+    figures = simulate("scale", "--peers", peers)
+    assert figures["receive_qps"] == figures["connections"] == peers * 128
+    assert figures["resolved_queues"] == peers * 128 * 128
 
 
-def test_the_library_adds_at_most_60_instructions_when_1_in_16_is_signalled(simulate):
-    assert 0 < simulate("instructions")["extra_with_1_in_16_signalled"] <= 60
+def test_the_library_adds_at_most_60_instructions(simulate):
+    counts = simulate("instructions")
+    assert 0 < counts["extra_with_1_in_16_signalled"] < counts["extra_for_post_and_poll"] <= 60

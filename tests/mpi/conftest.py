@@ -32,7 +32,7 @@ class Mpi:
 
     def compile(self, name):
         """The path of NAME.c as a program."""
-        program = self.tree / f"libexec/{name}_{self.name}"
+        program = self.tree / f"libexec/{pathlib.Path(name).name}_{self.name}"
         compiler, libraries = self.prefix / "bin/mpicc", []
         if self.name == "impi":  # Its runtime package has no headers, and it keeps to MPICH's ABI.
             compiler = "gcc"

@@ -96,6 +96,7 @@ struct DomainOptions {
   ibv_context* context = nullptr;
   ibv_pd* pd = nullptr;
   std::chrono::milliseconds timeout{0};
+  uint32_t expected_nodes = 0;
 };
 
 struct QueueOptions {
@@ -364,7 +365,9 @@ class Domain {
                           options.context,
                           options.pd,
                           internal::Milliseconds(options.timeout),
-                          /*reserved=*/0};
+                          /*reserved=*/0,
+                          options.expected_nodes,
+                          /*reserved2=*/0};
     xrcm_domain* handle = nullptr;
     if (const int code = xrcm_open_domain(name->c_str(), options.oflag, &in, &handle)) {
       return LastError(code);

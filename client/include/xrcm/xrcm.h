@@ -52,6 +52,11 @@ struct xrcm_options {
   struct ibv_pd* pd;   /* The caller's own; it implies its context. */
   uint32_t timeout_ms; /* The deadline of each call that waits. Default: 30000. */
   uint32_t reserved;   /* 0. */
+  /* A hint that this process will send to this many nodes, and be sent to from as many. Their QPs
+   * are then created in the background, from now on. At most 65536. Default: $XRCM_EXPECTED_NODES,
+   * else none. */
+  uint32_t expected_nodes;
+  uint32_t reserved2; /* 0. */
 };
 
 /* The local port, with what it takes to connect a QP by hand. */

@@ -32,8 +32,18 @@ void Connection::Open() {
   // One more, for the empty write that makes unsignalled requests complete.
   ring.Reset(depth.entries() + 1);
   qp = send_qp.get();
+  post_send = qp->context->ops.post_send;
   state_ = State::kOpen;
   failed_attempts_ = 0;
+  last_use_ = Clock::now();
+  head_at_last_use_ = ring.head;
+}
+
+// The ring cannot come full circle without a post on the slow path.
+void Connection::NoteUse(Clock::time_point now) {
+  if (!std::exchange(posted_slowly, false) && ring.head == head_at_last_use_) return;
+  last_use_ = now;
+  head_at_last_use_ = ring.head;
 }
 
 void Connection::StopPosts(State state) {

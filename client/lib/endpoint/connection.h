@@ -54,6 +54,8 @@ class Connection : public PostTarget {
   void StopPosts(State state);
   // To kIdle. Gives the QP, for the caller to destroy.
   verbs::SendQp Reset();
+  // To kWanted, after the Reset of an attempt that lacked a QP. That does not count as a failure.
+  void WaitForTurn() { state_ = State::kWanted; }
   // After the Reset of a failed attempt. Gives the pause before the next, or nothing to give up.
   std::optional<Milliseconds> RetryOrGiveUp(const Error& error);
 
@@ -69,6 +71,11 @@ class Connection : public PostTarget {
   const Error* TakeFailureForPost();
   // The last attempt is often only cut short by the deadline, so this adds why the first failed.
   std::string WithFirstCause(const std::string& cause) const;
+
+  // The fast path of a post keeps no time. So this looks for posts since its last call, and takes
+  // them to have been made `now`.
+  void NoteUse(Clock::time_point now);
+  Clock::time_point last_use() const { return last_use_; }
 
   // Its destinations that have neither failed nor been released, by rank and index.
   std::unordered_multimap<uint64_t, Destination*> destinations;
@@ -89,6 +96,15 @@ class Connection : public PostTarget {
   bool reconnect = false;
   // The application has been told that it is lost, and not yet that it is repaired.
   bool repairing = false;
+  // It is draining because an adapter is out of QPs.
+  bool evicted = false;
+  Clock::time_point evicted_at;  // When that last began.
+  // The daemon has given its next attempt a turn. See QpTurns.
+  bool has_turn = false;
+  // A post was refused, and none has been made since.
+  bool post_waits = false;
+  // A post has taken the slow path since the last NoteUse.
+  bool posted_slowly = false;
 
   // Verdicts keeps these.
   struct {
@@ -106,6 +122,9 @@ class Connection : public PostTarget {
   const std::string& node_;
   State state_ = State::kIdle;
   uint64_t generation_ = 0;
+
+  Clock::time_point last_use_;
+  const Slot* head_at_last_use_ = nullptr;
 
   Deadline deadline_;
   int failed_attempts_ = 0;  // In a row.

@@ -39,6 +39,11 @@ class ConnectionTable {
     return connection.Reset();
   }
 
+  void NoteUses() {
+    const Clock::time_point now = Clock::now();
+    for (auto& [node, connection] : by_node_) connection.NoteUse(now);
+  }
+
   auto all() { return std::views::values(by_node_); }
 
  private:

@@ -4,12 +4,22 @@
 
 #include "base/escape.h"
 #include "proto/constants.h"
+#include "verbs_core/memory.h"
 
 namespace xrcm::client {
 namespace {
 
 // Small enough that the first nodes work on their QPs while this one creates the next.
 constexpr size_t kConnectBatch = 32;
+
+// After ENOMEM for a send QP, which can also mean the limit on pinned memory. The device is to blame
+// if the process can pin more than the QP would. Nearer to the limit, a receive QP tells, since it
+// pins nothing; but another process may have freed a QP in between.
+bool IsOutOfQps(const Domain& domain, const verbs::Pd& pd, const RingSize& depth) {
+  std::vector<char> memory(2 * depth.bytes());
+  return verbs::Mr::Register(pd, memory.data(), memory.size(), IBV_ACCESS_LOCAL_WRITE).ok() ||
+         verbs::ReceiveQp::Create(domain.xrcd()).code() == ENOMEM;
+}
 
 }  // namespace
 
@@ -19,19 +29,29 @@ void Connector::RequestConnect(Connection& connection, Deadline deadline) {
 
 bool Connector::HasQueued() const {
   return !to_attempt_.empty() || !to_ask_again_.empty() || !to_move_to_rts_.empty() ||
-         !to_disconnect_.empty();
+         !to_disconnect_.empty() || turns_.HasQueued();
 }
 
 void Connector::StartQueued() {
   context_.domain.daemon().Disconnect(std::exchange(to_disconnect_, {}));
   StartAttempts();
+  turns_.StartQueued();
   AskAgainForGrants();
   for (const Attempt& attempt : std::exchange(to_move_to_rts_, {})) {
     if (attempt.is_current()) StartMoveToRts(attempt);
   }
 }
 
+void Connector::OnTurn(Connection& connection, const Status& turn) {
+  if (!turn) return FailAttempt(connection, turn.error());
+  connection.has_turn = true;
+  to_attempt_.push_back(&connection);
+}
+
 void Connector::StartAttempts() {
+  if (to_attempt_.empty()) return;
+  // So that the order of use is known if this attempt finds the adapter full.
+  connections_.NoteUses();
   QpJobs jobs;
   Deadline latest;
   const auto start_batch = [&] {
@@ -42,7 +62,12 @@ void Connector::StartAttempts() {
         });
   };
   for (Connection* connection : std::exchange(to_attempt_, {})) {
+    const bool has_turn = std::exchange(connection->has_turn, false);
     if (connection->state() != Connection::State::kWanted) continue;
+    if (!has_turn && turns_.needed()) {
+      turns_.Await(*connection);
+      continue;
+    }
     connection->BeginAttempt();
     if (jobs == nullptr) jobs = std::make_shared<std::vector<QpJob>>();
     jobs->push_back({.attempt = {connection, connection->generation()},
@@ -53,16 +78,32 @@ void Connector::StartAttempts() {
   start_batch();
 }
 
+void Connector::CreateQp(QpJob& job) {
+  job.qp = spares_.Take(job.depth);
+  job.in_init = static_cast<bool>(job.qp);
+  if (job.qp) return;
+  Result<verbs::SendQp> qp = resources_.CreateSendQp(context_.domain.context(), job.depth);
+  if (qp) {
+    job.qp = *std::move(qp);
+    return;
+  }
+  job.outcome = qp.error();
+  job.device_is_full = qp.code() == ENOMEM && IsOutOfQps(context_.domain, resources_.pd, job.depth);
+}
+
 void Connector::CreateQps(const QpJobs& jobs, Deadline deadline) {
   std::vector<Attempt> attempts;
   std::vector<ConnectionRequest> requests;
+  const QpJob* refused = nullptr;
   for (QpJob& job : *jobs) {
-    Result<verbs::SendQp> qp = resources_.CreateSendQp(context_.domain.context(), job.depth);
-    if (!qp) {
-      job.outcome = qp.error();
+    if (refused != nullptr) {
+      job.outcome = refused->outcome;
+      job.device_is_full = true;
       continue;
     }
-    job.qp = *std::move(qp);
+    CreateQp(job);
+    if (job.device_is_full) refused = &job;
+    if (!job.qp) continue;
     job.request.send_qpn = job.qp.qpn();
     attempts.push_back(job.attempt);
     requests.push_back(job.request);
@@ -73,7 +114,8 @@ void Connector::CreateQps(const QpJobs& jobs, Deadline deadline) {
   }
   const xrcm_port port = context_.domain.port();
   for (QpJob& job : *jobs) {
-    if (job.qp) job.outcome = job.qp.Modify(verbs::SendQpToInit(port.port_num, port.pkey_index));
+    if (job.qp && !job.in_init)
+      job.outcome = job.qp.Modify(verbs::SendQpToInit(port.port_num, port.pkey_index));
   }
   context_.scheduler.mailbox()->Post([this, jobs] {
     for (QpJob& job : *jobs) OnQpInInit(job);
@@ -85,6 +127,12 @@ void Connector::OnQpInInit(QpJob& job) {
   if (!job.attempt.is_current()) return DestroyQp(std::move(job.qp));
   connection.send_qp = std::move(job.qp);
   connection.depth = std::move(job.depth);
+  if (job.device_is_full) {
+    connections_.Reset(connection);
+    connection.WaitForTurn();
+    spares_.StartDestroying();
+    return turns_.AwaitAfterRefusal(connection, job.outcome.error());
+  }
   if (!job.outcome) return FailAttempt(connection, job.outcome.error());
   if (connection.grant) to_move_to_rts_.push_back(job.attempt);
 }
@@ -191,7 +239,25 @@ void Connector::FailAttempt(Connection& connection, const Error& error) {
   }
 }
 
+void Connector::YieldAttempt(Connection& connection) {
+  DropForOthers(connection, /*evicted=*/false);
+  connection.WaitForTurn();
+  turns_.Await(connection);
+}
+
+void Connector::DropForOthers(Connection& connection, bool evicted) {
+  auto qp = std::make_shared<verbs::SendQp>(connections_.Reset(connection));
+  budget_.ReleaseUnused(connection);
+  context_.scheduler.RunVerbs([this, qp, id = context_.IdOf(connection), evicted] {
+    *qp = {};
+    context_.domain.daemon().Disconnect({&id, 1}, evicted);
+  });
+}
+
 void Connector::Drop(Connection& connection) {
+  if (std::exchange(connection.evicted, false) && !context_.lost) {
+    return DropForOthers(connection, /*evicted=*/true);
+  }
   // The daemon has not heard of an attempt that has yet to begin.
   if (!context_.lost && connection.state() != Connection::State::kWanted) {
     to_disconnect_.push_back(context_.IdOf(connection));
@@ -208,6 +274,7 @@ void Connector::DestroyQp(verbs::SendQp qp) {
 
 void Connector::DisconnectAll() noexcept {
   for (Connection& connection : connections_.all()) connection.send_qp = {};
+  spares_.Close();
   if (context_.lost) return;
   try {
     for (const Connection& connection : connections_.all()) {

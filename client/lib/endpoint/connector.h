@@ -11,7 +11,9 @@
 
 #include "client/lib/endpoint/context.h"
 #include "client/lib/endpoint/cq_budget.h"
+#include "client/lib/endpoint/qp_turns.h"
 #include "client/lib/endpoint/resources.h"
+#include "client/lib/endpoint/spare_send_qps.h"
 
 namespace xrcm::client {
 
@@ -23,13 +25,20 @@ class Connector {
         resources_(resources),
         connections_(connections),
         budget_(budget),
-        on_open_(std::move(on_open)) {}
+        on_open_(std::move(on_open)),
+        spares_(context, resources),
+        turns_(context,
+               [this](Connection& connection, const Status& turn) { OnTurn(connection, turn); }) {}
+
+  SpareSendQps& spares() { return spares_; }
 
   void RequestConnect(Connection& connection, Deadline deadline);
   // Ends an attempt or a drained connection, here and on the other node.
   void Drop(Connection& connection);
   // Drops the attempt, and tries again or gives up.
   void FailAttempt(Connection& connection, const Error& error);
+  // Drops the attempt, whose QP is needed for something else, and waits for a turn to try again.
+  void YieldAttempt(Connection& connection);
 
   bool HasQueued() const;
   void StartQueued();
@@ -54,16 +63,22 @@ class Connector {
     Grant grant;
     verbs::SendQp qp;
     RingSize depth;
+    bool in_init = false;
     Status outcome;
+    bool device_is_full = false;
   };
   using QpJobs = std::shared_ptr<std::vector<QpJob>>;
 
+  void OnTurn(Connection& connection, const Status& turn);
   void StartAttempts();
   void AskAgainForGrants();
   void StartMoveToRts(const Attempt& attempt);
   void DestroyQp(verbs::SendQp qp);
+  // As Drop, but the daemon hears of it only once the QP is free for the next.
+  void DropForOthers(Connection& connection, bool evicted);
 
-  // These two may run on the verbs thread.
+  // These three may run on the verbs thread.
+  void CreateQp(QpJob& job);
   void CreateQps(const QpJobs& jobs, Deadline deadline);
   void RequestGrants(std::vector<Attempt> attempts, std::vector<ConnectionRequest> requests,
                      Timeouts timeouts);
@@ -77,6 +92,8 @@ class Connector {
   ConnectionTable& connections_;
   CqBudget& budget_;
   const OnConnectionUsable on_open_;
+  SpareSendQps spares_;
+  QpTurns turns_;
 
   std::vector<Connection*> to_attempt_;
   // The daemon had no grant for these yet.

@@ -42,14 +42,33 @@ class CqReader {
   Verdicts& verdicts_;
 };
 
-// The QP number alone cannot tell a request from a receive: a receive can stay in the CQ after its
-// receive QP has gone, and a send QP may have that number by now.
-inline bool IsSuccessfulRequest(const ibv_wc& wc) {
-  static_assert(IBV_WC_SUCCESS == 0 && offsetof(ibv_wc, opcode) == offsetof(ibv_wc, status) + 4);
-  constexpr auto kFailedOrReceived = std::bit_cast<uint64_t>(std::array<int, 2>{~0, IBV_WC_RECV});
+inline uint64_t StatusAndOpcodeOf(const ibv_wc& wc) {
+  static_assert(offsetof(ibv_wc, opcode) == offsetof(ibv_wc, status) + 4);
   uint64_t both;
   std::memcpy(&both, reinterpret_cast<const char*>(&wc) + offsetof(ibv_wc, status), sizeof both);
-  return (both & kFailedOrReceived) == 0;
+  return both;
+}
+
+// The QP number alone cannot tell a request from a receive: a receive can stay in the CQ after its
+// receive QP has gone, and a send QP may have that number by now.
+inline bool IsSuccessfulRequest(uint64_t status_and_opcode) {
+  static_assert(IBV_WC_SUCCESS == 0);
+  constexpr auto kFailedOrReceived = std::bit_cast<uint64_t>(std::array<int, 2>{~0, IBV_WC_RECV});
+  return (status_and_opcode & kFailedOrReceived) == 0;
+}
+
+// As FillCompletion with the slot's `wr_id`, but it writes no byte twice.
+inline void FillDelivered(xrcm_completion& out, const ibv_wc& wc, uint64_t status_and_opcode,
+                          const Slot& slot) {
+  constexpr size_t kRest = offsetof(ibv_wc, vendor_err);
+  constexpr size_t kEnd = sizeof(xrcm_completion) - offsetof(xrcm_completion, destination);
+  static_assert(sizeof(Slot) - offsetof(Slot, destination) == kEnd);
+  char* const bytes = reinterpret_cast<char*>(&out);
+  out.wc.wr_id = slot.wr_id;
+  std::memcpy(bytes + offsetof(ibv_wc, status), &status_and_opcode, sizeof status_and_opcode);
+  std::memcpy(bytes + kRest, reinterpret_cast<const char*>(&wc) + kRest, sizeof wc - kRest);
+  std::memcpy(bytes + offsetof(xrcm_completion, destination),
+              reinterpret_cast<const char*>(&slot) + offsetof(Slot, destination), kEnd);
 }
 
 // Field by field, since GCC clears an aggregate before it fills it.
@@ -64,16 +83,19 @@ inline void FillCompletion(xrcm_completion& out, const ibv_wc& wc, Destination* 
 [[gnu::always_inline]] inline CqReader::Batch CqReader::ReadBatch(
     ibv_cq* cq, const ConnectionTable& connections, Repairer& repairer, xrcm_completion* out,
     int max) {
-  ibv_wc entries[kBatchSize];
+  ibv_wc entries[kBatchSize + 1];
   const int count = ibv_poll_cq(cq, std::min(max, kBatchSize), entries);
   if (count <= 0) return {count == 0 ? 0 : -Report(EIO, "xrcm_poll: the CQ has failed"), false};
   xrcm_completion* next = out;
+  // No QP has this number, so the inner loop needs no test for the end.
+  entries[count].qp_num = UINT32_MAX;
   const ibv_wc* const end = entries + count;
   const ibv_wc* wc = entries;
   do {
     const uint32_t qpn = wc->qp_num;
     Connection* const connection = connections.FindByQpn(qpn);
-    if (connection == nullptr || !IsSuccessfulRequest(*wc)) {
+    uint64_t status_and_opcode = StatusAndOpcodeOf(*wc);
+    if (connection == nullptr || !IsSuccessfulRequest(status_and_opcode)) {
       if (connection != nullptr && wc->status != IBV_WC_SUCCESS &&
           connection->ring.IsSlot(wc->wr_id)) {
         repairer.OnFailedRequest(*connection, *wc);
@@ -87,11 +109,11 @@ inline void FillCompletion(xrcm_completion& out, const ibv_wc& wc, Destination* 
     Slot* slot = nullptr;
     do {
       slot = reinterpret_cast<Slot*>(wc->wr_id);
-      if ((slot->flags & IBV_SEND_SIGNALED) == 0) [[unlikely]]
-        continue;
-      FillCompletion(*next, *wc, slot->destination, XRCM_VERDICT_DELIVERED);
-      next++->wc.wr_id = slot->wr_id;
-    } while (++wc != end && wc->qp_num == qpn && IsSuccessfulRequest(*wc));
+      if ((slot->flags & IBV_SEND_SIGNALED) != 0) [[likely]]
+        FillDelivered(*next++, *wc, status_and_opcode, *slot);
+      if ((++wc)->qp_num != qpn) break;
+      status_and_opcode = StatusAndOpcodeOf(*wc);
+    } while (IsSuccessfulRequest(status_and_opcode));
     connection->ring.tail = slot + 1;
   } while (wc != end);
   const int taken = static_cast<int>(next - out);

@@ -32,6 +32,7 @@ Endpoint::Endpoint(Domain& domain, EndpointResources resources)
       verdicts_(context_,
                 [this](Connection& connection) { resolver_.OpenDestinations(connection); }),
       repairer_(context_, connections_, budget_, connector_, verdicts_),
+      evictions_(context_, connections_, connector_, repairer_),
       cq_reader_(options().cq, connections_, repairer_, verdicts_),
       destinations_(domain, connections_, connector_),
       resolver_(context_, destinations_, repairer_) {}
@@ -40,6 +41,7 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
   XRCM_ASSIGN_OR_RETURN(EndpointResources resources, EndpointResources::Create(domain, options));
   std::unique_ptr<Endpoint> endpoint(new Endpoint(domain, std::move(resources)));
   XRCM_ASSIGN_OR_RETURN(endpoint->context_.number, domain.AddEndpoint(*endpoint));
+  endpoint->connector_.spares().StartCreating(domain.TakeExpectedNodes());
   return endpoint;
 }
 
@@ -143,9 +145,14 @@ Status Endpoint::Connect(std::span<xrcm_destination* const> destinations, int fl
 
 Status Endpoint::Await(std::span<xrcm_destination* const> destinations, Deadline deadline,
                        bool connect) {
-  const auto succeeded = [connect](const Destination& destination) {
+  const Clock::time_point began = Clock::now();
+  const auto succeeded = [connect, began](const Destination& destination) {
     if (destination.phase() == Destination::Phase::kFailed) return false;
-    return connect ? destination.open() : destination.known();
+    if (!connect || destination.open()) return destination.known();
+    // It was open, and has been evicted to make room for a later one.
+    return destination.known() && destination.CurrentError() == nullptr &&
+           destination.connection->state() == Connection::State::kIdle &&
+           destination.connection->evicted_at >= began;
   };
   const auto finished = [&](const Destination& destination) {
     if (succeeded(destination) || destination.phase() == Destination::Phase::kFailed) return true;
@@ -239,6 +246,7 @@ int Endpoint::RefusePost(Destination& destination) {
   if (destination.known()) {
     if (const Error* failure = connection.TakeFailureForPost()) return Report(*failure);
   }
+  connection.post_waits = true;
   const std::shared_ptr<const Error> failed_refresh = destination.error;
   const bool under_way = destination.phase() != Phase::kLazy && failed_refresh == nullptr &&
                          connection.state() != Connection::State::kIdle;

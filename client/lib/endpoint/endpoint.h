@@ -12,6 +12,7 @@
 #include <string>
 
 #include "client/lib/endpoint/cq_reader.h"
+#include "client/lib/endpoint/evictions.h"
 #include "client/lib/endpoint/resolver.h"
 
 namespace xrcm::client {
@@ -45,6 +46,7 @@ class Endpoint final : public xrcm_endpoint {
 
   // News, which the domain posts to the mailbox.
   Repairer& repairer() { return repairer_; }
+  Evictions& evictions() { return evictions_; }
   void OnQueueGone(QueueId queue, QueueKey key);
   void OnDomainLost(const Error& error);
   // It follows OnDomainLost.
@@ -73,6 +75,7 @@ class Endpoint final : public xrcm_endpoint {
   Connector connector_;
   Verdicts verdicts_;
   Repairer repairer_;
+  Evictions evictions_;
   CqReader cq_reader_;
   DestinationTable destinations_;
   Resolver resolver_;

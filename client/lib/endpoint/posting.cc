@@ -30,6 +30,8 @@ int OnDeviceRefusal(Slot* first, int result) noexcept try {
   const bool within_run = length <= static_cast<size_t>(ring.limit - ring.head);
   const size_t count = within_run ? length : budget.MakeRoom(connection, length);
   if (count == 0) return EAGAIN;
+  connection.posted_slowly = true;
+  connection.post_waits = false;
 
   ibv_send_wr* last = wr;
   Slot* slot = nullptr;
@@ -67,7 +69,7 @@ void ForceCompletion(Connection& connection, CqBudget& budget) {
     if (other->open()) target = other;
   }
   Slot& slot = ring.Push();
-  slot = {0, nullptr, IBV_WR_RDMA_WRITE, Slot::kForced};
+  slot = {.opcode = IBV_WR_RDMA_WRITE, .flags = Slot::kForced};
   ibv_send_wr wr{.wr_id = reinterpret_cast<uintptr_t>(&slot),
                  .opcode = IBV_WR_RDMA_WRITE,
                  .send_flags = IBV_SEND_SIGNALED,

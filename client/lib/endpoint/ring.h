@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "xrcm/xrcm.h"
+
 namespace xrcm::client {
 
 class Destination;
@@ -18,11 +20,14 @@ struct Slot {
 
   bool completes() const { return (flags & (IBV_SEND_SIGNALED | kForced)) != 0; }
 
-  uint64_t wr_id;
-  Destination* destination;  // Null for a request of the library's own.
+  uint64_t wr_id = 0;
   // In the order of ibv_send_wr, so that one move copies both.
-  ibv_wr_opcode opcode;
-  unsigned flags;
+  ibv_wr_opcode opcode{};
+  unsigned flags = 0;
+  // The end of the xrcm_completion that a success gets, so that one move copies all three.
+  Destination* destination = nullptr;  // Null for a request of the library's own.
+  xrcm_verdict verdict = XRCM_VERDICT_DELIVERED;
+  uint32_t reserved = 0;
 };
 
 // `head` and `tail` may point one past the last slot, which then stands for the first. So the fast

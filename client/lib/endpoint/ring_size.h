@@ -30,6 +30,7 @@ class RingSize {
   ~RingSize();
 
   uint32_t entries() const { return entries_; }
+  size_t bytes() const { return BytesOf(entries_); }
   bool shrunk() const { return entries_ < full_; }
 
   // Gives `create(entries())`. The count misses what the application has registered, so after

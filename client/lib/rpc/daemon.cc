@@ -145,7 +145,8 @@ Result<T> Daemon::Await(const char* method, Deadline deadline, Request request, 
 }
 
 Result<Attached> Daemon::Attach(const std::string& domain, const std::string& rail, int oflag,
-                                const Launch& launch, Deadline deadline) {
+                                const Launch& launch, uint32_t expected_connections,
+                                Deadline deadline) {
   XRCM_RETURN_IF_ERROR(channel_.Start());
   auto subscription = std::make_shared<Subscription>();
   wire::Parts parts;
@@ -156,6 +157,8 @@ Result<Attached> Daemon::Attach(const std::string& domain, const std::string& ra
       .exclusive = (oflag & O_EXCL) != 0,
       .request_id = NewRequestId(),
       .labels = parts.Add(pb::From(launch)),
+      .batch_gone_queues = true,
+      .expected_connections = expected_connections,
   });
   Subscribe(subscription);
   return subscription->first_answer.Await(channel_, deadline);
@@ -169,7 +172,8 @@ void Daemon::Subscribe(const std::shared_ptr<Subscription>& subscription) {
           [this, subscription](bool) {
             subscription->asked_at = Clock::now();
             if (client_id_ == 0) return subscription->first_request;
-            return wire::Encode(wire::AttachRequest{.client_id = client_id_});
+            return wire::Encode(
+                wire::AttachRequest{.client_id = client_id_, .batch_gone_queues = true});
           },
       .on_message = [this, subscription](
                         std::string_view bytes) { return OnStreamMessage(*subscription, bytes); },
@@ -197,6 +201,21 @@ bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes)
     switch (event->kind_case) {
       case XRCM__V1__EVENT__KIND_QUEUE_GONE:
         listener_.OnQueueGone(wire::Text(event->queue_gone->node), event->queue_gone->incarnation);
+        break;
+      case XRCM__V1__EVENT__KIND_QUEUES_GONE:
+        for (const auto* on : std::span(event->queues_gone->nodes, event->queues_gone->n_nodes)) {
+          const std::string node = wire::Text(on->node);
+          for (const uint64_t incarnation : std::span(on->incarnations, on->n_incarnations)) {
+            listener_.OnQueueGone(node, incarnation);
+          }
+        }
+        break;
+      case XRCM__V1__EVENT__KIND_EVICT_CONNECTION:
+        listener_.OnEvictionAsked({pb::To(wire::OrEmpty(event->evict_connection->id)),
+                                   std::chrono::microseconds(event->evict_connection->idle_us)});
+        break;
+      case XRCM__V1__EVENT__KIND_YIELD_ATTEMPT:
+        listener_.OnYieldAsked(pb::To(*event->yield_attempt));
         break;
       case XRCM__V1__EVENT__KIND_RECEIVE_QP:
         listener_.OnReceiveQpEvent(event->receive_qp->qpn,
@@ -350,7 +369,8 @@ void Daemon::Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts,
     const auto convert = [&parts](const ConnectionRequest& request) {
       return wire::ConnectionRequest{.id = parts.Add(pb::From(request.id)),
                                      .send_qpn = Value(request.send_qpn),
-                                     .repair = request.repair};
+                                     .repair = request.repair,
+                                     .evictable = true};
     };
     return wire::Encode(wire::ConnectRequest{.client_id = client_id_,
                                              .n_connections = requests.size(),
@@ -365,7 +385,7 @@ void Daemon::Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts,
       Rpc::Shape::kUnaryOnReusedStream);
 }
 
-void Daemon::Disconnect(std::span<const ConnectionId> ids) {
+void Daemon::Disconnect(std::span<const ConnectionId> ids, bool evicted) {
   while (!ids.empty()) {
     const auto batch = ids.first(std::min<size_t>(ids.size(), protocol::kMaxBatch));
     ids = ids.subspan(batch.size());
@@ -373,10 +393,35 @@ void Daemon::Disconnect(std::span<const ConnectionId> ids) {
     const wire::DisconnectRequest request{
         .client_id = client_id_,
         .n_connections = batch.size(),
-        .connections = parts.AddEach(batch, [](const ConnectionId& id) { return pb::From(id); })};
+        .connections = parts.AddEach(batch, [](const ConnectionId& id) { return pb::From(id); }),
+        .evicted = evicted};
     Call<wire::DisconnectReply>(XRCM_METHOD("Disconnect"), Clock::now() + kDisconnectTimeout,
                                 Fixed(request), [](const Status&, const auto&) {});
   }
+}
+
+void Daemon::KeepConnection(const IdleConnection& connection) {
+  wire::Parts parts;
+  wire::IdleConnection* kept =
+      parts.Add(wire::IdleConnection{.id = parts.Add(pb::From(connection.id)),
+                                     .idle_us = static_cast<uint64_t>(connection.idle.count())});
+  Call<wire::DisconnectReply>(
+      XRCM_METHOD("Disconnect"), Clock::now() + kGrace,
+      Fixed(wire::DisconnectRequest{.client_id = client_id_, .n_kept = 1, .kept = &kept}),
+      [](const Status&, const auto&) {});
+}
+
+void Daemon::AwaitQp(bool refused, Deadline deadline,
+                     std::function<void(const Result<bool>&)> done) {
+  auto encode = [this, refused, deadline](bool) {
+    return wire::Encode(wire::AwaitQpRequest{.client_id = client_id_,
+                                             .timeout_ms = pb::From(Timeouts{deadline}).timeout_ms,
+                                             .refused = refused});
+  };
+  Call<wire::AwaitQpReply>(XRCM_METHOD("AwaitQp"), deadline + kGrace, std::move(encode),
+                           [done = std::move(done)](const Status& status, const auto& reply) {
+                             done(status ? Result<bool>(reply.waited != 0) : status.error());
+                           });
 }
 
 void Daemon::CheckQueue(QueueName name, uint64_t incarnation, Deadline deadline,
@@ -385,7 +430,6 @@ void Daemon::CheckQueue(QueueName name, uint64_t incarnation, Deadline deadline,
     wire::Parts parts;
     return wire::Encode(
         wire::CheckQueueRequest{.client_id = client_id_,
-
                                 .destination = parts.Add(pb::From(name, parts)),
                                 .incarnation = incarnation,
                                 .timeout_ms = pb::From(Timeouts{deadline}).timeout_ms});

@@ -24,6 +24,9 @@ class DaemonListener {
   virtual void OnReceiveQpEvent(uint32_t qpn, ibv_event_type type) = 0;
   // Without a reason, the connection still works and is only to be renewed.
   virtual void OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) = 0;
+  // An adapter is out of QPs. These are `evict_connection` and `yield_attempt` in client.proto.
+  virtual void OnEvictionAsked(const IdleConnection& least) = 0;
+  virtual void OnYieldAsked(const ConnectionId& id) = 0;
   virtual void OnPortChanged(const LocalPort& port) = 0;
   // The daemon no longer knows the client. It may come more than once.
   virtual void OnClientLost(const Error& reason) = 0;
@@ -50,7 +53,7 @@ class Daemon {
 
   // First, and once. The stream then resumes by itself whenever it breaks.
   Result<Attached> Attach(const std::string& domain, const std::string& rail, int oflag,
-                          const Launch& launch, Deadline deadline);
+                          const Launch& launch, uint32_t expected_connections, Deadline deadline);
   Status Detach(Deadline deadline);
   void Stop() { channel_.Stop(); }
   const std::string& socket() const { return channel_.path(); }
@@ -77,7 +80,10 @@ class Daemon {
   void Resolve(std::vector<QueueName> names, bool must_exist, Timeouts timeouts,
                Batch<ResolvedQueue> done);
   void Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts, Batch<Grant> done);
-  void Disconnect(std::span<const ConnectionId> ids);
+  void Disconnect(std::span<const ConnectionId> ids, bool evicted = false);
+  void KeepConnection(const IdleConnection& connection);
+  // `done` learns whether QPs are short.
+  void AwaitQp(bool refused, Deadline deadline, std::function<void(const Result<bool>&)> done);
   // True only if the queue's own daemon confirms that it is gone.
   void CheckQueue(QueueName name, uint64_t incarnation, Deadline deadline,
                   std::function<void(bool gone)> done);

@@ -38,6 +38,11 @@ struct ConnectionId {
   uint64_t generation = 0;
 };
 
+struct IdleConnection {
+  ConnectionId id;
+  std::chrono::microseconds idle{};
+};
+
 struct LocalPort {
   std::string device;
   std::string rail;

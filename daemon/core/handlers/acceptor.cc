@@ -14,14 +14,6 @@ RemoteEndpoint EndpointOf(const v1::ConnectionKey& key) {
   return {ClientId{key.client()}, key.endpoint()};
 }
 
-v1::ConnectionKey KeyOf(const RemoteSender& sender) {
-  v1::ConnectionKey key;
-  key.set_client(Raw(sender.endpoint.client));
-  key.set_endpoint(sender.endpoint.endpoint);
-  key.set_generation(sender.generation);
-  return key;
-}
-
 std::string ExplainLoss(int code, const std::string& here) {
   switch (code) {
     case EIO:
@@ -109,20 +101,45 @@ void Acceptor::OnConnect(const std::string& peer, const v1::PeerConnect& request
     message.mutable_connected()->set_no_domain(true);
     return links_.SendReply(peer, std::move(message));
   }
-  const Status room = domain->port().active() ? lifecycle_.CheckRoomForQp(*domain)
-                                              : PortDown(domain->port(), env_.node_name());
-  if (!room.ok()) return SendRefused(*domain, peer, key, room.error());
+  if (!domain->port().active()) {
+    return SendRefused(*domain, peer, key, PortDown(domain->port(), env_.node_name()));
+  }
+  const bool take_spare = spares_.Take(*domain);
+  if (const Status room = take_spare ? Status() : lifecycle_.CheckRoomForQp(*domain); !room.ok()) {
+    return SendRefused(*domain, peer, key, room.error());
+  }
 
   const auto psn = static_cast<uint32_t>(env_.NewId() & verbs::kMaxNumber);
   const JobLabel label = ReadLabel(request.labels(), domain->key().name);
-  const QpId id = domain->qps.AddForSender(domain->withdrawals(),
-                                           {peer, EndpointOf(key), key.generation(), psn, label},
-                                           request.send_qpn());
-  domain->RunJob(job::CreateQp{id, job::PeerQp{peer, request.address(), request.send_qpn(), psn,
-                                               env_.settings().timers.qp.min_rnr_timer}},
-                 [this, ref = QpRef{domain->id(), id}](const Result<uint32_t>& created) {
-                   OnQpCreated(ref, created);
-                 });
+  const QpId id = domain->qps.AddForSender(
+      domain->withdrawals(),
+      {peer, EndpointOf(key), key.generation(), psn, label, request.evictable()},
+      request.send_qpn());
+  job::CreateQp work{id,
+                     job::PeerQp{peer, request.address(), request.send_qpn(), psn,
+                                 env_.settings().timers.qp.min_rnr_timer, request.repair()},
+                     take_spare};
+  if (shortages_.IsShort(*domain)) return CreateQpInTurn({domain->id(), id}, std::move(work), {});
+  CreateQp({domain->id(), id}, std::move(work));
+}
+
+void Acceptor::CreateQp(QpRef ref, job::CreateQp work) {
+  // The job's copy is gone by the time of a refusal, and this one is shared by the callback's
+  // copies.
+  auto kept = std::make_shared<const job::CreateQp>(work);
+  domains_.at(ref.domain)
+      .RunJob(std::move(work), [this, ref, kept](const Result<uint32_t>& created) {
+        const ReceiveQp* qp = domains_.FindQp(ref);
+        if (created.code() != ENOMEM || !qp || !qp->sender) return OnQpCreated(ref, created);
+        CreateQpInTurn(ref, *kept, created.error());
+      });
+}
+
+void Acceptor::CreateQpInTurn(QpRef ref, job::CreateQp work, std::optional<Error> refusal) {
+  shortages_.WaitForReceiveQp(domains_.at(ref.domain), ref.qp, std::move(refusal),
+                              [this, ref, work = std::move(work)](const Status& turn) {
+                                turn.ok() ? CreateQp(ref, work) : OnQpCreated(ref, turn.error());
+                              });
 }
 
 void Acceptor::OnQpCreated(QpRef ref, const Result<uint32_t>& created) {
@@ -131,8 +148,9 @@ void Acceptor::OnQpCreated(QpRef ref, const Result<uint32_t>& created) {
   // A copy, because a failure removes the QP.
   const std::optional<RemoteSender> sender = qp->sender;
   const Result<uint32_t> qpn = lifecycle_.FinishCreating(ref, created);
-  if (!sender || !MayReportOn(*sender)) return;
   const Domain& domain = domains_.at(ref.domain);
+  if (qpn.ok() && sender && sender->evictable) shortages_.OnConnectionMade(domain, ref.qp);
+  if (!sender || !MayReportOn(*sender)) return;
   if (qpn.ok()) return SendAccepted(domain, *qp);
   SendRefused(domain, sender->node, KeyOf(*sender), qpn.error());
 }
@@ -140,6 +158,12 @@ void Acceptor::OnQpCreated(QpRef ref, const Result<uint32_t>& created) {
 void Acceptor::OnDisconnect(const std::string& peer, const v1::ConnectionKey& key) {
   const std::optional<QpRef> ref = FindServingQp(peer, key);
   if (ref && domains_.FindQp(*ref)->sender->generation <= key.generation()) UnregisterSender(*ref);
+}
+
+void Acceptor::OnConnectionKept(const std::string& peer, const v1::PeerIdleConnection& kept) {
+  if (const std::optional<QpRef> ref = FindServingQp(peer, kept.key())) {
+    shortages_.OnConnectionKept(domains_.at(ref->domain), ref->qp, kept.idle_us());
+  }
 }
 
 void Acceptor::RequestRenewal(Domain& domain, QpId id) {

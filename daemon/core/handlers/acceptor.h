@@ -19,8 +19,14 @@ namespace xrcm::daemon {
 
 class Acceptor {
  public:
-  Acceptor(Environment& env, DomainTable& domains, PeerLinks& links, QpLifecycle& lifecycle)
-      : env_(env), domains_(domains), links_(links), lifecycle_(lifecycle) {}
+  Acceptor(Environment& env, DomainTable& domains, PeerLinks& links, SpareQps& spares,
+           QpShortages& shortages, QpLifecycle& lifecycle)
+      : env_(env),
+        domains_(domains),
+        links_(links),
+        spares_(spares),
+        shortages_(shortages),
+        lifecycle_(lifecycle) {}
 
   // Whether the whole snapshot has arrived on the peer's current stream.
   bool HasSnapshot(const std::string& peer) const { return FindOrEmpty(snapshots_, peer).complete; }
@@ -28,6 +34,7 @@ class Acceptor {
   void ForgetSnapshot(const std::string& peer) { snapshots_.erase(peer); }
   void OnConnect(const std::string& peer, const v1::PeerConnect& request);
   void OnDisconnect(const std::string& peer, const v1::ConnectionKey& key);
+  void OnConnectionKept(const std::string& peer, const v1::PeerIdleConnection& kept);
 
   // These tell a sender's daemon to reconnect (renewal), or that its connection is lost. Each is
   // reported once for a QP. They release nothing: a QP stays until the sender's daemon disconnects
@@ -48,6 +55,9 @@ class Acceptor {
   std::optional<QpRef> FindServingQp(const std::string& peer, const v1::ConnectionKey& key) const;
   bool ConfirmConnection(const std::string& peer, const v1::ConnectionKey& key);
   bool MayReportOn(const RemoteSender& sender) const;
+  void CreateQp(QpRef ref, job::CreateQp work);
+  // While the device is out of QPs.
+  void CreateQpInTurn(QpRef ref, job::CreateQp work, std::optional<Error> refusal);
   void OnQpCreated(QpRef ref, const Result<uint32_t>& created);
   void UnregisterSender(QpRef ref) { lifecycle_.UnregisterSender(domains_.at(ref.domain), ref.qp); }
   void SendAccepted(const Domain& domain, const ReceiveQp& qp);
@@ -59,6 +69,8 @@ class Acceptor {
   Environment& env_;
   DomainTable& domains_;
   PeerLinks& links_;
+  SpareQps& spares_;
+  QpShortages& shortages_;
   QpLifecycle& lifecycle_;
   std::map<std::string, SnapshotProgress> snapshots_;
 };

@@ -23,16 +23,20 @@ void AttachCalls::AttachNewClient(const Call& call, const v1::AttachRequest& req
                                "xrcmd cannot see the calling process, and so could not tell when "
                                "it ends; run xrcmd in the host's PID namespace"});
   }
-  const NewClient client{call, request.request_id(), ReadLabel(request.labels(), request.domain()),
-                         ShortenJobName(request.labels().job_name())};
+  const NewClient client{call,
+                         request.request_id(),
+                         ReadLabel(request.labels(), request.domain()),
+                         ShortenJobName(request.labels().job_name()),
+                         request.batch_gone_queues(),
+                         request.expected_connections()};
   const Result<Domain*> domain = FindOrCreateDomain(client, request);
   if (!domain.ok()) return env_.Fail(call.id, domain.error());
   if ((*domain)->open()) return AddClient(**domain, client);
   waiting_.at((*domain)->id()).push_back(client);
 }
 
-void AttachCalls::Handle(const ClientCall& call, const v1::AttachRequest&) {
-  StartStream(call.domain, call.client, call.id);
+void AttachCalls::Handle(const ClientCall& call, const v1::AttachRequest& request) {
+  StartStream(call.domain, call.client, call.id, request.batch_gone_queues());
 }
 
 void AttachCalls::Handle(const ClientCall& call, const v1::DetachRequest&) {
@@ -134,11 +138,15 @@ void AttachCalls::OnDomainOpened(DomainId id, const Result<v1::Port>& port) {
 void AttachCalls::AddClient(Domain& domain, const NewClient& client) {
   const Process& process = client.call.caller.process;
   std::optional<ClientId> id = domain.clients.FindByAttachRequest(process, client.request_id);
-  if (!id) id = domain.clients.Add(process, client.request_id, client.label, client.job_name);
-  StartStream(domain, *id, client.call.id);
+  if (!id) {
+    id = domain.clients.Add(process, client.request_id, client.label, client.job_name);
+    spares_.Expect(domain, client.expected_connections);
+  }
+  StartStream(domain, *id, client.call.id, client.batch_gone_queues);
 }
 
-void AttachCalls::StartStream(Domain& domain, ClientId client, CallId call) {
+void AttachCalls::StartStream(Domain& domain, ClientId client, CallId call,
+                              bool batch_gone_queues) {
   v1::Attached attached;
   attached.set_client_id(Raw(client));
   attached.set_node(env_.node_name());
@@ -155,7 +163,7 @@ void AttachCalls::StartStream(Domain& domain, ClientId client, CallId call) {
   for (const ConnectionSlot& slot : domain.connections.SlotsOf(client)) {
     *attached.add_connections() = IdOf(slot, domain.connections.at(slot).generation);
   }
-  domain.clients.StartStream(client, call, std::move(attached));
+  domain.clients.StartStream(client, call, std::move(attached), batch_gone_queues);
 }
 
 }  // namespace xrcm::daemon

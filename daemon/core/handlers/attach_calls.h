@@ -15,8 +15,13 @@ namespace xrcm::daemon {
 class AttachCalls {
  public:
   AttachCalls(Environment& env, const NodeRecord& record, DomainTable& domains,
-              QueuePublisher& publisher, Teardown& teardown)
-      : env_(env), record_(record), domains_(domains), publisher_(publisher), teardown_(teardown) {}
+              QueuePublisher& publisher, SpareQps& spares, Teardown& teardown)
+      : env_(env),
+        record_(record),
+        domains_(domains),
+        publisher_(publisher),
+        spares_(spares),
+        teardown_(teardown) {}
 
   void AttachNewClient(const Call& call, const v1::AttachRequest& request);
   // For a request that names a client.
@@ -33,6 +38,8 @@ class AttachCalls {
     uint64_t request_id = 0;
     JobLabel label;
     std::string job_name;
+    bool batch_gone_queues = false;
+    uint32_t expected_connections = 0;
   };
 
   Result<Domain*> FindOrCreateDomain(const NewClient& client, const v1::AttachRequest& request);
@@ -40,12 +47,13 @@ class AttachCalls {
   Result<Domain*> CreateDomain(const DomainKey& key);
   void OnDomainOpened(DomainId id, const Result<v1::Port>& port);
   void AddClient(Domain& domain, const NewClient& client);
-  void StartStream(Domain& domain, ClientId client, CallId call);
+  void StartStream(Domain& domain, ClientId client, CallId call, bool batch_gone_queues);
 
   Environment& env_;
   const NodeRecord& record_;
   DomainTable& domains_;
   QueuePublisher& publisher_;
+  SpareQps& spares_;
   Teardown& teardown_;
   // An entry for each domain that the device is still opening.
   std::map<DomainId, std::vector<NewClient>> waiting_;

@@ -54,14 +54,15 @@ void Connector::Handle(const ClientCall& call, const v1::ConnectRequest& request
 }
 
 void Connector::Handle(const ClientCall& call, const v1::DisconnectRequest& request) {
-  if (request.connections_size() > protocol::kMaxBatch) {
-    return env_.Fail(call.id, BatchTooLarge(request.connections_size()));
-  }
+  const int longest = std::max(request.connections_size(), request.kept_size());
+  if (longest > protocol::kMaxBatch) return env_.Fail(call.id, BatchTooLarge(longest));
+  for (const v1::IdleConnection& kept : request.kept()) PassOnKept(call, kept);
   for (const v1::ConnectionId& id : request.connections()) {
     const ConnectionSlot slot{call.client, id.node(), id.endpoint()};
     const Connection* connection = Find(call.domain.connections.all(), slot);
     if (connection && connection->generation <= id.generation()) {
       EndConnection(call.domain, slot, AttemptReplaced());
+      if (request.evicted()) env_.Emit(effect::Count{effect::Count::kEviction});
     }
     // The Connect of this generation may still be on its way.
     if (env_.settings().HasNode(slot.node)) {
@@ -69,6 +70,18 @@ void Connector::Handle(const ClientCall& call, const v1::DisconnectRequest& requ
     }
   }
   env_.Reply(call.id, v1::DisconnectReply());
+}
+
+// Either end of the connection may have asked.
+void Connector::PassOnKept(const ClientCall& call, const v1::IdleConnection& kept) {
+  const ConnectionSlot slot{call.client, kept.id().node(), kept.id().endpoint()};
+  const uint64_t generation = kept.id().generation();
+  if (!call.domain.connections.FindAttempt(slot, generation)) return;
+  shortages_.OnConnectionKept(call.domain, OutgoingRef{slot, generation}, kept.idle_us());
+  v1::PeerRequest message;
+  *message.mutable_kept()->mutable_key() = KeyOf(slot, generation);
+  message.mutable_kept()->set_idle_us(kept.idle_us());
+  links_.SendRequest(slot.node, std::move(message));
 }
 
 Status Connector::CheckRequest(const v1::ConnectionRequest& request) const {
@@ -122,6 +135,8 @@ void Connector::RequestReceiveQp(Domain& domain, const ConnectionSlot& slot) {
   *request.mutable_key() = KeyOf(slot, connection.generation);
   *request.mutable_domain() = ToProto(domain.key());
   request.set_send_qpn(connection.send_qpn);
+  request.set_evictable(connection.evictable);
+  request.set_repair(connection.repair);
   *request.mutable_address() = domain.port().address();
   const JobLabel& label = domain.clients.at(slot.client).label;
   if (!label.empty()) *request.mutable_labels() = ToProto(label);
@@ -148,7 +163,7 @@ void Connector::OnPeerAnswer(const std::string& peer, const v1::PeerConnected& a
   }
   domain.connections.MarkAccepted(attempt->slot, answer);
   // If this node's address changes meanwhile, the attempt ends, so an outdated path is never used.
-  domain.RunJob(job::ResolvePath{peer, answer.address()},
+  domain.RunJob(job::ResolvePath{peer, answer.address(), attempt->connection.repair},
                 [this, peer, key = answer.key()](const JobResult<job::ResolvePath>& path) {
                   OnPathResolved(peer, key, path);
                 });
@@ -163,6 +178,9 @@ void Connector::OnPathResolved(const std::string& peer, const v1::ConnectionKey&
   env_.Emit(effect::Count{.what = effect::Count::kConnected,
                           .latency = env_.now() - attempt->connection.created});
   if (attempt->connection.repair) env_.Emit(effect::Count{effect::Count::kRepair});
+  if (attempt->connection.evictable) {
+    shortages_.OnConnectionMade(attempt->domain, OutgoingRef{attempt->slot, key.generation()});
+  }
   AnswerFinishedCalls(attempt->domain, attempt->slot);
 }
 
@@ -176,6 +194,16 @@ void Connector::OnPeerAsksToRenew(const std::string& peer, const v1::ConnectionK
   if (const std::optional<Attempt> attempt = FindAttempt(peer, key)) {
     v1::Event event;
     *event.mutable_renew_connection() = IdOf(attempt->slot, key.generation());
+    attempt->domain.clients.Notify(attempt->slot.client, std::move(event));
+  }
+}
+
+void Connector::OnPeerAsksToEvict(const std::string& peer, const v1::PeerIdleConnection& request) {
+  if (const std::optional<Attempt> attempt = FindAttempt(peer, request.key())) {
+    v1::Event event;
+    *event.mutable_evict_connection()->mutable_id() =
+        IdOf(attempt->slot, request.key().generation());
+    event.mutable_evict_connection()->set_idle_us(request.idle_us());
     attempt->domain.clients.Notify(attempt->slot.client, std::move(event));
   }
 }
@@ -249,6 +277,7 @@ void Connector::EndConnection(Domain& domain, const ConnectionSlot& slot, const 
   *message.mutable_disconnect() = KeyOf(slot, domain.connections.at(slot).generation);
   domain.connections.Remove(slot, reason);
   links_.SendRequest(slot.node, std::move(message));
+  shortages_.OnQpFreed(domain);
   AnswerFinishedCalls(domain, slot);
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "daemon/core/handlers/qp_shortages.h"
 #include "daemon/core/handlers/queue_subscriber.h"
 #include "daemon/core/tables/domain_table.h"
 
@@ -13,8 +14,13 @@ namespace xrcm::daemon {
 
 class Connector {
  public:
-  Connector(Environment& env, DomainTable& domains, PeerLinks& links, QueueSubscriber& subscriber)
-      : env_(env), domains_(domains), links_(links), subscriber_(subscriber) {}
+  Connector(Environment& env, DomainTable& domains, PeerLinks& links, QpShortages& shortages,
+            QueueSubscriber& subscriber)
+      : env_(env),
+        domains_(domains),
+        links_(links),
+        shortages_(shortages),
+        subscriber_(subscriber) {}
 
   void Handle(const ClientCall& call, const v1::ConnectRequest& request);
   void Handle(const ClientCall& call, const v1::DisconnectRequest& request);
@@ -22,6 +28,7 @@ class Connector {
   void OnPeerAnswer(const std::string& peer, const v1::PeerConnected& answer);
   void OnPeerLostConnection(const std::string& peer, const v1::PeerConnectionLost& lost);
   void OnPeerAsksToRenew(const std::string& peer, const v1::ConnectionKey& key);
+  void OnPeerAsksToEvict(const std::string& peer, const v1::PeerIdleConnection& request);
 
   // Sends the peer the list of this node's connections to it. That list must come first on a new
   // stream. The peer releases the receive QP of each connection that is not listed.
@@ -48,6 +55,7 @@ class Connector {
 
   // Empty if that attempt has ended or been replaced.
   std::optional<Attempt> FindAttempt(const std::string& peer, const v1::ConnectionKey& key);
+  void PassOnKept(const ClientCall& call, const v1::IdleConnection& kept);
   Status CheckRequest(const v1::ConnectionRequest& request) const;
   Status CheckRoomForConnection(const Domain& domain) const;
   void StartAttempt(Domain& domain, const ConnectionSlot& slot,
@@ -69,6 +77,7 @@ class Connector {
   Environment& env_;
   DomainTable& domains_;
   PeerLinks& links_;
+  QpShortages& shortages_;
   QueueSubscriber& subscriber_;
 };
 

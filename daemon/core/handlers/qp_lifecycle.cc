@@ -5,8 +5,9 @@
 namespace xrcm::daemon {
 
 Status QpLifecycle::CheckRoomForQp(const Domain& domain) const {
-  return domains_.CheckQpQuota(domain, "receive QPs",
-                               [](const Domain& each) { return each.qps.all().size(); });
+  return domains_.CheckQpQuota(domain, "receive QPs", [](const Domain& each) {
+    return each.qps.all().size() + each.spare_qps.count;
+  });
 }
 
 Result<uint32_t> QpLifecycle::FinishCreating(QpRef ref, const Result<uint32_t>& created) {
@@ -45,7 +46,9 @@ void QpLifecycle::ReleaseIfUnregistered(Domain& domain, QpId id) {
   if (phase == ReceiveQp::kReleased) DestroyReleased({domain.id(), id});
   // Behind a long backlog, connects time out and are retried. If the device still created the QPs
   // of the abandoned attempts, the backlog would never clear.
-  if (phase == ReceiveQp::kCreating) domain.RunJob(job::AbandonQp{id});
+  if (phase == ReceiveQp::kCreating && !shortages_.CancelWait(domain, id)) {
+    domain.RunJob(job::AbandonQp{id});
+  }
 }
 
 void QpLifecycle::DestroyReleased(QpRef ref) {
@@ -65,8 +68,13 @@ void QpLifecycle::OnQpDestroyed(QpRef ref, const Status& destroyed) {
     env_.RunAfter(env_.settings().timers.poll, [this, ref] { DestroyReleased(ref); });
     return;
   }
-  if (domain->qps.at(ref.qp).adopted) ScheduleRotation(ref.domain);
+  const bool adopted = domain->qps.at(ref.qp).adopted;
   domain->qps.Remove(ref.qp);
+  if (adopted) {
+    ScheduleRotation(ref.domain);
+  } else {
+    shortages_.OnQpFreed(*domain);
+  }
   while (auto waiting = after_stop_.extract(ref)) waiting.mapped()();
 }
 

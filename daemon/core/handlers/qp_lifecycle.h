@@ -12,7 +12,7 @@
 #include <set>
 #include <vector>
 
-#include "daemon/core/tables/domain_table.h"
+#include "daemon/core/handlers/qp_shortages.h"
 
 namespace xrcm::daemon {
 
@@ -20,7 +20,8 @@ class QpLifecycle {
  public:
   using Callback = std::function<void()>;
 
-  QpLifecycle(Environment& env, DomainTable& domains) : env_(env), domains_(domains) {}
+  QpLifecycle(Environment& env, DomainTable& domains, QpShortages& shortages)
+      : env_(env), domains_(domains), shortages_(shortages) {}
 
   Status CheckRoomForQp(const Domain& domain) const;
   // Takes the result of a CreateQp job. Returns the QP's number if the QP is now live. Otherwise
@@ -47,6 +48,7 @@ class QpLifecycle {
 
   Environment& env_;
   DomainTable& domains_;
+  QpShortages& shortages_;
   std::multimap<QpRef, Callback> after_stop_;
   std::set<DomainId> rotations_due_;
 };

@@ -96,22 +96,21 @@ void Resolver::ForgetClient(Domain& domain, ClientId client) {
   domain.directories.RemoveReader(client);
 }
 
-void Resolver::AnswerLookup(const Domain& domain, CallId call, const Lookup& lookup) {
+void Resolver::AnswerLookup(Domain& domain, CallId call, const Lookup& lookup) {
   if (lookup.kind == Lookup::kCheck) return AnswerCheck(domain, call, lookup);
   AnswerResolve(domain, call, lookup);
 }
 
-void Resolver::AnswerResolve(const Domain& domain, CallId call, const Lookup& lookup) {
+void Resolver::AnswerResolve(Domain& domain, CallId call, const Lookup& lookup) {
   v1::ResolveReply reply;
   int failure = 0;
   ItemErrors errors;
   for (const auto& [index, key] : lookup.items) {
     const std::string& peer = lookup.nodes[index];
-    const Directory* directory = Find(domain.directories.all(), peer);
     v1::Resolved& result = *reply.add_results();
-    if (const v1::Queue* queue = directory ? Find(directory->queues, key) : nullptr) {
+    if (const v1::Queue* queue = domain.directories.ReadQueue(peer, key, lookup.client)) {
       *result.mutable_queue() = *queue;
-      *result.mutable_epoch() = directory->epoch;
+      *result.mutable_epoch() = domain.directories.at(peer).epoch;
       continue;
     }
     const Error error = ErrorForItem(domain, lookup, peer, key);

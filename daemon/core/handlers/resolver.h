@@ -27,8 +27,8 @@ class Resolver {
 
  private:
   void StartLookup(const ClientCall& call, Lookup lookup, Time answer_at);
-  void AnswerLookup(const Domain& domain, CallId call, const Lookup& lookup);
-  void AnswerResolve(const Domain& domain, CallId call, const Lookup& lookup);
+  void AnswerLookup(Domain& domain, CallId call, const Lookup& lookup);
+  void AnswerResolve(Domain& domain, CallId call, const Lookup& lookup);
   void AnswerCheck(const Domain& domain, CallId call, const Lookup& lookup);
   Error ErrorForItem(const Domain& domain, const Lookup& lookup, const std::string& peer,
                      QueueKey key) const;

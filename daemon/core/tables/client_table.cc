@@ -79,10 +79,12 @@ std::optional<uint64_t> ClientTable::FindAnswer(ClientId id, uint64_t request_id
   return std::nullopt;
 }
 
-void ClientTable::StartStream(ClientId id, CallId call, v1::Attached greeting) {
+void ClientTable::StartStream(ClientId id, CallId call, v1::Attached greeting,
+                              bool batch_gone_queues) {
   EndStream(id, Error{ECANCELED, "a newer stream of this client has replaced this one"});
   Client& client = clients_.at(id);
   client.stream = call;
+  client.batches_gone_queues = batch_gone_queues;
   index_.client_by_stream_[call] = id;
   if (client.counter_slot != 0) greeting.set_counter_slot(client.counter_slot);
   greeting.set_events_missed(std::exchange(client.events_missed, false));
@@ -99,9 +101,12 @@ void ClientTable::EndStream(ClientId id, const Status& outcome) {
   env_.Reply(stream, v1::AttachReply());
 }
 
-void ClientTable::Notify(ClientId id, v1::Event event) {
-  const Client& client = at(id);
-  if (client.has_stream()) env_.Emit(effect::Notify{client.stream, std::move(event)});
+void ClientTable::Notify(std::span<const ClientId> ids, v1::Event event) {
+  std::vector<CallId> streams;
+  for (const ClientId id : ids) {
+    if (at(id).has_stream()) streams.push_back(at(id).stream);
+  }
+  if (!streams.empty()) env_.Emit(effect::Notify{std::move(streams), std::move(event)});
 }
 
 void ClientTable::NotifyOfQpEvent(ClientId id, uint32_t qpn, uint32_t event_type) {

@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -30,6 +31,7 @@ struct Client {
   std::deque<std::pair<uint64_t, uint64_t>> answers;
 
   CallId stream{};
+  bool batches_gone_queues = false;             // On that stream.
   std::vector<v1::ReceiveQpEvent> kept_events;  // These came while it had no stream.
   bool events_missed = false;
 };
@@ -73,13 +75,14 @@ class ClientTable {
   std::optional<uint64_t> FindAnswer(ClientId id, uint64_t request_id) const;
 
   // Replaces the client's stream with `call`, and sends `greeting` and then the kept events.
-  void StartStream(ClientId id, CallId call, v1::Attached greeting);
+  void StartStream(ClientId id, CallId call, v1::Attached greeting, bool batch_gone_queues);
   // Does nothing if the client has no stream.
   void EndStream(ClientId id, const Status& outcome);
   // The client's next stream will say that events were lost.
   void NoteMissedEvents(ClientId id) { clients_.at(id).events_missed = true; }
   // Drops the event if the client has no stream.
-  void Notify(ClientId id, v1::Event event);
+  void Notify(ClientId id, v1::Event event) { Notify(std::span(&id, 1), std::move(event)); }
+  void Notify(std::span<const ClientId> ids, v1::Event event);
   // If the client has no stream, the event is kept for its next one.
   void NotifyOfQpEvent(ClientId id, uint32_t qpn, uint32_t event_type);
 

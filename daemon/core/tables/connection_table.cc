@@ -42,6 +42,7 @@ void ConnectionTable::Add(const ConnectionSlot& slot, const v1::ConnectionReques
   connections_[slot] = {.generation = request.id().generation(),
                         .send_qpn = request.send_qpn(),
                         .repair = request.repair(),
+                        .evictable = request.evictable(),
                         .created = env_.now(),
                         .timeout = timeout};
 }
@@ -108,6 +109,7 @@ void ConnectionTable::Save(const ConnectionSlot& slot) {
   record.mutable_epoch()->set_withdrawals(connection.remote_withdrawals);
   *record.mutable_path() = *connection.path;
   record.set_created(connection.created.count());
+  record.set_evictable(connection.evictable);
   env_.PutRow({domain_, RowKind::kConnection, connection.row}, record);
 }
 
@@ -120,6 +122,7 @@ bool ConnectionTable::Restore(const Row& row, const ClientTable& clients) {
                         .row = row.key.id,
                         .generation = record.generation(),
                         .send_qpn = record.send_qpn(),
+                        .evictable = record.evictable(),
                         .created = Time(record.created()),
                         .receive_qpn = record.receive_qpn(),
                         .psn = record.psn(),

@@ -43,6 +43,7 @@ struct Connection {
   uint64_t generation = 0;
   uint32_t send_qpn = 0;
   bool repair = false;  // It replaces a connection that failed.
+  bool evictable = false;
   Time created{};
   TimerId timeout{};
 

@@ -10,12 +10,16 @@
 #include <set>
 #include <string>
 
-#include "daemon/core/tables/client_table.h"
+#include "daemon/core/tables/gone_queues.h"
 
 namespace xrcm::daemon {
 
 struct Directory {
-  using Queues = std::map<QueueKey, v1::Queue>;
+  struct Entry {
+    v1::Queue queue;
+    GoneQueues::Readers readers;
+  };
+  using Queues = std::map<QueueKey, Entry>;
 
   bool Contains(QueueKey key, QueueId id) const;
   // Whether the domain is open on that node.
@@ -25,14 +29,15 @@ struct Directory {
   v1::Epoch epoch;
   Queues queues;
   std::optional<Queues> arriving;  // The first parts of a new whole copy.
-  std::set<ClientId> readers;      // The clients to tell when one of the queues goes.
+  // The clients that do not batch gone queues, and have looked here. They hear of every one.
+  std::set<ClientId> readers_of_all;
 };
 
 class DirectoryTable {
  public:
   enum class Update { kIncomplete, kChanged, kReplaced };
 
-  explicit DirectoryTable(ClientTable& clients) : clients_(clients) {}
+  DirectoryTable(Environment& env, ClientTable& clients) : clients_(clients), gone_(env, clients) {}
 
   // By node.
   const std::map<std::string, Directory>& all() const { return directories_; }
@@ -42,14 +47,18 @@ class DirectoryTable {
   // Returns false if the node has a directory already.
   bool Add(const std::string& node) { return directories_.try_emplace(node).second; }
   void AddReader(const std::string& node, ClientId client);
+  // Null if the node has no directory, or that lacks the key. Otherwise the client will hear of the
+  // queue's end.
+  const v1::Queue* ReadQueue(const std::string& node, QueueKey key, ClientId client);
   void RemoveReader(ClientId client);
   // Also notifies the directory's readers about each queue that has gone.
   Update ApplyChanges(const std::string& node, const v1::QueueChanges& changes);
 
  private:
-  void NotifyQueueGone(const std::string& node, const v1::Queue& queue);
+  void NotifyQueueGone(const std::string& node, const Directory::Entry& entry);
 
   ClientTable& clients_;
+  GoneQueues gone_;
   std::map<std::string, Directory> directories_;
 };
 

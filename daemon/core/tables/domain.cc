@@ -17,7 +17,7 @@ Domain::Domain(Environment& env, DomainId id, DomainKey key, ClientIndex& client
       qps(env, id, sender_index, quarantine),
       connections(env, id),
       connect_calls(env),
-      directories(clients),
+      directories(env, clients),
       lookups(env),
       env_(env),
       id_(id),

@@ -54,6 +54,13 @@ class Domain {
   ConnectCallTable connect_calls;
   DirectoryTable directories;
   LookupTable lookups;
+  // SpareQps keeps these.
+  struct {
+    uint64_t expected = 0;  // How many receive QPs the domain should have, spare or not.
+    size_t count = 0;       // With the one that is being created.
+    bool creating = false;
+    TimerId expiry{};
+  } spare_qps;
 
  private:
   void Save();

@@ -147,6 +147,7 @@ void ReceiveQpTable::Save(QpId id) {
     sender.set_endpoint(qp.sender->endpoint.endpoint);
     sender.set_generation(qp.sender->generation);
     sender.set_psn(qp.sender->psn);
+    sender.set_evictable(qp.sender->evictable);
     if (!qp.sender->label.empty()) *sender.mutable_labels() = ToProto(qp.sender->label);
   }
   env_.PutRow({domain_, RowKind::kQp, Raw(id)}, record);
@@ -174,6 +175,7 @@ bool ReceiveQpTable::RestoreLive(const Row& row, const ClientTable& clients,
                  .generation = sender.generation(),
                  .psn = sender.psn(),
                  .label = ReadLabel(sender.labels(), domain_name),
+                 .evictable = sender.evictable(),
                  .lost_because = qp.state == IBV_QPS_ERR ? EIO : 0};
   }
   ++total_;
@@ -194,6 +196,14 @@ bool ReceiveQpTable::RestoreReleased(const Row& row) {
                      .qpn = record.qpn(),
                      .adopted = true,
                      .withdrawals = record.withdrawals()});
+}
+
+v1::ConnectionKey KeyOf(const RemoteSender& sender) {
+  v1::ConnectionKey key;
+  key.set_client(Raw(sender.endpoint.client));
+  key.set_endpoint(sender.endpoint.endpoint);
+  key.set_generation(sender.generation);
+  return key;
 }
 
 }  // namespace xrcm::daemon

@@ -38,10 +38,13 @@ struct RemoteSender {
   uint64_t generation = 0;
   uint32_t psn = 0;
   JobLabel label;
+  bool evictable = false;
   // What the sender's daemon has been told. It is told again if it opens a new stream.
   bool asked_to_renew = false;
   int lost_because = 0;  // An errno, or 0 while the connection is usable.
 };
+
+v1::ConnectionKey KeyOf(const RemoteSender& sender);
 
 struct ReceiveQp {
   enum Phase { kCreating, kLive, kReleased };

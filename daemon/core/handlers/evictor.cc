@@ -1,0 +1,140 @@
+#include "daemon/core/handlers/evictor.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+namespace xrcm::daemon {
+namespace {
+
+using std::chrono::milliseconds;
+
+// A connection takes about this long to make, and is left alone for as long after its last known
+// use.
+constexpr Time kShortestTenure = milliseconds(2);
+// Where all connections are busy, each has been used since the next one was. So after this many
+// were kept, the next is closed however recently it was used.
+constexpr size_t kMostKeptInARow = 16;
+// An endpoint may be stopped, or compute without polling. Others are then asked in its place.
+constexpr Time kLongestAsk = milliseconds(200);
+constexpr Time kPauseAfterSilence = milliseconds(500);
+// At most an eighth of the connections are closing at a time, within these bounds.
+constexpr size_t kFewestAsks = 2, kMostAsks = 64;
+
+}  // namespace
+
+Evictor::Evictor(Environment& env, PeerLinks& links, Domain& domain)
+    : env_(env), links_(links), domain_(domain) {
+  for (const auto& [id, qp] : domain.qps.all()) {
+    if (qp.live() && qp.sender && qp.sender->evictable) AddConnection(id, qp.created);
+  }
+  for (const auto& [slot, connection] : domain.connections.all()) {
+    if (connection.established() && connection.evictable) {
+      AddConnection(OutgoingRef{slot, connection.generation}, connection.created);
+    }
+  }
+}
+
+void Evictor::AddConnection(const ConnectionRef& connection, Time last_use) {
+  // A connection within this node is listed once, as outgoing.
+  const QpId* incoming = std::get_if<QpId>(&connection);
+  if (incoming && domain_.qps.at(*incoming).sender->node == env_.node_name()) return;
+  by_last_use_.emplace(last_use, connection);
+  has_had_connections_ = true;
+}
+
+void Evictor::OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us) {
+  if (asked_.erase(connection) == 0) return;
+  ++kept_in_a_row_;
+  const Time idle(std::min<uint64_t>(idle_us, env_.now().count()));
+  by_last_use_.emplace(env_.now() - idle, connection);
+}
+
+void Evictor::Evict(size_t wanted) {
+  SettleAsks();
+  wanted = std::min(wanted, std::clamp(by_last_use_.size() / 8, kFewestAsks, kMostAsks));
+  std::vector<ConnectionRef> chosen;
+  while (asked_.size() < wanted && SkipEndedConnections() &&
+         by_last_use_.begin()->first + kShortestTenure <= env_.now()) {
+    chosen.push_back(std::move(by_last_use_.extract(by_last_use_.begin()).mapped()));
+    asked_.emplace(chosen.back(), env_.now());
+  }
+  const Time least_idle = kept_in_a_row_ < kMostKeptInARow && SkipEndedConnections()
+                              ? std::max(env_.now() - by_last_use_.begin()->first, Time{})
+                              : Time{};
+  for (const ConnectionRef& connection : chosen) {
+    std::visit([&](const auto& ref) { AskToClose(ref, least_idle); }, connection);
+  }
+}
+
+bool Evictor::HoldsQp(const ConnectionRef& connection) const {
+  if (const QpId* incoming = std::get_if<QpId>(&connection)) {
+    return domain_.qps.all().contains(*incoming);
+  }
+  const auto& outgoing = std::get<OutgoingRef>(connection);
+  return domain_.connections.FindAttempt(outgoing.slot, outgoing.generation) != nullptr;
+}
+
+bool Evictor::SkipEndedConnections() {
+  while (!by_last_use_.empty() && !HoldsQp(by_last_use_.begin()->second)) {
+    by_last_use_.erase(by_last_use_.begin());
+  }
+  return !by_last_use_.empty();
+}
+
+void Evictor::SettleAsks() {
+  std::erase_if(asked_, [this](const auto& ask) {
+    if (!HoldsQp(ask.first)) {
+      kept_in_a_row_ = 0;
+      return true;
+    }
+    if (env_.now() - ask.second < kLongestAsk) return false;
+    by_last_use_.emplace(env_.now() + kPauseAfterSilence, ask.first);
+    return true;
+  });
+}
+
+void Evictor::AskToClose(QpId incoming, Time least_idle) {
+  // Without a sender, the QP is about to be freed anyway.
+  const std::optional<RemoteSender>& sender = domain_.qps.at(incoming).sender;
+  if (!sender || !links_.all().contains(sender->node)) return;
+  v1::PeerReply message;
+  *message.mutable_evict()->mutable_key() = KeyOf(*sender);
+  message.mutable_evict()->set_idle_us(least_idle.count());
+  links_.SendReply(sender->node, std::move(message));
+}
+
+void Evictor::AskToClose(const OutgoingRef& outgoing, Time least_idle) {
+  v1::Event event;
+  *event.mutable_evict_connection()->mutable_id() = IdOf(outgoing.slot, outgoing.generation);
+  event.mutable_evict_connection()->set_idle_us(least_idle.count());
+  domain_.clients.Notify(outgoing.slot.client, std::move(event));
+}
+
+std::vector<std::pair<Time, OutgoingRef>> Evictor::ListAttempts() const {
+  std::vector<std::pair<Time, OutgoingRef>> attempts;
+  for (const auto& [slot, connection] : domain_.connections.all()) {
+    if (connection.accepted() || !connection.evictable) continue;
+    attempts.emplace_back(connection.created, OutgoingRef{slot, connection.generation});
+  }
+  // A lone attempt within this node would only make room for itself.
+  if (attempts.size() == 1 && attempts[0].second.slot.node == env_.node_name()) return {};
+  return attempts;
+}
+
+void Evictor::YieldAttempts(size_t count, Time least_age) {
+  std::vector<std::pair<Time, OutgoingRef>> attempts = ListAttempts();
+  std::erase_if(attempts, [&](const auto& each) { return env_.now() - each.first < least_age; });
+  count = std::min({count, attempts.size(), kMostAsks});
+  std::ranges::partial_sort(attempts, attempts.begin() + static_cast<ptrdiff_t>(count),
+                            std::greater());
+  attempts.resize(count);
+  for (const auto& [began, attempt] : attempts) {
+    asked_.emplace(attempt, env_.now());
+    v1::Event event;
+    *event.mutable_yield_attempt() = IdOf(attempt.slot, attempt.generation);
+    domain_.clients.Notify(attempt.slot.client, std::move(event));
+  }
+}
+
+}  // namespace xrcm::daemon

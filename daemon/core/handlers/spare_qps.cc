@@ -1,0 +1,70 @@
+#include "daemon/core/handlers/spare_qps.h"
+
+#include <algorithm>
+
+#include "proto/constants.h"
+
+namespace xrcm::daemon {
+
+void SpareQps::Expect(Domain& domain, uint32_t connections) {
+  if (connections == 0) return;
+  domain.spare_qps.expected += std::min(connections, protocol::kMaxExpectedNodes);
+  PostponeExpiry(domain);
+  CreateNext(domain);
+}
+
+bool SpareQps::Take(Domain& domain) {
+  if (domain.spare_qps.count == 0) return false;
+  --domain.spare_qps.count;
+  PostponeExpiry(domain);
+  return true;
+}
+
+void SpareQps::DestroyAllOn(const std::string& rail) {
+  domains_.ForEach([&](Domain& domain) {
+    if (domain.key().rail == rail && domain.spare_qps.expected != 0) DestroyAllIn(domain);
+  });
+}
+
+// One at a time, so that a connection which is asked for never waits behind many spares.
+void SpareQps::CreateNext(Domain& domain) {
+  auto& spares = domain.spare_qps;
+  if (spares.creating || domain.qps.all().size() + spares.count >= spares.expected ||
+      !HasRoomForOneMore(domain)) {
+    return;
+  }
+  spares.creating = true;
+  ++spares.count;
+  domain.RunJob(job::CreateSpareQp{}, [this, id = domain.id()](const Status& created) {
+    Domain* same = domains_.FindById(id);
+    if (!same) return;
+    same->spare_qps.creating = false;
+    // If the spares were destroyed meanwhile, this one may have come too late for that.
+    if (!created.ok() || same->spare_qps.expected == 0) return DestroyAllIn(*same);
+    PostponeExpiry(*same);
+    CreateNext(*same);
+  });
+}
+
+// Spares fill the user's quota only by half, so that a wrong hint does not lock other domains out.
+bool SpareQps::HasRoomForOneMore(const Domain& domain) const {
+  const auto held = [](const Domain& each) { return each.qps.all().size() + each.spare_qps.count; };
+  return held(domain) < env_.limits().qps_per_domain &&
+         domains_.SumForUser(domain.key().uid, held) < env_.limits().qps_per_user / 2;
+}
+
+void SpareQps::PostponeExpiry(Domain& domain) {
+  env_.CancelTimer(domain.spare_qps.expiry);
+  domain.spare_qps.expiry = env_.RunAfter(protocol::kLifeOfSpareQps, [this, id = domain.id()] {
+    if (Domain* same = domains_.FindById(id)) DestroyAllIn(*same);
+  });
+}
+
+void SpareQps::DestroyAllIn(Domain& domain) {
+  domain.spare_qps.expected = 0;
+  domain.spare_qps.count = 0;
+  env_.CancelTimer(domain.spare_qps.expiry);
+  domain.RunJob(job::DestroySpareQps{});
+}
+
+}  // namespace xrcm::daemon

@@ -1,0 +1,120 @@
+"""Adapters that hold fewer QPs than a job uses."""
+
+import contextlib
+import errno
+import json
+
+import pytest
+
+from harness import Rank, stopped
+from harness.caller import Caller, connection
+from scenario import assert_flawless
+
+
+def evictions(cluster, *nodes):
+    return sum(cluster.metrics(node)["xrcm_evictions_total"] for node in nodes)
+
+
+def nodes_served(cluster):
+    return {node for node, counts in cluster.objects().items() if counts["recv_qps"]}
+
+
+@pytest.mark.asan
+def test_the_least_recently_used_connection_makes_room(start_cluster):
+    cluster = start_cluster(5, qp_limit={"n0": 3})
+    sender = Rank(cluster, "n0", 0)
+    targets = {node: Rank(cluster, node, 1) for node in ("n1", "n2", "n3", "n4")}
+    to = {}
+    for node in ("n1", "n2", "n3"):
+        to[node] = sender.reach(targets[node])
+        sender.send(to[node], "first")
+        sender.send(to["n1"], "the oldest connection stays in use")
+    assert evictions(cluster, "n0") == cluster.metrics("n0")["xrcm_qp_waits_total"] == 0
+
+    sender.send(sender.reach(targets["n4"]), "first")
+    cluster.wait_until(lambda: nodes_served(cluster) == {"n1", "n3", "n4"}, cluster.objects)
+    sender.send(to["n1"], "again")
+    sender.send(to["n2"], "second")
+    assert targets["n2"].texts(2) == ["first", "second"]
+    cluster.wait_until(lambda: nodes_served(cluster) == {"n1", "n2", "n4"}, cluster.objects)
+    assert evictions(cluster, "n0") == 2
+    assert cluster.metrics("n0")["xrcm_repairs_total"] == 0
+    assert sender.events() == []
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+def test_senders_take_turns_at_a_receiver_through_a_kill_of_each_daemon(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 2}, in_flight=1)
+    receiver = Rank(cluster, "n1", 9)
+    receiver.start_receiving()
+    senders = [Rank(cluster, "n0", rank) for rank in range(4)]
+    for sender in senders:
+        sender.start_sending(addresses=[receiver.address], pause_us=200)
+    for node in ("n0", "n1", None):
+        for sender in senders:
+            sender.wait_for_traffic("delivered")
+        if node:
+            cluster.fault("kill-daemon", node)
+
+    for sender in senders:
+        sender.stop_sending()
+    receiver.stop_receiving()
+    assert_flawless(receiver)
+    assert receiver.traffic()["received"] == sum(each.traffic()["delivered"] for each in senders)
+    assert evictions(cluster, "n0") > 0
+
+
+@pytest.mark.parametrize("nodes, qps", [(2, 2), (3, 2)])
+def test_nodes_whose_qps_all_wait_for_each_other_get_through(start_cluster, nodes, qps):
+    cluster = start_cluster(nodes, qp_limit=qps)
+    job = cluster.run_job("xrcm-bench", "alltoall", "--rounds", 3, "--json", ranks_per_node=3)
+    totals = json.loads(job.stdout)
+    assert totals["sent"] == totals["received"] > 0
+    cluster.wait_until_empty()
+
+
+def test_a_stopped_sender_keeps_its_connection_and_another_makes_room(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 2})
+    receiver = Rank(cluster, "n1", 9)
+    asleep, awake, late = (Rank(cluster, "n0", rank) for rank in range(3))
+    old = asleep.reach(receiver)
+    qpn = asleep.query_qp(destination=old)["dest_qp_num"]
+    awake.start_sending(addresses=[receiver.address], count=1)
+    assert len(receiver.receive(count=1)) == 1
+    awake.stop_sending()
+    awake.reach(receiver)
+    with stopped(asleep.pid):
+        late.begin("resolve", addresses=[receiver.address])
+        cluster.wait_until(lambda: awake.poll() == [] and evictions(cluster, "n0") == 1,
+                           "an eviction")
+        late.send(late.finish()[0], "at last")
+        assert qpn in [qp["qpn"] for qp in json.loads(
+            cluster.run("n1", "xrcctl", "qp", "show", "--json").stdout)["qps"]]
+    asleep.send(old, "awake")
+    assert receiver.texts(2) == ["at last", "awake"]
+
+
+def test_a_client_that_knows_nothing_of_eviction_is_left_alone(start_cluster, stubs):
+    cluster = start_cluster(2, qp_limit={"n1": 1})
+    receiver, late = Rank(cluster, "n1", 0), Rank(cluster, "n0", 1)
+    with contextlib.closing(Caller(cluster.socket("n0"))) as caller:
+        client = caller.attach("job")
+        client.call("Connect", connections=[connection("n1")])
+        refused = late.refusal("resolve", addresses=[receiver.address])
+        assert refused.errno == errno.ENOMEM
+        assert "could be closed to make room" in refused.message
+        cluster.wait_for_objects(send_qps=0, recv_qps=1)
+        client.call("Detach")
+
+
+def test_a_node_whose_qps_are_all_another_domains_says_so(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n0": 1})
+    hog = Rank(cluster, "n0", domain="hog")
+    qpn = hog.create_rcv_qp()
+    sender, receiver = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
+    refused = sender.refusal("resolve", addresses=[receiver.address])
+    assert refused.errno == errno.ENOMEM
+    assert "softhca0/1 is out of QPs" in refused.message
+    hog.unreg_rcv_qp(qpn=qpn)
+    sender.send(sender.reach(receiver), "now there is room")

@@ -1,0 +1,77 @@
+"""QPs that are created ahead, on the hint XRCM_EXPECTED_NODES."""
+
+import errno
+
+import pytest
+
+from harness import Rank
+
+
+def hinted(cluster, node, rank, nodes, **options):
+    return Rank(cluster, node, rank, env={"XRCM_EXPECTED_NODES": nodes}, **options)
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+def test_connections_take_the_spares_and_the_rest_go_with_the_domain(cluster):
+    sender, receiver = hinted(cluster, "n0", 0, 3), hinted(cluster, "n1", 1, 2)
+    sender.create_endpoint()
+    cluster.wait_for_objects("n0", send_qps=3, recv_qps=3)
+    cluster.wait_for_objects("n1", send_qps=0, recv_qps=2)
+    before = cluster.objects()
+
+    sender.send(sender.reach(receiver), "over two spares")
+    assert receiver.texts(1) == ["over two spares"]
+    assert cluster.objects() == before
+
+    sender.destroy_endpoint()
+    cluster.wait_for_objects("n0", send_qps=0)
+    sender.kill()
+    receiver.kill()
+    cluster.wait_until_empty()
+
+
+def test_a_restart_destroys_the_spares_and_keeps_the_connections(cluster):
+    sender, receiver = Rank(cluster, "n0", 0), hinted(cluster, "n1", 1, 4)
+    cluster.wait_for_objects("n1", recv_qps=4)
+    destination = sender.reach(receiver)
+    cluster.fault("kill-daemon", "n1")
+    cluster.wait_for_objects("n1", recv_qps=1)
+    sender.send(destination, "still there")
+
+
+def test_spares_count_against_the_quota(start_cluster):
+    cluster = start_cluster(2, config="limits.qps_per_domain = 3")
+    sender, receiver = Rank(cluster, "n0", 0), hinted(cluster, "n1", 1, 100)
+    cluster.wait_for_objects("n1", recv_qps=3)
+    assert receiver.refusal("create_rcv_qp").errno == errno.EDQUOT
+    sender.send(sender.reach(receiver), "a connection needs no more room")
+    assert cluster.objects("n1")["recv_qps"] == 3
+
+
+def test_spares_give_way_to_another_domain(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 4})
+    hinted(cluster, "n1", 0, 4, domain="greedy")
+    cluster.wait_for_objects("n1", recv_qps=4)
+    sender, receiver = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
+    sender.send(sender.reach(receiver), "room was made")
+    cluster.wait_for_objects("n1", recv_qps=1)
+
+
+@pytest.mark.full
+def test_spares_that_nobody_takes_expire(cluster):
+    rank = hinted(cluster, "n0", 0, 2)
+    rank.create_endpoint()
+    cluster.wait_for_objects("n0", send_qps=2, recv_qps=2)
+    cluster.wait_until(lambda: rank.poll() == [] and cluster.objects("n0")["send_qps"] == 0,
+                       "the end of the spare send QPs")
+    cluster.wait_for_objects("n0", recv_qps=0)
+
+
+@pytest.mark.parametrize("value", ["n[0-3]", "-1", "65537"])
+def test_a_hint_that_is_no_count_is_refused(start_cluster, value):
+    cluster = start_cluster(1)
+    refused = hinted(cluster, "n0", None, value, domain=None).refusal("open", name="job")
+    assert refused.errno == errno.EINVAL
+    assert f'XRCM_EXPECTED_NODES is "{value}"' in refused.message
+    assert cluster.objects("n0")["domains"] == 0
