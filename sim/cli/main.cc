@@ -298,6 +298,10 @@ int Main(const std::string& program, std::vector<std::string> arguments) {
   run->add_flag("--kill-on-failure", job.kill_on_failure, "Kill all ranks when one fails");
   CLI::App* mpirun =
       AddJobCommand(app, "mpirun", "The same under the MPI on PATH, over xrcm", flags, job);
+  mpirun
+      ->add_option("--provider", job.provider,
+                   "Or over libfabric's verbs;ofi_rxm, with RC or with its own XRC (xrcm)")
+      ->check(CLI::IsMember({"xrcm", "rxm", "rxm-xrc"}));
   CLI::App* objects = app.add_subcommand("objects", "Show the devices' own count of objects");
   objects->add_flag("--all", all, "Contexts, PDs, MRs and CQs too");
   CLI::App* status = app.add_subcommand("status", "Show each node's daemon and traffic");

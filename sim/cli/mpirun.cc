@@ -22,6 +22,25 @@ void SetDefaults(std::initializer_list<std::pair<const char*, std::string>> sett
   for (const auto& [name, value] : settings) setenv(name, value.c_str(), /*overwrite=*/0);
 }
 
+// The variables that name a provider. One that names libfabric's verbs provider decides for all.
+constexpr const char* kProviderVariables[] = {"OMPI_MCA_mtl_ofi_provider_include", "FI_PROVIDER"};
+constexpr char kRxm[] = "verbs;ofi_rxm";
+
+// Gives libfabric's name for the job's provider. The flag wins over the environment.
+std::string ChooseProvider(const std::string& flag, const std::string& job_dir) {
+  bool rxm = flag.starts_with("rxm");
+  for (const char* name : kProviderVariables) {
+    if (!flag.empty()) unsetenv(name);
+    rxm = rxm || Variable(name).starts_with("verbs") || Variable(name) == "ofi_rxm";
+  }
+  if (!rxm) return "xrcm";
+  if (!flag.empty()) SetVariable("FI_VERBS_PREFER_XRC", flag == "rxm-xrc" ? "1" : "0");
+  if (flag == "rxm-xrc") SetVariable("FI_OFI_RXM_USE_SRX", "1");
+  // The default is one file in /tmp for all jobs, which only its first user can open.
+  SetDefaults({{"FI_VERBS_XRCD_FILENAME", job_dir + "/verbs_xrcd"}});
+  return kRxm;
+}
+
 std::string LauncherVersion() {
   const std::unique_ptr<FILE, int (*)(FILE*)> output(popen("mpirun --version 2>&1", "r"), pclose);
   std::string text(4096, '\0');
@@ -29,16 +48,16 @@ std::string LauncherVersion() {
   return text;
 }
 
-void SelectProviderInOpenMpi() {
+void SelectProviderInOpenMpi(const std::string& provider) {
   SetDefaults({{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
                {"OMPI_MCA_pml", "cm"},
                {"OMPI_MCA_mtl", "ofi"},
-               {"OMPI_MCA_mtl_ofi_provider_include", "xrcm"},
+               {"OMPI_MCA_mtl_ofi_provider_include", provider},
                // One-sided calls take these, and open a second endpoint.
                {"OMPI_MCA_osc", "sm,rdma"},
                {"OMPI_MCA_btl", "self,ofi"},
-               {"OMPI_MCA_btl_ofi_provider_include", "xrcm"},
+               {"OMPI_MCA_btl_ofi_provider_include", provider},
                {"OMPI_MCA_btl_ofi_progress_mode", "auto"},
                // On softhca, its cache of registrations keeps those of freed windows.
                {"OMPI_MCA_mpi_leave_pinned", "0"},
@@ -56,7 +75,6 @@ void SendDynamicWindowsToPt2pt(const std::string& job_dir) {
 }
 
 std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& hosts) {
-  SelectProviderInOpenMpi();
   SetDefaults({{"OMPI_MCA_osc_rdma_btls", "ofi"},
                // Below osc sm's: within one host, a compare-and-swap crashes osc rdma.
                {"OMPI_MCA_osc_rdma_priority", "90"},
@@ -78,7 +96,6 @@ std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& h
 // Its launchers need a host name each and refuse the loopback interface, and changing either takes
 // privileges. So it sees one host, while the ranks still use their own nodes' devices and daemons.
 std::vector<std::string> OpenMpi5(const std::string& wrapper) {
-  SelectProviderInOpenMpi();
   SetDefaults({{"OMPI_MCA_coll", "^sm,xhc"},
                // These two let the processes that MPI spawns start, and put them on nodes.
                {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
@@ -113,7 +130,7 @@ std::vector<std::string> IntelMpi(const std::string& agent, int ranks_per_node) 
 }
 
 std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::string& hosts,
-                                         int ranks_per_node) {
+                                         int ranks_per_node, const std::string& provider) {
   const std::string version = LauncherVersion();
   const std::string agent = job_dir + "/" + kMpiAgentName;
   for (const char* release : {"4.1.0", "4.1.1", "4.1.2", "4.1.3", "4.1.4"}) {
@@ -121,6 +138,7 @@ std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::
       SendDynamicWindowsToPt2pt(job_dir);
     }
   }
+  if (version.find("Open MPI") != std::string::npos) SelectProviderInOpenMpi(provider);
   if (version.find("(Open MPI) 4.") != std::string::npos) return OpenMpi4(agent, hosts);
   if (version.find("Open MPI") != std::string::npos) {
     return OpenMpi5(job_dir + "/" + kMpiRankName);
@@ -167,10 +185,11 @@ int RunMpiJob(const ClusterDir& dir, const Job& job) {
   }
   SetVariable(kJobVariable, job_dir.path());
   SetVariable("TMPDIR", job_dir.path());
-  SetDefaults({{"FI_PROVIDER", "xrcm"}});
+  const std::string provider = ChooseProvider(job.provider, job_dir.path());
+  SetDefaults({{"FI_PROVIDER", provider}});
 
   std::vector<std::string> command =
-      LauncherCommand(job_dir.path(), Join(hosts, ","), job.ranks_per_node);
+      LauncherCommand(job_dir.path(), Join(hosts, ","), job.ranks_per_node, provider);
   command.insert(command.end(), {"-n", Variable("XRCM_SIZE"), job_dir.path() + "/" + kMpiRankName});
   command.insert(command.end(), job.command.begin(), job.command.end());
 

@@ -1,5 +1,5 @@
 // Runs a job under Open MPI, MPICH or Intel MPI, with its ranks on the simulated nodes and all
-// their messages going through the xrcm provider.
+// their messages going through the xrcm provider, or else libfabric's verbs;ofi_rxm.
 
 #ifndef SIM_CLI_MPIRUN_H_
 #define SIM_CLI_MPIRUN_H_

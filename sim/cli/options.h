@@ -58,6 +58,7 @@ struct Job {
   int ranks_per_node = 1;
   std::string domain;  // Empty: a fresh name.
   bool kill_on_failure = false;
+  std::string provider;  // For mpirun: xrcm, rxm or rxm-xrc. Empty: as the environment says.
   std::vector<std::string> command;
 };
 

@@ -33,7 +33,7 @@ bool IsStopped(pid_t pid) {
 
 Kernel::~Kernel() = default;
 
-void Kernel::Handle(const ucred& peer, Context*& context, Call& call) {
+void Kernel::Handle(uint64_t key, const ucred& peer, Context*& context, Call& call) {
   const Op op = call.request.op;
   call.request.name[sizeof(call.request.name) - 1] = '\0';
   int& error = call.reply.error;
@@ -43,6 +43,8 @@ void Kernel::Handle(const ucred& peer, Context*& context, Call& call) {
     error = HandleFabric(peer, context, call);
   } else if (op < Op::kTakeMrBlock) {
     error = HandleControl(call);
+  } else if (op >= Op::kCmOpenChannel) {
+    error = connection_manager_.Handle(key, peer, call);
   } else if (context == nullptr || context->record->destroyed) {
     error = EIO;
   } else {

@@ -15,6 +15,8 @@
 #include <utility>
 #include <vector>
 
+#include "sim/softhca/broker/connection_manager.h"
+#include "sim/softhca/broker/event_queue.h"
 #include "sim/softhca/broker/resources.h"
 #include "sim/softhca/broker/sysfs.h"
 #include "sim/softhca/common/wire.h"
@@ -26,27 +28,22 @@ class Kernel {
  public:
   struct Context;
 
-  // One request, and what goes back.
-  struct Call {
-    Request request;
-    Fd received;
-    Reply reply;
-    Fd to_send;
-  };
-
   // `backlog_epoll` is for the EventQueues, and `sysfs` is the SysfsDirectory. Throws if the fabric
   // is not valid.
   Kernel(const FabricSpec& spec, int backlog_epoll, const std::string& sysfs);
   ~Kernel();
 
-  // Serves a connection's request. `context` is its own: null until it opens a device.
-  void Handle(const ucred& peer, Context*& context, Call& call);
+  // Serves the request of the connection with that key. `context` is its own: null until it opens
+  // a device.
+  void Handle(uint64_t key, const ucred& peer, Context*& context, Call& call);
 
   // The process that opened the context has ended. Copies of its cmd_fd may live on.
   void ProcessEnded(Context& context);
 
   // The last copy of the context's cmd_fd has been closed.
   void Close(Context& context);
+
+  ConnectionManager& connection_manager() { return connection_manager_; }
 
  private:
   using Inode = std::pair<dev_t, ino_t>;
@@ -158,6 +155,7 @@ class Kernel {
   PageAllocator pages_;
   const Arena arena_;
   FabricRecord& fabric_;
+  ConnectionManager connection_manager_;
   std::vector<Device> devices_;  // By node, then rail.
   std::map<std::string, int> node_by_name_;
   std::map<std::string, int> node_by_address_;
@@ -181,13 +179,13 @@ struct Kernel::Context {
   ContextRecord* record;
   ucred peer;
   Fd memory;
-  EventQueue events;
+  EventQueue<Event> events;
   uint32_t last_handle = 0;
   std::unordered_map<uint32_t, uint32_t> xrcds;
   std::unordered_map<uint32_t, uint32_t> qps;
   std::unordered_map<uint32_t, Page> cqs;
   std::unordered_map<uint32_t, Page> srqs;
-  std::unordered_map<uint32_t, EventQueue> channels;
+  std::unordered_map<uint32_t, EventQueue<Event>> channels;
   std::vector<uint32_t> mr_blocks;
 };
 

@@ -35,7 +35,8 @@ Kernel::Kernel(const FabricSpec& spec, int backlog_epoll, const std::string& sys
     : costs_(spec.costs),
       backlog_epoll_(backlog_epoll),
       arena_(pages_.arena()),
-      fabric_(arena_.fabric()) {
+      fabric_(arena_.fabric()),
+      connection_manager_(fabric_, backlog_epoll) {
   CheckRange("the number of nodes", std::ssize(spec.nodes), 1, kMaxNodes);
   CheckRange("the number of rails", spec.rails, 1, kMaxRails);
   fabric_.link = spec.link;
@@ -205,6 +206,7 @@ void Kernel::Count(const Device& device, NodeCounts& counts) const {
 }
 
 void Kernel::Remove(Device& device) {
+  connection_manager_.RemoveDevice(*device.record);
   device.record->present = false;
   device.sysfs.Remove();
   ++fabric_.epoch;

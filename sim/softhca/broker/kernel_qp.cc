@@ -154,7 +154,7 @@ void Kernel::FailQp(Device& device, uint32_t qpn, uint32_t serial, int64_t event
   SetState(record, IBV_QPS_ERR);
   if (const auto held = std::exchange(qp->held, std::nullopt)) Flush(held->sink, held->taken, qpn);
   if (status.state != IBV_QPS_ERR && qp->creator != nullptr) {
-    EventQueue& events = qp->creator->events;
+    EventQueue<Event>& events = qp->creator->events;
     if (event != kNoEvent) events.Push({static_cast<uint32_t>(event), qp->creator_handle});
     if (record.type == IBV_QPT_RC ? !qp->owns_queue
                                   : record.type == IBV_QPT_XRC_RECV && device.raises_last_wqe) {

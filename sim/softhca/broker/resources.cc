@@ -1,9 +1,7 @@
 #include "sim/softhca/broker/resources.h"
 
 #include <fcntl.h>
-#include <sys/epoll.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 
 #include <cerrno>
 #include <system_error>
@@ -75,43 +73,6 @@ std::optional<uint32_t> NumberPool::Take() {
   const uint32_t number = freed_.top();
   freed_.pop();
   return number;
-}
-
-Fd EventQueue::Open() {
-  int ends[2];
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) return {};
-  socket_ = Fd(ends[0]);
-  return Fd(ends[1]);
-}
-
-void EventQueue::Push(Event event) {
-  backlog_.push_back(event);
-  mentioned_.insert(event.handle);
-  if (!watched_) Flush();
-}
-
-void EventQueue::Withdraw(uint32_t handle, const Fd& reader) {
-  if (mentioned_.erase(handle) == 0) return;
-  std::vector<Event> unread;
-  for (Event event; recv(reader.get(), &event, sizeof(event), MSG_DONTWAIT) == sizeof(event);) {
-    unread.push_back(event);
-  }
-  backlog_.insert(backlog_.begin(), unread.begin(), unread.end());
-  std::erase_if(backlog_, [handle](const Event& event) { return event.handle == handle; });
-  Flush();
-}
-
-void EventQueue::Flush() {
-  // Any other failure means that the reader is gone, and then events are dropped, as in Linux.
-  while (!backlog_.empty() &&
-         (send(socket_.get(), &backlog_.front(), sizeof(Event), MSG_DONTWAIT | MSG_NOSIGNAL) > 0 ||
-          errno != EAGAIN)) {
-    backlog_.pop_front();
-  }
-  if (watched_ == !backlog_.empty()) return;
-  watched_ = !watched_;
-  epoll_event event = {.events = EPOLLOUT, .data = {.ptr = this}};
-  epoll_ctl(epoll_, watched_ ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, socket_.get(), &event);
 }
 
 }  // namespace softhca

@@ -1,5 +1,5 @@
-// What the broker hands out: pages of the arena, numbers, and event descriptors. All of it belongs
-// to the broker's one thread.
+// What the broker hands out: pages of the arena, numbers, and replies. All of it belongs to the
+// broker's one thread.
 
 #ifndef SIM_SOFTHCA_BROKER_RESOURCES_H_
 #define SIM_SOFTHCA_BROKER_RESOURCES_H_
@@ -7,19 +7,25 @@
 #include <pthread.h>
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
 #include <queue>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
 #include "sim/softhca/common/layout.h"
 #include "sim/softhca/common/wire.h"
 
 namespace softhca {
+
+// One request, and what goes back.
+struct Call {
+  Request request;
+  Fd received;
+  Reply reply;
+  Fd to_send;
+};
 
 // Throws std::system_error with errno unless `ok`. For start-up only.
 void Require(bool ok, const std::string& what);
@@ -63,30 +69,6 @@ class NumberPool {
   uint32_t next_;
   uint32_t end_;
   std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> freed_;
-};
-
-// The writing end of an async_fd or a completion channel. It keeps what the socket has no room for.
-class EventQueue {
- public:
-  // While there is a backlog, `epoll` reports this object when Flush can go on.
-  explicit EventQueue(int epoll) : epoll_(epoll) {}
-  EventQueue(const EventQueue&) = delete;
-  EventQueue& operator=(const EventQueue&) = delete;
-
-  // Gives the reading end; it is empty if descriptors have run out.
-  Fd Open();
-  void Push(Event event);
-  void Flush();
-  // Takes back the unread events of an object, as Linux does when it is destroyed. `reader` is the
-  // reading end.
-  void Withdraw(uint32_t handle, const Fd& reader);
-
- private:
-  int epoll_;
-  Fd socket_;
-  std::deque<Event> backlog_;
-  std::unordered_set<uint32_t> mentioned_;
-  bool watched_ = false;
 };
 
 }  // namespace softhca

@@ -111,7 +111,7 @@ Server::Server(const FabricSpec& fabric, const std::string& path)
 
 void Server::Run() {
   while (true) {
-    for (const epoll_event& event : main_.Wait(-1)) {
+    for (const epoll_event& event : main_.Wait(kernel_.connection_manager().RunTimers())) {
       switch (event.data.u64) {
         case kSignal: {
           signalfd_siginfo taken;
@@ -126,7 +126,7 @@ void Server::Run() {
           break;
         case kBacklogs:
           for (const epoll_event& writable : backlogs_.Wait(0)) {
-            static_cast<EventQueue*>(writable.data.ptr)->Flush();
+            static_cast<Backlog*>(writable.data.ptr)->Flush();
           }
           break;
         default:
@@ -157,7 +157,7 @@ void Server::Serve(uint64_t key) {
   auto found = connections_.find(key);
   if (found == connections_.end()) return;
   const int socket = found->second.socket.get();
-  Kernel::Call call = {};
+  Call call = {};
   const int error = ReceiveMessage(socket, &call.request, sizeof(call.request), &call.received);
   if (error == EAGAIN) return;
   if (error != 0 && error != EMFILE && error != EPROTO) shutdown(socket, SHUT_RDWR);
@@ -171,12 +171,12 @@ void Server::Serve(uint64_t key) {
 
   const bool was_context = connection.context != nullptr;
   call.reply.error = error;
-  if (error == 0) kernel_.Handle(connection.peer, connection.context, call);
+  if (error == 0) kernel_.Handle(key, connection.peer, connection.context, call);
   if (!was_context && connection.context != nullptr) {
     connection.process = Fd(static_cast<int>(syscall(SYS_pidfd_open, connection.peer.pid, 0)));
     ends_.Add(connection.process.get(), EPOLLIN, key + 1);
   }
-  if (call.request.op == Op::kEstablish) return;
+  if (!HasReply(call.request.op)) return;
   call.reply.token = call.request.token;
   // Without a reply its caller would wait for ever.
   if (SendMessage(socket, &call.reply, sizeof(call.reply), call.to_send.get()) != 0) {
@@ -195,6 +195,7 @@ void Server::Reap() {
         connection.process = {};
       } else {
         if (connection.context != nullptr) kernel_.Close(*connection.context);
+        kernel_.connection_manager().Close(found->first);
         connections_.erase(found);
       }
     }

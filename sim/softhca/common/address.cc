@@ -44,6 +44,19 @@ bool HasGid(const FabricRecord& fabric, const DeviceRecord& device, const ibv_gi
   return own && Equal(own->value, gid);
 }
 
+ibv_gid RouteGid(const FabricRecord& fabric, const DeviceRecord& device) {
+  return GidAt(fabric, device, fabric.link == Link::kRoce ? kRoceV2Ipv4GidIndex : 0)->value;
+}
+
+ibv_ah_attr PathTo(const FabricRecord& fabric, const DeviceRecord& device) {
+  if (fabric.link == Link::kInfiniBand) return {.dlid = device.lid, .port_num = kPort};
+  return {.grh = {.dgid = RouteGid(fabric, device),
+                  .sgid_index = kRoceV2Ipv4GidIndex,
+                  .hop_limit = kRoceHopLimit},
+          .is_global = 1,
+          .port_num = kPort};
+}
+
 bool Linked(const DeviceRecord& from, const DeviceRecord& to) {
   const auto active = [](const DeviceRecord& device) { return device.present && device.up; };
   return from.rail == to.rail && active(from) && active(to) &&

@@ -17,6 +17,7 @@ namespace softhca {
 // As on an adapter, the table is longer than its entries.
 inline constexpr int kGidTableLength = 8;
 inline constexpr int kRoceV2Ipv4GidIndex = 3;
+inline constexpr uint8_t kRoceHopLimit = 64;
 
 struct Gid {
   ibv_gid value;
@@ -34,6 +35,10 @@ std::span<const uint16_t> Pkeys(const FabricRecord& fabric);
 
 bool IsIpv4(const ibv_gid& gid);
 bool HasGid(const FabricRecord& fabric, const DeviceRecord& device, const ibv_gid& gid);
+
+// The GID that librdmacm uses for a port, and the address vector that leads there.
+ibv_gid RouteGid(const FabricRecord& fabric, const DeviceRecord& device);
+ibv_ah_attr PathTo(const FabricRecord& fabric, const DeviceRecord& device);
 
 // Whether packets pass between two ports.
 bool Linked(const DeviceRecord& from, const DeviceRecord& to);

@@ -155,6 +155,12 @@ struct NodeRecord {
 
 // At the start of the arena.
 struct FabricRecord {
+  // Names one of librdmacm's ids, for the library or the broker. It is never zero.
+  uint32_t NextCmId() {
+    const uint32_t handle = ++last_cm_id;
+    return handle != 0 ? handle : ++last_cm_id;
+  }
+
   Link link;
   bool ip;
   bool memlock_limit;
@@ -166,6 +172,7 @@ struct FabricRecord {
   // Changes with any port's state or address; senders then look their routes up again.
   std::atomic<uint32_t> epoch;
   alignas(64) std::atomic<uint32_t> last_pd;
+  std::atomic<uint32_t> last_cm_id;
   NodeRecord nodes[kMaxNodes];
 };
 

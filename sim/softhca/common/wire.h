@@ -1,5 +1,5 @@
 // The messages between the broker and its clients, which stand in for the kernel's uverbs commands,
-// and the socket calls that carry them. Each request but kEstablish gets one reply.
+// and the socket calls that carry them. A request gets one reply, unless HasReply says not.
 
 #ifndef SIM_SOFTHCA_COMMON_WIRE_H_
 #define SIM_SOFTHCA_COMMON_WIRE_H_
@@ -15,6 +15,7 @@
 #include <string_view>
 #include <utility>
 
+#include "sim/softhca/common/cm_wire.h"
 #include "sim/softhca/common/rings.h"
 #include "sim/softhca/control.h"
 
@@ -46,7 +47,7 @@ class Fd {
 using Clock = std::chrono::steady_clock;
 
 // Changes with the messages or the arena's layout. Library and broker must agree.
-inline constexpr uint32_t kWireVersion = 4;
+inline constexpr uint32_t kWireVersion = 5;
 
 enum class Op : uint8_t {
   // On any connection.
@@ -92,7 +93,25 @@ enum class Op : uint8_t {
   kSrqLimit,       // page.
   kCopy,           // With the owner of sink.queue. Gives ENOKEY if refused, ESRCH if it is dead.
   kIsStopped,      // page: a context.
+  // librdmacm's, with their arguments in `cm`.
+  kCmOpenChannel,  // Makes the connection a channel of `node`, and gives the events' descriptor.
+  kCmBind,         // Gives the port as `number`.
+  kCmResolved,     // Raises the event that ends the search for an address or a route.
+  kCmListen,       // value: the backlog.
+  kCmRequestRead,  // The program has read the request that made this id.
+  kCmConnect,      // attr.ah_attr: the path.
+  kCmAccept,
+  kCmConfirm,
+  kCmReject,
+  kCmNotify,
+  kCmDisconnect,
+  kCmMigrate,  // value: the new channel. This and the next bring the events' descriptor.
+  kCmDestroyId,
 };
+
+inline bool HasReply(Op op) {
+  return op != Op::kEstablish && op != Op::kCmResolved && op != Op::kCmRequestRead;
+}
 
 inline constexpr int64_t kNoEvent = -1;
 
@@ -125,6 +144,7 @@ struct Request {
   ibv_qp_attr attr;
   CopyRequest copy;
   SharedQueue::Claimed receive;
+  CmMessage cm;
 
   void SetName(std::string_view text) { text.copy(name, sizeof(name) - 1); }
 };
@@ -141,6 +161,7 @@ struct Reply {
   Clock::time_point done_at;
   NodeCounts counts;
   SharedQueue::Claimed receive;
+  uint64_t channel;
 };
 
 // What async_fd and a completion channel carry.

@@ -1,5 +1,6 @@
-// Adds the node's IPoIB interfaces to getifaddrs, which is where a program learns the IP address of
-// an InfiniBand port. They exist nowhere else: no socket can use them.
+// Adds the ports' network interfaces to getifaddrs, which is where a program learns a port's IP
+// address: IPoIB on InfiniBand, and Ethernet on RoCE. They exist nowhere else, so no socket can use
+// them.
 
 #include <arpa/inet.h>
 #include <dlfcn.h>
@@ -38,12 +39,14 @@ struct Interface {
   ifaddrs entries[2];
 };
 
-void Describe(const Node& node, const DeviceRecord& device, Interface& out, ifaddrs* next) {
+// An Ethernet interface is listed without its link address.
+ifaddrs* Describe(const Node& node, const DeviceRecord& device, Interface& out, ifaddrs* next) {
   constexpr uint32_t kNetmask = 0xffff0000;
   constexpr unsigned kFlags = IFF_UP | IFF_RUNNING | IFF_BROADCAST | IFF_MULTICAST;
   const auto ipv4 = [](uint32_t ip) { return sockaddr_in{AF_INET, 0, {htonl(ip)}}; };
   const auto generic = [](auto& address) { return reinterpret_cast<sockaddr*>(&address); };
-  std::snprintf(out.name, sizeof(out.name), "softib%d", device.rail);
+  const bool roce = node.arena.fabric().link == Link::kRoce;
+  std::snprintf(out.name, sizeof(out.name), roce ? "softeth%d" : "softib%d", device.rail);
   std::memcpy(out.link.gid, GidAt(node.arena.fabric(), device, 0)->value.raw, sizeof(out.link.gid));
   // The broadcast group of the default partition.
   out.broadcast_link = {
@@ -56,28 +59,31 @@ void Describe(const Node& node, const DeviceRecord& device, Interface& out, ifad
                     generic(out.link), nullptr,  {generic(out.broadcast_link)}};
   out.entries[1] = {
       next, out.name, kFlags, generic(out.address), generic(out.netmask), {generic(out.broadcast)}};
+  return &out.entries[roce ? 1 : 0];
 }
 
 // They are never freed, which suits glibc: its freeifaddrs frees only its own block.
-ifaddrs* IpoibInterfaces() {
+ifaddrs* PortInterfaces() {
+  struct List {
+    std::array<Interface, kMaxRails> interfaces;
+    ifaddrs* first;
+  };
   std::string problem;
   Node* node = Node::Current(&problem);
-  if (node == nullptr || !node->arena.fabric().ip ||
-      node->arena.fabric().link != Link::kInfiniBand) {
-    return nullptr;
+  if (node == nullptr || !node->arena.fabric().ip) return nullptr;
+  std::vector<std::pair<const DeviceRecord*, uint32_t>> ports;
+  for (const Device* device : node->PresentDevices()) {
+    ports.emplace_back(device->record, device->record->ip);
   }
-  const std::vector<Device*> devices = node->PresentDevices();
-  if (devices.empty()) return nullptr;
   static std::mutex mutex;
-  static auto& lists = *new std::map<std::vector<Device*>, std::array<Interface, kMaxRails>>;
+  static auto& lists = *new std::map<decltype(ports), List>;
   const std::lock_guard lock(mutex);
-  const auto [entry, fresh] = lists.try_emplace(devices);
-  auto& interfaces = entry->second;
-  for (size_t index = 0; fresh && index < devices.size(); ++index) {
-    Describe(*node, *devices[index]->record, interfaces[index],
-             index + 1 < devices.size() ? interfaces[index + 1].entries : nullptr);
+  const auto [entry, fresh] = lists.try_emplace(ports);
+  List& list = entry->second;
+  for (size_t index = ports.size(); fresh && index-- > 0;) {
+    list.first = Describe(*node, *ports[index].first, list.interfaces[index], list.first);
   }
-  return interfaces[0].entries;
+  return list.first;
 }
 
 }  // namespace
@@ -88,7 +94,7 @@ extern "C" int getifaddrs(ifaddrs** list) noexcept {
   if (result != 0 || *list == nullptr) return result;
   ifaddrs* last = *list;
   while (last->ifa_next != nullptr) last = last->ifa_next;
-  last->ifa_next = IpoibInterfaces();
+  last->ifa_next = PortInterfaces();
   return 0;
 }
 
