@@ -31,9 +31,21 @@ cc_binary(
     linkshared = True,
 )
 
+cc_binary(
+    name = "one-verbs-domain.so",
+    srcs = ["one_verbs_domain.c"],
+    linkopts = [
+        "-ldl",
+        "-Wl,--as-needed",
+    ],
+    linkshared = True,
+    deps = ["@fabric"],
+)
+
 installed(
     name = "installed",
     files = {
+        ":one-verbs-domain.so": "lib/xrcm-sim/",
         ":open-mpi-windows.so": "lib/xrcm-sim/",
         ":xrcm-sim": "bin/",
         "xrcm-sim.1": "share/man/man1/",

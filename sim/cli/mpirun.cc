@@ -14,8 +14,19 @@ namespace {
 
 // Holds the links to xrcm-sim, and a temporary directory for each node's share of the launcher.
 constexpr char kJobVariable[] = "XRCM_SIM_JOB";
-// A link in there, if the ranks need that library. LD_PRELOAD cannot hold every prefix.
+// Links in there, if the ranks need those libraries. LD_PRELOAD cannot hold every prefix.
 constexpr char kWindowsLibrary[] = "/open-mpi-windows.so";
+constexpr char kOneDomainLibrary[] = "/one-verbs-domain.so";
+
+void AskToPreload(const std::string& job_dir, const char* library) {
+  std::filesystem::create_symlink(Installed("lib/xrcm-sim") + library, job_dir + library);
+}
+
+void PreloadIfAsked(const char* name) {
+  const std::string library = Variable(kJobVariable) + name, others = Variable("LD_PRELOAD");
+  if (!std::filesystem::is_symlink(library)) return;
+  SetVariable("LD_PRELOAD", others.empty() ? library : others + ":" + library);
+}
 
 // Settings travel in the environment, where the user's own win.
 void SetDefaults(std::initializer_list<std::pair<const char*, std::string>> settings) {
@@ -38,6 +49,7 @@ std::string ChooseProvider(const std::string& flag, const std::string& job_dir) 
   if (flag == "rxm-xrc") SetVariable("FI_OFI_RXM_USE_SRX", "1");
   // The default is one file in /tmp for all jobs, which only its first user can open.
   SetDefaults({{"FI_VERBS_XRCD_FILENAME", job_dir + "/verbs_xrcd"}});
+  AskToPreload(job_dir, kOneDomainLibrary);
   return kRxm;
 }
 
@@ -70,8 +82,7 @@ void SelectProviderInOpenMpi(const std::string& provider) {
 // open_mpi_windows.c has the reason.
 void SendDynamicWindowsToPt2pt(const std::string& job_dir) {
   SetDefaults({{"OMPI_MCA_osc", "sm,rdma,pt2pt"}});
-  std::filesystem::create_symlink(Installed("lib/xrcm-sim") + kWindowsLibrary,
-                                  job_dir + kWindowsLibrary);
+  AskToPreload(job_dir, kWindowsLibrary);
 }
 
 std::vector<std::string> OpenMpi4(const std::string& agent, const std::string& hosts) {
@@ -206,11 +217,7 @@ void ExecMpiAgent(const std::vector<std::string>& arguments) {
   const std::string temporary = Variable(kJobVariable) + "/" + *host;
   std::filesystem::create_directory(temporary);
   SetVariable("TMPDIR", temporary);
-  if (const std::string library = Variable(kJobVariable) + kWindowsLibrary;
-      std::filesystem::is_symlink(library)) {
-    const std::string others = Variable("LD_PRELOAD");
-    SetVariable("LD_PRELOAD", others.empty() ? library : others + ":" + library);
-  }
+  PreloadIfAsked(kWindowsLibrary);
   // A process that MPI spawns has no wrapper, and inherits its node from the launcher there.
   ClusterDir::RequireEnclosing().EnterNode(*host);
   // Like ssh, which hands the words to a shell.
@@ -221,6 +228,7 @@ void ExecMpiRank(const std::vector<std::string>& command) {
   std::string rank = Variable("OMPI_COMM_WORLD_RANK");
   if (rank.empty()) rank = Variable("PMI_RANK");
   if (rank.empty() || command.empty()) throw std::runtime_error("the launcher gave no rank");
+  PreloadIfAsked(kOneDomainLibrary);
   ExecRank(ClusterDir::RequireEnclosing(), std::stoi(rank), command);
 }
 

@@ -39,6 +39,33 @@ cc_binary(
     deps = [":verbs_tests"],
 )
 
+cc_library(
+    name = "cm_rig",
+    srcs = ["cm_rig.cc"],
+    hdrs = ["cm_rig.h"],
+    deps = [
+        ":rig",
+        "@rdma",
+    ],
+)
+
+cc_unity_library(
+    name = "cm_tests",
+    srcs = glob(["cm/*"]),
+    copts = UNOPTIMISED,
+    deps = [
+        ":cm_rig",
+        "@gtest",
+    ],
+    alwayslink = True,
+)
+
+# librdmacm, for any device that has an IP address.
+cc_binary(
+    name = "cm_conformance",
+    deps = [":cm_tests"],
+)
+
 # A program of its own, because it takes the device away from every program.
 cc_binary(
     name = "removal_conformance",
@@ -54,6 +81,7 @@ cc_unity_library(
     srcs = glob(["fabric/*"]),
     copts = UNOPTIMISED,
     deps = [
+        ":cm_rig",
         ":rig",
         "//sim/softhca:control",
         "@gtest",
@@ -71,6 +99,7 @@ cc_binary(
 installed(
     name = "installed",
     files = {
+        ":cm_conformance": "libexec/",
         ":removal_conformance": "libexec/",
         ":softhca_test": "libexec/",
         ":verbs_conformance": "libexec/",

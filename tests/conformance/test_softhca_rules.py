@@ -23,6 +23,14 @@ def test_the_kernels_rules_and_the_error_table(start_cluster, link):
 
 
 @pytest.mark.asan
+@pytest.mark.parametrize("link", ["ib", "roce"])
+def test_librdmacms_rules(start_cluster, link):
+    cluster = start_cluster(1, link=link, no_daemons=True)
+    check_passed(cluster.spawn("n0", "cm_conformance", "--gtest_brief=1",
+                               env={"CONFORMANCE_ADDRESS": "10.0.0.1"}))
+
+
+@pytest.mark.asan
 def test_removing_the_device(start_cluster):
     commands = {"CONFORMANCE_REMOVE_DEVICE": "xrcm-sim fault remove-device n0",
                 "CONFORMANCE_ADD_DEVICE": "xrcm-sim fault add-device n0"}
@@ -52,11 +60,12 @@ def test_who_may_pin_past_the_limit(start_cluster, options, prefix, keep_ipc_loc
 
 
 @pytest.mark.parametrize("tests", [
-    pytest.param("-*AsRoot*:*160Ranks*:*64000*", id="faults-options-routes-processes",
+    pytest.param("-*AsRoot*:*160Ranks*:*64000*:*Slowly*", id="faults-options-routes-processes",
                  marks=pytest.mark.asan),
     pytest.param("*AsRoot*", id="users-and-namespaces", marks=pytest.mark.root),
     pytest.param("*160Ranks*", id="160-ranks"),
     pytest.param("*64000*", id="64000-receive-qps"),
+    pytest.param("*Slowly*", id="a-connections-retries", marks=pytest.mark.full),
 ])
 def test_fabric(start_cluster, tests):
     # The program starts fabrics of its own. The cluster only preloads the device.
@@ -76,7 +85,7 @@ def system_library(name):
 
 # They only convert values, so the real ones serve.
 HARMLESS = re.compile(r"""_str$ | _to_(mult|mbps|ibv_rate)$ | ^ibv_copy_ | _sysfs_
-                          | ^ibv_(do|dont)fork_range$ | ^rdma_freeaddrinfo$""", re.VERBOSE)
+                          | ^ibv_(do|dont)fork_range$""", re.VERBOSE)
 
 
 @pytest.mark.parametrize("name", ["libibverbs.so", "librdmacm.so"])

@@ -59,3 +59,12 @@ def test_the_conformance_tests_without_xrc_give_the_same_answers_as_on_softhca(r
     assert set(outcomes(simulated).values()) == {"OK"}
     real = rxe.run(f"verbs_conformance '{portable}'")
     assert outcomes(real) == outcomes(simulated)
+
+
+def test_librdmacm_gives_the_same_answers_as_on_softhca(rxe, start_cluster):
+    portable = "--gtest_filter=-*Xrc*"
+    simulated = start_cluster(1, link="roce", no_daemons=True).run(
+        "n0", "cm_conformance", portable, env={"CONFORMANCE_ADDRESS": "10.0.0.1"}).stdout
+    assert set(outcomes(simulated).values()) == {"OK"}
+    real = rxe.run(f"CONFORMANCE_ADDRESS=192.0.2.1 cm_conformance '{portable}'", check=False)
+    assert outcomes(real) == outcomes(simulated), real

@@ -6,6 +6,7 @@
 
 #include <rdma/rdma_verbs.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -24,6 +25,7 @@ struct CmChannel : rdma_event_channel {
   uint64_t key;  // The broker's name for it.
   Fd commands;
   Fd events;
+  std::atomic<int> readers;  // The threads that are waiting for an event.
   // Guards `ids` and both sockets: the broker reads `events` too, to take some back.
   std::mutex mutex;
   std::unordered_map<uint32_t, CmId*> ids;

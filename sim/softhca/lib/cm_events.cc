@@ -57,7 +57,9 @@ CmEvent* ReadCmEvent(CmChannel& channel) {
   while (true) {
     // This waits, or not, as the program has set the descriptor.
     char first;
+    ++channel.readers;
     const ssize_t got = recv(channel.fd, &first, sizeof(first), MSG_PEEK);
+    --channel.readers;
     if (got <= 0) return NullWith(got < 0 ? errno : EIO);
 
     const std::lock_guard lock(channel.mutex);
@@ -173,8 +175,10 @@ extern "C" {
 
 rdma_event_channel* rdma_create_event_channel() { return OpenChannel(NodeWithDevice()); }
 
-void rdma_destroy_event_channel(rdma_event_channel* channel) {
-  delete static_cast<CmChannel*>(channel);
+// In Linux a thread that is waiting keeps the file open, and goes on waiting. rping counts on that.
+void rdma_destroy_event_channel(rdma_event_channel* verbs) {
+  auto* channel = static_cast<CmChannel*>(verbs);
+  if (channel->readers == 0) delete channel;
 }
 
 int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context,

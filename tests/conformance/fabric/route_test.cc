@@ -1,4 +1,4 @@
-// librdmacm's address and route calls, and the IPoIB interfaces.
+// librdmacm's address and route calls, and the ports' interfaces.
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
@@ -90,20 +90,14 @@ TEST_P(Routes, NothingResolvesWithoutIp) {
   EXPECT_EQ(Resolve("10.0.0.2"), std::pair(RDMA_CM_EVENT_ADDR_ERROR, -ENODEV));
 }
 
-TEST_P(Routes, ConnectingIsRefused) {
-  ASSERT_EQ(Resolve("10.0.0.2"), kResolved);
-  EXPECT_EQ(rdma_connect(id(), nullptr), -1);
-  EXPECT_EQ(errno, EOPNOTSUPP);
-}
-
-TEST_P(Routes, OnlyInfiniBandHasAnIpoibInterfaceAndItsAddressEndsInTheGid) {
+TEST_P(Routes, APortHasAnInterfaceWhoseAddressOnInfiniBandEndsInTheGid) {
   ibv_gid gid;
   ASSERT_EQ(ibv_query_gid(On(1).context, 1, 0, &gid), 0);
   ifaddrs* list;
   ASSERT_EQ(getifaddrs(&list), 0);
   std::string found;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (std::strcmp(entry->ifa_name, "softib0") != 0) continue;
+    if (std::strcmp(entry->ifa_name, roce() ? "softeth0" : "softib0") != 0) continue;
     if (entry->ifa_addr->sa_family == AF_INET) {
       found += inet_ntoa(reinterpret_cast<sockaddr_in*>(entry->ifa_addr)->sin_addr);
     } else {
@@ -112,7 +106,7 @@ TEST_P(Routes, OnlyInfiniBandHasAnIpoibInterfaceAndItsAddressEndsInTheGid) {
     }
   }
   freeifaddrs(list);
-  EXPECT_EQ(found, roce() ? "" : "gid 10.0.0.2");
+  EXPECT_EQ(found, roce() ? "10.0.0.2" : "gid 10.0.0.2");
 }
 
 }  // namespace
