@@ -1,5 +1,7 @@
 #include "sim/cli/mpirun.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <filesystem>
@@ -61,6 +63,8 @@ std::string LauncherVersion() {
 }
 
 void SelectProviderInOpenMpi(const std::string& provider) {
+  // btl ofi does not take this provider, so its one-sided calls go as messages.
+  if (provider == kRxm) SetDefaults({{"OMPI_MCA_btl", "self"}, {"OMPI_MCA_osc", "^rdma,ucx"}});
   SetDefaults({{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
                {"OMPI_MCA_pml", "cm"},
@@ -145,7 +149,8 @@ std::vector<std::string> LauncherCommand(const std::string& job_dir, const std::
   const std::string version = LauncherVersion();
   const std::string agent = job_dir + "/" + kMpiAgentName;
   for (const char* release : {"4.1.0", "4.1.1", "4.1.2", "4.1.3", "4.1.4"}) {
-    if (version.find(std::string("(Open MPI) ") + release + "\n") != std::string::npos) {
+    if (provider != kRxm &&
+        version.find(std::string("(Open MPI) ") + release + "\n") != std::string::npos) {
       SendDynamicWindowsToPt2pt(job_dir);
     }
   }
@@ -207,7 +212,15 @@ int RunMpiJob(const ClusterDir& dir, const Job& job) {
   signal(SIGCHLD, SIG_DFL);
   const sigset_t signals = BlockSignals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGCHLD});
   const pid_t launcher = Fork([&]() -> int { Exec(command); });
-  return ExitCode(WaitForwardingSignals(launcher, signals));
+  const int code = ExitCode(WaitForwardingSignals(launcher, signals));
+  rlimit pinned;
+  if (code == 1 && provider == kRxm && getrlimit(RLIMIT_MEMLOCK, &pinned) == 0 &&
+      pinned.rlim_cur != RLIM_INFINITY) {
+    // Open MPI then says only that it found no component.
+    Say("if MPI_Init failed: verbs;ofi_rxm pins more than the usual `ulimit -l`, so its cluster "
+        "needs --no-memlock-limit");
+  }
+  return code;
 }
 
 void ExecMpiAgent(const std::vector<std::string>& arguments) {

@@ -123,6 +123,47 @@ def test_perftest(islands, link, command):
     assert re.search(r"#bytes +#iterations.*\n +\d+ +[1-9]\d* +\d", output), output
 
 
+def pair_over_librdmacm(island, server_command, client_command):
+    """The server is on n0. Nothing shows when it listens, so a rejected client tries again."""
+    cluster = island.cluster
+    server = cluster.spawn("n0", *island.enter, *server_command.split())
+    clients = []
+
+    def served():
+        clients.append(cluster.run("n1", *island.enter, *client_command.split(), check=False))
+        return clients[-1].returncode == 0 or server.returncode is not None
+
+    wait_until(served, lambda: server.describe() + clients[-1].describe())
+    server.wait()
+    return server, clients[-1]
+
+
+@pytest.mark.parametrize("link, server_command, client_command, success", [
+    ("ib", "rping -s -a 10.0.0.1 -C 9 -V", "rping -c -a 10.0.0.1 -C 9 -V -v", "rdma-ping-8"),
+    ("roce", "rping -s -q -C 9 -V", "rping -c -q -a 10.0.0.1 -C 9 -V -v", "rdma-ping-8"),
+    ("ib", "ucmatose -c 20 -m", "ucmatose -s 10.0.0.1 -c 20 -m", "return status 0"),
+    ("roce", "rdma_server", "rdma_client -s 10.0.0.1", "end 0"),
+    ("ib", "rdma_xserver -c x", "rdma_xclient -c x -s 10.0.0.1", "end 0"),
+])
+def test_librdmacms_examples(islands, link, server_command, client_command, success):
+    server, client = pair_over_librdmacm(islands(link), server_command, client_command)
+    assert client.returncode == server.returncode == 0, client.describe() + server.describe()
+    assert success in client.stdout
+    islands(link).cluster.wait_until_empty()
+
+
+@pytest.mark.parametrize("link, command", [
+    ("ib", "ib_send_bw -R"), ("roce", "ib_read_lat -R"), ("roce", "ib_write_bw -R -q 4 -n 500")])
+def test_perftest_over_librdmacm(islands, link, command):
+    for _ in range(10):
+        server, client = pair_over_librdmacm(islands(link), command, f"{command} 10.0.0.1")
+        if "Correlation coefficient" not in client.stderr + server.stderr:
+            break
+    assert client.returncode == server.returncode == 0, client.describe() + server.describe()
+    assert re.search(r"#bytes +#iterations.*\n +\d+ +[1-9]\d* +\d", client.stdout), client.stdout
+    islands(link).cluster.wait_until_empty()
+
+
 @pytest.mark.parametrize("link", ["ib", "roce"])
 def test_rdma_cores_own_suite(islands, link):
     """Its six XRC tests pass, and nothing fails. It skips what the device refuses, such as ODP."""

@@ -106,9 +106,11 @@ class Cluster:
         process.wait(timeout, check)
         return process
 
-    def spawn_job(self, *command, ranks_per_node=1, nodes=None, domain=None, mpi=False, **how):
+    def spawn_job(self, *command, ranks_per_node=1, nodes=None, domain=None, mpi=False,
+                  provider=None, **how):
         """Starts `xrcm-sim run`, or `xrcm-sim mpirun`."""
-        options = flags({"ranks_per_node": ranks_per_node, "nodes": nodes, "domain": domain})
+        options = flags({"ranks_per_node": ranks_per_node, "nodes": nodes, "domain": domain,
+                         "provider": provider})
         return self._start(["mpirun" if mpi else "run", *options], command, **how)
 
     def run_job(self, *command, check=True, timeout=DEADLINE, **how):

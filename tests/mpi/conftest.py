@@ -72,5 +72,10 @@ def every_mpi(request, tree):
 
 
 @pytest.fixture(scope="session")
+def debian_mpi(tree):
+    return Mpi("debian", tree)
+
+
+@pytest.fixture(scope="session")
 def intel_mpi(tree):
     return Mpi("impi", tree)
