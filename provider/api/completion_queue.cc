@@ -63,6 +63,11 @@ void CompletionQueue::Push(const fi_cq_tagged_entry& fields, fi_addr_t source,
   PushError(fields, source, {failure});
 }
 
+void CompletionQueue::GrowAndPush(const fi_cq_tagged_entry& fields, fi_addr_t source) {
+  entries_.push_back({fields, source, false});
+  wait_.WakeIfArmed();
+}
+
 void CompletionQueue::PushUnknownSource(const fi_cq_tagged_entry& fields, const Address& sender) {
   PushError(fields, FI_ADDR_NOTAVAIL, {{FI_EADDRNOTAVAIL}, sender});
 }

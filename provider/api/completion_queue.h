@@ -25,7 +25,10 @@ class CompletionQueue : public fid_cq, public Parent {
   const Domain* domain() const { return domain_.get(); }
 
   void Push(const fi_cq_tagged_entry& fields, fi_addr_t source) {
-    entries_.push_back({fields, source, false});
+    // With the growth out of line, the usual push saves no registers and copies the entry once.
+    if (entries_.size() == entries_.capacity()) [[unlikely]]
+      return GrowAndPush(fields, source);
+    entries_.emplace_back(fields, source, false);
     wait_.WakeIfArmed();
   }
   void Push(const fi_cq_tagged_entry& fields, fi_addr_t source, const Failure& failure);
@@ -65,6 +68,7 @@ class CompletionQueue : public fid_cq, public Parent {
   static ssize_t ReadError(fid_cq* cq, fi_cq_err_entry* out, uint64_t flags);
   static int Signal(fid_cq* cq);
 
+  [[gnu::noinline]] void GrowAndPush(const fi_cq_tagged_entry& fields, fi_addr_t source);
   void PushError(const fi_cq_tagged_entry& fields, fi_addr_t source, Error error);
   int ArmUnlessReadable();
   // A short cut for what an MPI finds when it waits for one message. False if it does not apply.

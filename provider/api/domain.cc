@@ -109,14 +109,18 @@ int Domain::FinalErrorFor(const Parent& queue_or_counter) {
 
 // The holder may be a rank on the same core, which this thread has preempted. After a yield the
 // thread would wait for the rest of that rank's time slice, but after a nap it preempts it again.
+// The naps grow, so that a holder that copies a large message is not preempted all the time.
 void Domain::LockFromBackground() {
   constexpr int kTriesPerNap = 2000;
-  constexpr std::chrono::microseconds kNap(20);
+  constexpr std::chrono::microseconds kLongestNap(640);
+  std::chrono::microseconds nap(20);
   ++waiting_;
   for (int tries = 1;
        held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire);
        ++tries) {
-    if (tries % kTriesPerNap == 0) std::this_thread::sleep_for(kNap);
+    if (tries % kTriesPerNap != 0) continue;
+    std::this_thread::sleep_for(nap);
+    nap = std::min(2 * nap, kLongestNap);
   }
   --waiting_;
 }

@@ -74,7 +74,7 @@ class ChannelTable final : private Rail::Listener {
   void OnEventsMissed() override;
   void OnBroken(const Failure& failure) override;
 
-  Channel& CreateChannel(const Address& address);
+  [[gnu::noinline]] Channel& CreateChannel(const Address& address);
   // The channel that an address with a service leads to, if there is one under another id.
   Channel* FindServiceChannel(const Address& address);
   bool PollLocalRail();

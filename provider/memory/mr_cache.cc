@@ -50,11 +50,25 @@ size_t MrCache::largest_piece(RailSet rails) const {
   return std::min(limits_.piece, budget_.largest_piece(count));
 }
 
+bool MrCache::IsWatchCurrent() {
+  if (watch_ == nullptr && limits_.regions != 0 && limits_.bytes != 0) watch_ = MemoryWatch::Get();
+  return watch_ != nullptr && watch_->IsUpToDate();
+}
+
 Region MrCache::TryRegister(PageRange range, Access access, Hold hold, RailSet rails) {
+  return FindOrRegister(range, access, hold, rails, IsWatchCurrent());
+}
+
+Region MrCache::TryRegisterForReceive(PageRange range, RailSet rails) {
+  if (!current_for_receives_) current_for_receives_ = IsWatchCurrent();
+  return FindOrRegister(range, Access::kLocalWrite, Hold::kForTransfer, rails,
+                        current_for_receives_);
+}
+
+Region MrCache::FindOrRegister(PageRange range, Access access, Hold hold, RailSet rails,
+                               bool trust_cache) {
   rails = OpenRailsAmong(rails);
   if (rails == 0) return nullptr;
-  if (watch_ == nullptr && limits_.regions != 0 && limits_.bytes != 0) watch_ = MemoryWatch::Get();
-  const bool trust_cache = watch_ != nullptr && watch_->IsUpToDate();
   EvictStale();
   const bool needs_share = hold == Hold::kUntilMatched && budget_.limit() != PinBudget::kNoLimit;
   std::shared_ptr<Registration> registration =

@@ -43,6 +43,10 @@ class MrCache final : private PinBudget::Cache {
 
   // Null if the range cannot be pinned just now. That is no error: the caller copies instead.
   Region TryRegister(PageRange range, Access access, Hold hold, RailSet rails = kAllRails);
+  // The same for the buffer of a receive. The application keeps that mapped from the call that
+  // NoteNewReceive announces, so one look at the MemoryWatch serves all that were posted before it.
+  Region TryRegisterForReceive(PageRange range, RailSet rails);
+  void NoteNewReceive() { current_for_receives_ = false; }
   // MemoryDevice::ExposeMemory on all open rails, within the budget and outside the cache. Null if
   // it cannot be pinned, which is no error either.
   Region TryExpose(PageRange bytes, Access access, uint64_t remote_offset);
@@ -61,6 +65,9 @@ class MrCache final : private PinBudget::Cache {
   struct Registration;
   using Entries = std::list<std::shared_ptr<Registration>>;
 
+  // Whether the watch has heard of every change so far. It takes a system call.
+  bool IsWatchCurrent();
+  Region FindOrRegister(PageRange range, Access access, Hold hold, RailSet rails, bool trust_cache);
   RailSet OpenRailsAmong(RailSet rails) const;
   std::shared_ptr<Registration> FindCached(PageRange range, Access access, RailSet rails);
   std::shared_ptr<Registration> Register(PageRange range, Access access, RailSet rails);
@@ -80,6 +87,7 @@ class MrCache final : private PinBudget::Cache {
   PinBudget& budget_;
   MemoryWatch* watch_ = nullptr;  // From the first large message on.
   MemoryWatch::Cursor cursor_;
+  bool current_for_receives_ = false;
   uint16_t revocations_ = 0;
 
   std::mutex mutex_;  // Never held during a call of the budget.

@@ -1,5 +1,7 @@
 #include "provider/protocol/message_sender.h"
 
+#include "provider/common/copy_bytes.h"
+
 namespace xrcm::ofi {
 namespace {
 
@@ -16,24 +18,51 @@ Header EagerHeaderFor(const Operation& operation) {
 }  // namespace
 
 int MessageSender::StartSend(Peer& peer, const Operation& operation) {
-  return peer.is_local() && TrySendAtOnce(peer, operation) ? 0 : SubmitSend(peer, operation);
+  if (operation.segments.size() == 1 && !operation.has(FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE)) {
+    const auto [start, size] = operation.segments.front();
+    const Bytes payload(static_cast<const char*>(start), size);
+    if (peer.is_local() && TrySendAtOnce(peer, operation, payload)) return 0;
+    if (size <= kMaxInlineSize - sizeof(Header) && !peer.gone()) {
+      SubmitInline(peer, operation, payload);
+      return 0;
+    }
+  }
+  return SubmitSend(peer, operation);
 }
 
 // Within a node, a plain eager message is delivered by one copy, and so needs no Send.
-bool MessageSender::TrySendAtOnce(Peer& peer, const Operation& operation) {
-  if (operation.segments.size() != 1 || operation.has(FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) ||
-      peer.throttles_us) {
+bool MessageSender::TrySendAtOnce(Peer& peer, const Operation& operation, Bytes payload) {
+  if (peer.throttles_us ||
+      payload.size() > (operation.has(FI_INJECT) ? kInjectSize : kEagerLimit) ||
+      !peer.TryDeliver(EagerHeaderFor(operation), payload)) {
     return false;
   }
-  const auto [start, size] = operation.segments.front();
-  if (size > (operation.has(FI_INJECT) ? kInjectSize : kEagerLimit) ||
-      !peer.TryDeliver(EagerHeaderFor(operation), {static_cast<const char*>(start), size})) {
-    return false;
-  }
-  peer.CountSent(size);
+  peer.CountSent(payload.size());
   sink_.ReportTransfer({operation.context, FI_SEND | (operation.flags & (FI_MSG | FI_TAGGED))},
                        kNoSource, kSuccess, operation.has(FI_COMPLETION));
   return true;
+}
+
+// What SubmitSend does with a plain message that fits beside its header. No throttle applies to it.
+void MessageSender::SubmitInline(Peer& peer, const Operation& operation, Bytes payload) {
+  Send& send = AddSend(peer, operation, payload.size());
+  CopyBytes(send.ExtendHead(payload.size()), payload);
+  Submit(peer, send);
+}
+
+Send& MessageSender::AddSend(Peer& peer, const Operation& operation, size_t size) {
+  Send& send = sends_.Add(operation.context, operation.flags);
+  send.SetHeader(EagerHeaderFor(operation));
+  send.wakes_peer = false;
+  send.size = size;
+  peer.CountSent(size);
+  return send;
+}
+
+void MessageSender::Submit(Peer& peer, Send& send) {
+  send.packets_in_channel = 1;
+  ++peer.open_sends;
+  peer.Submit(send);
 }
 
 int MessageSender::SubmitSend(Peer& peer, const Operation& operation) {
@@ -43,12 +72,7 @@ int MessageSender::SubmitSend(Peer& peer, const Operation& operation) {
   // An inject has no context by which its caller could know an error entry, so it fails here.
   if (peer.gone() && operation.has(kSilent)) return -peer.failure().code;
 
-  Send& send = sends_.Add(operation.context, operation.flags);
-  send.SetHeader(EagerHeaderFor(operation));
-  send.wakes_peer = false;
-  send.size = size;
-  peer.CountSent(size);
-
+  Send& send = AddSend(peer, operation, size);
   if (size > kEagerLimit) {
     IoVector payload;
     payload.Assign(operation.segments);
@@ -64,9 +88,7 @@ int MessageSender::SubmitSend(Peer& peer, const Operation& operation) {
     if (peer.throttles_us) [[unlikely]]
       KeepPayloadBack(send, peer);
   }
-  send.packets_in_channel = 1;
-  ++peer.open_sends;
-  peer.Submit(send);
+  Submit(peer, send);
   return 0;
 }
 

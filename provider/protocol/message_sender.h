@@ -24,8 +24,11 @@ class MessageSender {
   RendezvousServer& server() { return server_; }
 
  private:
-  bool TrySendAtOnce(Peer& peer, const Operation& operation);
-  int SubmitSend(Peer& peer, const Operation& operation);
+  bool TrySendAtOnce(Peer& peer, const Operation& operation, Bytes payload);
+  [[gnu::flatten]] void SubmitInline(Peer& peer, const Operation& operation, Bytes payload);
+  Send& AddSend(Peer& peer, const Operation& operation, size_t size);
+  static void Submit(Peer& peer, Send& send);
+  [[gnu::noinline]] int SubmitSend(Peer& peer, const Operation& operation);
   void AddPayload(Send& send, const Operation& operation, size_t size);
   void KeepPayloadBack(Send& send, Peer& peer);
 

@@ -56,6 +56,7 @@ int Messenger::Receive(const Address* source, const Operation& operation, size_t
   if (broken()) [[unlikely]]
     return -broken().code;
   ++calls_since_release_;
+  mr_cache_.NoteNewReceive();
   return receiver_.StartReceive(source != nullptr ? &PeerAt(*source) : nullptr, operation,
                                 min_room);
 }

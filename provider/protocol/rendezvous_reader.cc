@@ -63,8 +63,8 @@ bool RendezvousReader::RegisterNextPiece(Transfer& transfer) {
   // Not rounded to pages, so that the reads do not depend on where the buffer lies.
   const RailSet rails = transfer.peer->transfer_rails();
   transfer.registered = {begin, begin + std::min(size, mr_cache_.largest_piece(rails))};
-  transfer.region = mr_cache_.TryRegister(PageRange::Around(start, transfer.registered.size()),
-                                          Access::kLocalWrite, MrCache::Hold::kForTransfer, rails);
+  transfer.region =
+      mr_cache_.TryRegisterForReceive(PageRange::Around(start, transfer.registered.size()), rails);
   return transfer.region != nullptr;
 }
 

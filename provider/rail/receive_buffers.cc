@@ -27,9 +27,9 @@ bool ReceiveBuffers::Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t mos
   return true;
 }
 
-void ReceiveBuffers::Grow() {
+bool ReceiveBuffers::Grow() {
   const size_t count = std::min(buffers_.size(), most_ - buffers_.size());
-  if (count != 0) AddSlab(count, PinBudget::Use::kMoreReceiveBuffers);
+  return count != 0 && AddSlab(count, PinBudget::Use::kMoreReceiveBuffers);
 }
 
 bool ReceiveBuffers::AddSlab(size_t count, PinBudget::Use use) {

@@ -20,8 +20,9 @@ class ReceiveBuffers {
   // set, if the memory cannot be had. The endpoint's `rails` share the budget. Destroy the queue
   // before this object.
   bool Stock(MemoryDevice& device, xrcm_queue* queue, uint32_t most, size_t rails);
-  // For when the queue has run low. Adds buffers, if the queue and the budget have room.
-  void Grow();
+  // For when the queue has run low. Adds buffers, and gives false if the queue or the budget has no
+  // room.
+  bool Grow();
 
   const char* bytes(uint64_t index) const { return buffers_[index].bytes; }
 

@@ -372,6 +372,7 @@ bool XrcRail::FollowUpEvents(Listener& listener) {
 // A failed completion counts as solicited. Only a failed device refuses, and that has its own
 // event.
 void XrcRail::ArmWakeUp(WakeOn work) {
+  if (std::exchange(low_event_paused_, false)) client_.receive_buffers().ArmLowEvent();
   armed_for_ = std::max(armed_for_, work);
   ibv_req_notify_cq(client_.cq(), /*solicited_only=*/armed_for_ != WakeOn::kAnyWork);
 }
@@ -395,8 +396,9 @@ void XrcRail::TakeEvents(Listener& listener) {
         missed_events_ = must_rearm_ = true;
         break;
       case XRCM_EVENT_QUEUE_LOW:
-        client_.receive_buffers().Grow();
-        must_rearm_ = true;
+        // Once the queue cannot grow, the event only wakes the progress thread. So it is armed with
+        // the other wake-ups, which pause while the application polls.
+        (client_.receive_buffers().Grow() ? must_rearm_ : low_event_paused_) = true;
         break;
       case XRCM_EVENT_DEVICE_ERROR:
         // A failed CQ gives no more verdicts, so its traffic could not move to another rail.

@@ -51,7 +51,7 @@ class XrcRail final : public Rail {
   bool Poll(Listener& listener) override;
   std::vector<int> event_fds() const override { return client_.event_fds(); }
   void ArmWakeUp(WakeOn work) override;
-  WakeOn armed_for() const override { return armed_for_; }
+  WakeOn armed_for() const override { return low_event_paused_ ? WakeOn::kNothing : armed_for_; }
   void TakeEvents(Listener& listener) override;
   void StopTraffic() override { client_.DestroyEndpoint(); }
 
@@ -85,6 +85,7 @@ class XrcRail final : public Rail {
   uint32_t empty_polls_ = 0;
   // What events have left for the next empty poll.
   bool must_rearm_ = false;
+  bool low_event_paused_ = false;  // Until the next ArmWakeUp.
   bool missed_events_ = false;
 };
 
