@@ -63,9 +63,13 @@ void ReceiveBuffers::PostRecycled() {
 }
 
 // The event comes when a quarter of the buffers are used, since it takes a while to reach a thread
-// that sleeps.
+// that sleeps. A large queue has that much time left at half, which one sender's burst does not
+// reach.
 void ReceiveBuffers::ArmLowEvent() {
-  if (xrcm_arm_queue(queue_, static_cast<uint32_t>(buffers_.size() / 4 * 3)) != 0) {
+  constexpr size_t kEnoughLeft = 128;
+  const size_t count = buffers_.size();
+  const size_t left = std::clamp(kEnoughLeft, count / 4 * 2, count / 4 * 3);
+  if (xrcm_arm_queue(queue_, static_cast<uint32_t>(left)) != 0) {
     FI_WARN_SPARSE(&provider, FI_LOG_EP_DATA, "%s\n", xrcm_last_error());
   }
 }
