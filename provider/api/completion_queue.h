@@ -28,7 +28,10 @@ class CompletionQueue : public fid_cq, public Parent {
     // With the growth out of line, the usual push saves no registers and copies the entry once.
     if (entries_.size() == entries_.capacity()) [[unlikely]]
       return GrowAndPush(fields, source);
-    entries_.emplace_back(fields, source, false);
+    // Field by field, since a wide load of fields that were just stored one by one stalls the CPU.
+    entries_.emplace_back(fi_cq_tagged_entry{fields.op_context, fields.flags, fields.len,
+                                             fields.buf, fields.data, fields.tag},
+                          source, false);
     wait_.WakeIfArmed();
   }
   void Push(const fi_cq_tagged_entry& fields, fi_addr_t source, const Failure& failure);

@@ -190,6 +190,17 @@ bool XrcRail::Cut(Route route) { return xrcm_cut_connection(DestinationOf(route)
 // Posting.
 
 RailStatus XrcRail::PostSend(Route route, Bytes head, const IoVector& tail, RailRequest& request) {
+  if (tail.size() != 0 || head.size() > kMaxInlineSize || request.wakes_peer) {
+    return BuildAndPostSend(route, head, tail, request);
+  }
+  plain_part_.addr = reinterpret_cast<uintptr_t>(head.data());
+  plain_part_.length = static_cast<uint32_t>(head.size());
+  plain_send_.wr_id = reinterpret_cast<uintptr_t>(&request);
+  return Post(route, plain_send_);
+}
+
+RailStatus XrcRail::BuildAndPostSend(Route route, Bytes head, const IoVector& tail,
+                                     RailRequest& request) {
   ibv_sge local = {reinterpret_cast<uintptr_t>(head.data()), static_cast<uint32_t>(head.size())};
   ibv_send_wr work = {.wr_id = reinterpret_cast<uintptr_t>(&request),
                       .sg_list = &local,

@@ -65,6 +65,8 @@ class XrcRail final : public Rail {
 
   RailStatus PostTransfer(Route route, ibv_wr_opcode opcode, const Extent& extent,
                           RailRequest& request);
+  [[gnu::noinline]] RailStatus BuildAndPostSend(Route route, Bytes head, const IoVector& tail,
+                                                RailRequest& request);
   RailStatus Post(Route route, ibv_send_wr& work);
   // Turns an errno of libxrcm into a status, and notes its cause.
   RailStatus StatusFor(int code);
@@ -78,6 +80,13 @@ class XrcRail final : public Rail {
   void ReportLoss(Failure failure, Listener& listener);
 
   XrcClient client_;
+  // The request of every small packet that wakes nobody. Building one each time costs more than
+  // its stores, because libxrcm's wider loads must then wait for them.
+  ibv_sge plain_part_ = {};
+  ibv_send_wr plain_send_ = {.sg_list = &plain_part_,
+                             .num_sge = 1,
+                             .opcode = IBV_WR_SEND,
+                             .send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE};
   WakeOn armed_for_ = WakeOn::kNothing;
   Failure last_failure_;
   Failure loss_;
