@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "base/try.h"
@@ -151,30 +152,17 @@ void Executor::StartJob(Target target, Job<job::OpenDomain> job) {
                                            "(FileDescriptorStoreMax and FDSTORE in the unit)")});
   }
   ++domains_in_store_;
-  Rail& home = RailNamed(target.rail);
-  const bool wants_watch = !home.fabric || !home.fabric->running();
-  const auto open = [this, job, id = target.domain, rail, &home, wants_watch] {
-    auto device = DeviceDomain::Create(id, *rail);
-    // If this fails, the routes are kept only until the rail's next domain opens.
-    auto watching = std::make_shared<verbs::Context>();
-    if (device.ok() && wants_watch) {
-      if (auto opened = verbs::Context::Open((*device)->rail().device))
-        *watching = *std::move(opened);
-    }
-    loop_.Post([this, job, id, &home, device = std::move(device), watching] {
+  const auto open = [this, job, id = target.domain, rail] {
+    loop_.Post([this, job, id, device = DeviceDomain::Create(id, *rail)] {
       if (!device.ok()) {
         --domains_in_store_;
         return job.done(device.error());
       }
       AddDomain(id, job.work.uid, *device);
-      if (*watching && !WatchesFabric(home, (*device)->rail())) {
-        home.fabric.emplace(loop_, std::move(*watching), (*device)->rail(),
-                            [&home] { home.routes.Clear(); });
-      }
       job.done(ToProto((*device)->rail().name, (*device)->port()));
     });
   };
-  home.verbs.Submit(Raw(target.domain), open, job.work.uid);
+  RailNamed(target.rail).verbs.Submit(Raw(target.domain), open, job.work.uid);
 }
 
 void Executor::StartJob(Target target, Job<job::CloseDomain> job) {
@@ -326,8 +314,30 @@ void Executor::StartJob(Target target, Job<job::ResolvePath> job) {
 }
 
 void Executor::StartJob(Target, Job<job::InspectRails> job) {
-  RunInPool(inspecting_, std::move(job.done),
-            [this, rails = specs_] { return inspector_.InspectRails(rails); });
+  std::set<std::string> watched;
+  for (const auto& [name, rail] : rails_) {
+    if (rail.fabric && rail.fabric->running()) watched.insert(name);
+  }
+  RunInPool(inspecting_, std::move(job.done), [this, rails = specs_, watched = std::move(watched)] {
+    v1::ListDevicesReply found = inspector_.InspectRails(rails);
+    for (const v1::DeviceInfo& device : found.devices()) {
+      if (!device.has_error() && !watched.contains(device.port().rail()))
+        WatchFabric(device.port());
+    }
+    return found;
+  });
+}
+
+// Without the watch, the rail's routes are kept only until its next domain opens.
+void Executor::WatchFabric(const v1::Port& port) {
+  Result<verbs::Context> opened = verbs::Context::Open(port.device());
+  if (!opened.ok()) return;
+  loop_.Post([this, port, context = std::make_shared<verbs::Context>(*std::move(opened))] {
+    Rail& rail = RailNamed(port.rail());
+    rail.routes.Clear();
+    rail.fabric.emplace(loop_, std::move(*context), port.port_num(),
+                        [&rail] { rail.routes.Clear(); });
+  });
 }
 
 void Executor::StartJob(Target target, Job<job::OpenProbe> job) {
@@ -397,17 +407,13 @@ void Executor::AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain
   domain.uid = uid;
   domain.rail = &RailNamed(device->rail().name);
   // Nobody may have seen the port's events before this domain's context did.
-  if (!WatchesFabric(*domain.rail, device->rail())) {
+  if (!domain.rail->fabric || !domain.rail->fabric->Watches(device->rail())) {
     domain.rail->fabric.reset();
     domain.rail->routes.Clear();
   }
   domain.events.emplace(loop_, device->async_fd(), [this, id] { ReadEvents(id); });
   domain.device = std::move(device);
   PollPortIfDown(id);
-}
-
-bool Executor::WatchesFabric(const Rail& rail, const verbs::RailSpec& port) {
-  return rail.fabric && rail.fabric->Watches(port);
 }
 
 // Each event is reported as soon as it is read. If it were queued, its QP number could belong to a

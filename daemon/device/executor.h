@@ -70,7 +70,7 @@ class Executor {
     // Reading the port after an event, which must not wait behind either of those.
     WorkerPool port{1};
     RouteCache routes;
-    std::optional<FabricWatch> fabric;  // From the first open of a domain on.
+    std::optional<FabricWatch> fabric;  // Started by the first inspection that finds the port.
   };
   struct OpenDomain {
     std::shared_ptr<DeviceDomain> device;
@@ -128,7 +128,8 @@ class Executor {
   void DiscardUnrecorded(const std::vector<StoredDomain>& stored,
                          std::map<DomainId, std::vector<Parked>>& parked);
   void AddDomain(DomainId id, uint32_t uid, std::shared_ptr<DeviceDomain> device);
-  static bool WatchesFabric(const Rail& rail, const verbs::RailSpec& port);
+  // On a worker thread.
+  void WatchFabric(const v1::Port& port);
   void ReadEvents(DomainId id);
   void LoseDevice(DomainId id, const std::string& symptom);
   void RefreshPort(DomainId id);

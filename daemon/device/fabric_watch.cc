@@ -4,9 +4,9 @@
 
 namespace xrcm::daemon {
 
-FabricWatch::FabricWatch(Loop& loop, verbs::Context context, const verbs::RailSpec& rail,
+FabricWatch::FabricWatch(Loop& loop, verbs::Context context, uint32_t port,
                          std::function<void()> changed)
-    : context_(std::move(context)), port_(rail.port), changed_(std::move(changed)) {
+    : context_(std::move(context)), port_(port), changed_(std::move(changed)) {
   events_.emplace(loop, context_.async_fd(), [this] { ReadEvent(); });
 }
 

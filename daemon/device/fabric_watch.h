@@ -17,9 +17,8 @@ namespace xrcm::daemon {
 
 class FabricWatch {
  public:
-  // `context` is on the device that `rail` names. `changed` is also called when the device goes.
-  FabricWatch(Loop& loop, verbs::Context context, const verbs::RailSpec& rail,
-              std::function<void()> changed);
+  // `changed` is also called when the device goes.
+  FabricWatch(Loop& loop, verbs::Context context, uint32_t port, std::function<void()> changed);
 
   // False once the device has gone.
   bool running() const { return events_.has_value(); }
@@ -31,7 +30,7 @@ class FabricWatch {
   void ReadEvent();
 
   verbs::Context context_;
-  const int port_;
+  const uint32_t port_;
   const std::function<void()> changed_;
   std::optional<Loop::Watch> events_;
 };
