@@ -328,31 +328,32 @@ Result<verbs::ReceiveQp> DeviceDomain::CreateQpInInit(const verbs::Port& local) 
 
 Status DeviceDomain::CreateSpareQp() {
   XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
-  const std::lock_guard creating(creating_spare_);
   const verbs::Port local = port();
-  XRCM_ASSIGN_OR_RETURN(verbs::ReceiveQp qp, CreateQpInInit(local));
-  const std::lock_guard lock(spares_mutex_);
-  spares_.push_back({std::move(qp), local});
+  std::unique_lock lock(spares_mutex_);
+  ++spares_under_way_;
+  lock.unlock();
+  Result<verbs::ReceiveQp> qp = CreateQpInInit(local);
+  lock.lock();
+  --spares_under_way_;
+  spare_created_.notify_all();
+  if (!qp.ok()) return qp.error();
+  spares_.push_back({*std::move(qp), local});
   return {};
 }
 
 Status DeviceDomain::DestroySpareQps() {
   XRCM_ASSIGN_OR_RETURN(const auto in_use, LockAgainstClose());
-  std::vector<SpareQp> doomed;  // They go after the locks.
-  const std::scoped_lock locks(creating_spare_, spares_mutex_);
+  std::vector<SpareQp> doomed;  // They go after the lock.
+  const std::lock_guard lock(spares_mutex_);
   doomed.swap(spares_);
   return {};
 }
 
 verbs::ReceiveQp DeviceDomain::TakeSpareQp(const verbs::Port& local) {
   std::unique_lock lock(spares_mutex_);
-  if (spares_.empty()) {
-    // The core counts the one that is being created too.
-    lock.unlock();
-    const std::lock_guard created(creating_spare_);
-    lock.lock();
-    if (spares_.empty()) return {};
-  }
+  // The core also counts those that are being created.
+  spare_created_.wait(lock, [this] { return !spares_.empty() || spares_under_way_ == 0; });
+  if (spares_.empty()) return {};
   SpareQp spare = std::move(spares_.back());
   spares_.pop_back();
   lock.unlock();

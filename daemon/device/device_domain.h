@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -172,7 +173,8 @@ class DeviceDomain {
   std::mutex expected_mutex_;
   std::set<QpId> expected_;  // The QPs that are still wanted, and whose CreateQp has not started.
   std::mutex spares_mutex_;
-  std::mutex creating_spare_;
+  std::condition_variable spare_created_;
+  size_t spares_under_way_ = 0;
   std::vector<SpareQp> spares_;
   std::mutex rotating_;
   std::mutex refreshing_;

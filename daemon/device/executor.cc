@@ -131,11 +131,18 @@ template <typename T, typename Work>
 void Executor::RunOnDomain(DomainId id, Callback<T> done, Work work) {
   const OpenDomain* domain = Find(domains_, id);
   if (!domain) return PostResult(std::move(done), DomainEnded());
+  ++domain->rail->unfinished;
   domain->rail->verbs.Submit(
       Raw(id),
-      [this, device = domain->device, done = std::move(done), work = std::move(work)]() mutable {
-        loop_.RunOrPost(
-            [done = std::move(done), result = Result<T>(work(*device))] { done(result); });
+      [this, rail = domain->rail, device = domain->device, done = std::move(done),
+       work = std::move(work)]() mutable {
+        Loop::Task report = [done = std::move(done), result = Result<T>(work(*device))] {
+          done(result);
+        };
+        // A commit and a message to a peer cost more than the QP, so the results of a burst share
+        // them.
+        if (--rail->unfinished != 0) return loop_.PostSoon(std::move(report));
+        loop_.RunOrPost(std::move(report));
       },
       domain->uid);
 }

@@ -4,6 +4,7 @@
 #ifndef DAEMON_DEVICE_EXECUTOR_H_
 #define DAEMON_DEVICE_EXECUTOR_H_
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -69,6 +70,7 @@ class Executor {
     WorkerPool network{16};
     // Reading the port after an event, which must not wait behind either of those.
     WorkerPool port{1};
+    std::atomic<size_t> unfinished = 0;  // Of the jobs that RunOnDomain has given to `verbs`.
     RouteCache routes;
     std::optional<FabricWatch> fabric;  // Started by the first inspection that finds the port.
   };

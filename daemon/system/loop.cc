@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <array>
@@ -37,9 +38,13 @@ Loop::Watch::~Watch() {
   loop_.watches_.erase(id_);
 }
 
-Loop::Loop() : epoll_(epoll_create1(EPOLL_CLOEXEC)), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+Loop::Loop()
+    : epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      wake_soon_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)) {
   // Edge-triggered, so each write wakes the loop and the counter never has to be read.
   AddToEpoll(epoll_.get(), wake_.get(), EPOLLIN | EPOLLET, kWakeId);
+  AddToEpoll(epoll_.get(), wake_soon_.get(), EPOLLIN | EPOLLET, kWakeId);
 }
 
 void Loop::Post(Task task) {
@@ -48,6 +53,14 @@ void Loop::Post(Task task) {
   if (!std::exchange(sleeping_, false)) return;
   lock.unlock();
   eventfd_write(wake_.get(), 1);
+}
+
+void Loop::PostSoon(Task task) {
+  const std::lock_guard lock(mutex_);
+  inbox_.push_back(std::move(task));
+  if (!sleeping_ || inbox_.size() > 1) return;
+  constexpr itimerspec kSoon{.it_value = {.tv_nsec = 2'000'000}};
+  timerfd_settime(wake_soon_.get(), 0, &kSoon, nullptr);
 }
 
 void Loop::AllowStandIns(StandInTurn turn) {
@@ -60,7 +73,7 @@ void Loop::RunOrPost(Task task) {
   const std::unique_lock turn =
       sleeping_ ? std::unique_lock(turn_, std::try_to_lock) : std::unique_lock<std::mutex>();
   // A ready descriptor comes first, as in Dispatch, and only the loop thread serves those.
-  if (!turn || !stand_in_turn_ || HasReadyDescriptor()) {
+  if (!turn || !stand_in_turn_ || !inbox_.empty() || HasReadyDescriptor()) {
     inbox_.push_back(std::move(task));
     if (std::exchange(sleeping_, false)) eventfd_write(wake_.get(), 1);
     return;
@@ -96,7 +109,8 @@ bool Loop::Wait(std::optional<Time> at_most) {
       at_most ? std::clamp<int64_t>(std::chrono::ceil<std::chrono::milliseconds>(*at_most).count(),
                                     0, INT32_MAX)
               : -1;
-  wake_at_ = ms < 0 ? Time::max() : SinceBoot() + std::chrono::milliseconds(ms);
+  // Early by epoll's resolution, so that the timer which it sleeps for does not count as a new one.
+  wake_at_ = at_most ? SinceBoot() + *at_most - std::chrono::milliseconds(1) : Time::max();
   const bool lends_turn = loop_has_turn_.owns_lock();
   if (lends_turn) loop_has_turn_.unlock();
   epoll_event ignored;

@@ -42,6 +42,8 @@ class Loop {
 
   // Tasks run in the order of their posting.
   void Post(Task task);
+  // As Post, but a sleeping loop is woken only after 2 ms, so that more tasks can share its turn.
+  void PostSoon(Task task);
   // As Post, but the task may run before this returns. The caller must hold no lock.
   void RunOrPost(Task task);
   // Runs a stand-in's task, with all that the loop's owner does in a turn. It gives the time at
@@ -67,6 +69,7 @@ class Loop {
 
   Fd epoll_;
   Fd wake_;
+  Fd wake_soon_;
   uint64_t last_watch_ = 0;
   std::map<uint64_t, Task> watches_;
   TimerQueue timers_;

@@ -53,6 +53,7 @@ Json Status(Cluster& cluster) {
     const softhca::NodeCounts counts = cluster.Counts(node);
     Json status = {
         {"delivered_bytes", counts.delivered_bytes},
+        {"route_queries", counts.route_queries},
         {"rail_bytes", std::vector(counts.rail_bytes, counts.rail_bytes + cluster.rails())},
         {"pinned_bytes", counts.pinned_bytes},
         {"held_receives", counts.held_receives},

@@ -90,6 +90,7 @@ struct NodeCounts {
   uint64_t pinned_bytes = 0;  // By the registrations and rings of all its processes.
   // Payload that was sent or written to this node, or read from it. A reboot does not reset it.
   uint64_t delivered_bytes = 0;
+  uint64_t route_queries = 0;           // On InfiniBand, each would go to the subnet manager.
   uint64_t rail_bytes[kMaxRails] = {};  // The same for each rail.
   // Receives of SRQs that a QP has taken for a message that has not arrived whole. They are lost if
   // that QP is destroyed or reset without having gone to ERR.

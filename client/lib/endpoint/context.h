@@ -33,7 +33,7 @@ using OnConnectionUsable = std::function<void(Connection&)>;
 // The daemon answers a batch as a whole, so one absent rank would hold up all the others. This is
 // how long it may wait before it gives the answers that it has. 0 means up to the deadline.
 inline Milliseconds PartialAnswerAfter(size_t items, uint8_t rounds) {
-  return Milliseconds(items == 1 ? 0 : 32 << std::min<int>(rounds, 4));
+  return Milliseconds(items == 1 ? 0 : 128 << std::min<int>(rounds, 2));
 }
 
 }  // namespace xrcm::client

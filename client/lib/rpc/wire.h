@@ -2,8 +2,6 @@
 #ifndef CLIENT_LIB_RPC_WIRE_H_
 #define CLIENT_LIB_RPC_WIRE_H_
 
-#include <cstdlib>
-#include <memory>
 #include <memory_resource>
 #include <new>
 #include <string>
@@ -115,39 +113,41 @@ const T& OrEmpty(const T* message) {
   return message == nullptr ? kEmpty : *message;
 }
 
-// Owns what decoding allocates. It is an empty message until Parse succeeds.
+// Owns what decoding allocates, in a few blocks: a batch has thousands of small parts. It is an
+// empty message until Parse succeeds.
 template <typename T>
 class Decoded {
  public:
   bool Parse(std::string_view bytes) {
-    message_.reset();
-    // protobuf-c gives the same answer for a lack of memory as for a bad message.
-    bool out_of_memory = false;
+    message_ = nullptr;
+    memory_.release();
+    out_of_memory_ = false;
     ProtobufCAllocator allocator = {
-        .alloc =
-            [](void* failed, size_t size) {
-              void* memory = std::malloc(size);
-              if (memory == nullptr) *static_cast<bool*>(failed) = true;
-              return memory;
-            },
-        .free = [](void*, void* memory) { std::free(memory); },
-        .allocator_data = &out_of_memory,
-    };
-    message_.reset(protobuf_c_message_unpack(DescriptorOf<T>(), &allocator, bytes.size(),
-                                             reinterpret_cast<const uint8_t*>(bytes.data())));
-    if (out_of_memory) throw std::bad_alloc();
+        .alloc = Allocate, .free = [](void*, void*) {}, .allocator_data = this};
+    message_ = reinterpret_cast<const T*>(
+        protobuf_c_message_unpack(DescriptorOf<T>(), &allocator, bytes.size(),
+                                  reinterpret_cast<const uint8_t*>(bytes.data())));
+    // protobuf-c gives the same answer for a lack of memory as for a bad message.
+    if (out_of_memory_) throw std::bad_alloc();
     return message_ != nullptr;
   }
-  const T& operator*() const { return OrEmpty(reinterpret_cast<const T*>(message_.get())); }
+  const T& operator*() const { return OrEmpty(message_); }
   const T* operator->() const { return &**this; }
 
  private:
-  struct Free {
-    void operator()(ProtobufCMessage* message) const {
-      protobuf_c_message_free_unpacked(message, nullptr);
+  static void* Allocate(void* decoded, size_t size) {
+    auto& self = *static_cast<Decoded*>(decoded);
+    try {
+      return self.memory_.allocate(size);
+    } catch (const std::bad_alloc&) {
+      self.out_of_memory_ = true;
+      return nullptr;
     }
-  };
-  std::unique_ptr<ProtobufCMessage, Free> message_;
+  }
+
+  std::pmr::monotonic_buffer_resource memory_{std::pmr::new_delete_resource()};
+  const T* message_ = nullptr;
+  bool out_of_memory_ = false;
 };
 
 inline std::string Text(const char* text) { return text == nullptr ? "" : text; }

@@ -10,7 +10,7 @@ void SpareQps::Expect(Domain& domain, uint32_t connections) {
   if (connections == 0) return;
   domain.spare_qps.expected += std::min(connections, protocol::kMaxExpectedNodes);
   PostponeExpiry(domain);
-  CreateNext(domain);
+  CreateMore(domain);
 }
 
 bool SpareQps::Take(Domain& domain) {
@@ -26,24 +26,27 @@ void SpareQps::DestroyAllOn(const std::string& rail) {
   });
 }
 
-// One at a time, so that a connection which is asked for never waits behind many spares.
-void SpareQps::CreateNext(Domain& domain) {
+void SpareQps::CreateMore(Domain& domain) {
+  // Few, so that a connection which is asked for never waits behind many spares.
+  constexpr size_t kMostAtATime = 8;
   auto& spares = domain.spare_qps;
-  if (spares.creating || domain.qps.all().size() + spares.count >= spares.expected ||
-      !HasRoomForOneMore(domain)) {
-    return;
+  while (spares.creating < kMostAtATime &&
+         domain.qps.all().size() + spares.count < spares.expected && HasRoomForOneMore(domain)) {
+    ++spares.creating;
+    ++spares.count;
+    domain.RunJob(job::CreateSpareQp{},
+                  [this, id = domain.id()](const Status& created) { OnCreated(id, created); });
   }
-  spares.creating = true;
-  ++spares.count;
-  domain.RunJob(job::CreateSpareQp{}, [this, id = domain.id()](const Status& created) {
-    Domain* same = domains_.FindById(id);
-    if (!same) return;
-    same->spare_qps.creating = false;
-    // If the spares were destroyed meanwhile, this one may have come too late for that.
-    if (!created.ok() || same->spare_qps.expected == 0) return DestroyAllIn(*same);
-    PostponeExpiry(*same);
-    CreateNext(*same);
-  });
+}
+
+void SpareQps::OnCreated(DomainId id, const Status& created) {
+  Domain* domain = domains_.FindById(id);
+  if (!domain) return;
+  --domain->spare_qps.creating;
+  // If the spares were destroyed meanwhile, this one may have come too late for that.
+  if (!created.ok() || domain->spare_qps.expected == 0) return DestroyAllIn(*domain);
+  PostponeExpiry(*domain);
+  CreateMore(*domain);
 }
 
 // Spares fill the user's quota only by half, so that a wrong hint does not lock other domains out.

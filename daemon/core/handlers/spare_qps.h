@@ -22,7 +22,8 @@ class SpareQps {
   void DestroyAllOn(const std::string& rail);
 
  private:
-  void CreateNext(Domain& domain);
+  void CreateMore(Domain& domain);
+  void OnCreated(DomainId id, const Status& created);
   bool HasRoomForOneMore(const Domain& domain) const;
   void PostponeExpiry(Domain& domain);
   void DestroyAllIn(Domain& domain);

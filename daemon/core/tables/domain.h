@@ -57,8 +57,8 @@ class Domain {
   // SpareQps keeps these.
   struct {
     uint64_t expected = 0;  // How many receive QPs the domain should have, spare or not.
-    size_t count = 0;       // With the one that is being created.
-    bool creating = false;
+    size_t count = 0;       // With those that are being created.
+    size_t creating = 0;
     TimerId expiry{};
   } spare_qps;
 

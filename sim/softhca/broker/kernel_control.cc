@@ -185,6 +185,7 @@ void Kernel::Count(const Device& device, NodeCounts& counts) const {
   uint64_t& bytes = counts.rail_bytes[device.record->rail];
   for (const auto& counter : device.record->delivered) bytes += counter.bytes;
   counts.delivered_bytes += bytes;
+  counts.route_queries += device.record->route_queries;
   counts.domains += device.domains.size();
   counts.lost_receives += device.lost_receives;
   for (const auto& [qpn, qp] : device.qps) {

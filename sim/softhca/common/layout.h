@@ -131,6 +131,7 @@ struct DeviceRecord {
   std::atomic<bool> cut;
   std::atomic<uint16_t> lid;
   std::atomic<uint32_t> ip;  // In host order.
+  mutable std::atomic<uint64_t> route_queries;
   alignas(64) pthread_mutex_t atomics;
   // With a bandwidth: until when each direction of the port is taken, in the ticks of Clock.
   alignas(64) std::atomic<int64_t> sending_until;

@@ -223,6 +223,7 @@ int rdma_resolve_route(rdma_cm_id* verbs, int /*timeout*/) {
   if (id.stage != CmId::kAddressResolved) return MinusOneIf(EINVAL);
   const Arena& arena = id.node->arena;
   const bool roce = arena.fabric().link == Link::kRoce;
+  ++id.device->record->route_queries;
   // InfiniBand asks the subnet manager. RoCE answers from what it knows of its own port.
   if (!roce && !Linked(*id.device->record, *id.peer)) {
     return Report(id, RDMA_CM_EVENT_ROUTE_ERROR, ETIMEDOUT);
