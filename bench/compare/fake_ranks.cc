@@ -79,17 +79,23 @@ class FakeRanks::Rank {
 
   // On a thread, as in libxrcm.
   void StartAwaitingEnds(int queues, int connections) {
-    ends_ = std::async(std::launch::async, [=, this]() mutable {
-      for (v1::AttachReply reply; queues > 0 || connections > 0;) {
+    queues_left_ = queues;
+    connections_left_ = connections;
+    ends_ = std::async(std::launch::async, [this] {
+      for (v1::AttachReply reply; queues_left_ > 0 || connections_left_ > 0;) {
         if (!events_->Read(&reply)) ThrowEndOfStream();
         for (const v1::Event& event : reply.events()) {
-          connections -= event.has_connection_lost();
-          for (const auto& node : event.queues_gone().nodes()) queues -= node.incarnations_size();
+          connections_left_ -= event.has_connection_lost();
+          for (const auto& on : event.queues_gone().nodes()) queues_left_ -= on.incarnations_size();
         }
       }
     });
   }
-  void AwaitEnds() { ends_.get(); }
+  void AwaitEnds() {
+    if (ends_.wait_for(std::chrono::minutes(1)) == std::future_status::ready) return ends_.get();
+    throw std::runtime_error("a rank has not heard of the end of " + std::to_string(queues_left_) +
+                             " queues and " + std::to_string(connections_left_) + " connections");
+  }
 
   void Detach() {
     v1::DetachRequest request;
@@ -131,6 +137,7 @@ class FakeRanks::Rank {
   std::unique_ptr<Stub> stub_;
   std::unique_ptr<grpc::ClientContext> context_;
   std::unique_ptr<grpc::ClientReader<v1::AttachReply>> events_;
+  std::atomic<int> queues_left_ = 0, connections_left_ = 0;
   std::future<void> ends_;
 };
 

@@ -3,10 +3,11 @@
 // published queue, the baselines a connection to the hub. The clock stops when the last send has
 // been acknowledged. The messages are checked after that, so no rank spins while others work.
 //
-// Given a hint, xrcm creates QPs while the ranks are still setting up. So a second clock starts
-// before the first rank opens anything.
+// Given hints, xrcm creates and connects QPs while the ranks are still setting up. So a second
+// clock starts before the first rank opens anything.
 #include <array>
 
+#include "absl/strings/str_join.h"
 #include "bench/compare/raw.h"
 #include "bench/compare/roles.h"
 #include "bench/compare/simulation.h"
@@ -119,8 +120,12 @@ Lap TimeAllRanks(Group& group, double opened, Work work) {
 template <bool kHinted>
 Lap WireUpOurs(Group& group, const std::string& name) {
   const double opened = StartTogether(group);
-  const auto nodes = static_cast<uint32_t>(group.layout().nodes.size());
-  Member member(group.layout(), {.domain = {.name = name, .expected_nodes = kHinted ? nodes : 0},
+  DomainOptions domain = {.name = name};
+  if constexpr (kHinted) {
+    domain.expected_nodes = group.layout().nodes.size();
+    domain.connect_ahead = absl::StrJoin(group.layout().nodes, ",");
+  }
+  Member member(group.layout(), {.domain = domain,
                                  .receives = group.size(),
                                  .message_bytes = sizeof(uint64_t),
                                  .endpoint = {.cq_entries = group.size() + kSendDepth}});

@@ -69,16 +69,16 @@ Result<std::unique_ptr<Domain>> Domain::Open(const std::string& name, int oflag,
     return Error{EINVAL, "open domain: the PD in the options belongs to another context"};
   }
   XRCM_ASSIGN_OR_RETURN(const std::string rail, ChooseRail(options));
-  XRCM_ASSIGN_OR_RETURN(const uint32_t expected_nodes, ChooseExpectedNodes(options));
+  XRCM_ASSIGN_OR_RETURN(const Hints hints, ChooseHints(options));
 
   XRCM_ASSIGN_OR_RETURN(SharedThreads threads, SharedThreads::Acquire());
   std::unique_ptr<Domain> domain(
       new Domain(std::move(threads), name, SocketPath(options.socket), options.timeout_ms));
-  domain->expected_nodes_ = expected_nodes;
+  domain->hints_ = hints;
   const Deadline deadline = domain->DeadlineIn();
   XRCM_ASSIGN_OR_RETURN(
       const Attached attached,
-      domain->daemon_.Attach(name, rail, oflag, FindLaunch(), expected_nodes, deadline));
+      domain->daemon_.Attach(name, rail, oflag, FindLaunch(), hints.expected_nodes, deadline));
   // If the Detach fails too, the daemon drops this client when the process exits.
   const auto detach = [&] {
     (void)domain->daemon_.Detach(std::max(deadline, Clock::now() + Daemon::kGrace));
@@ -270,6 +270,11 @@ Result<uint32_t> Domain::AddEndpoint(Endpoint& endpoint) {
   }
   endpoints_[++last_endpoint_] = &endpoint;
   return last_endpoint_;
+}
+
+Hints Domain::TakeHints() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(hints_, {});
 }
 
 Endpoint* Domain::EndpointOn(const ibv_cq* cq) {

@@ -4,7 +4,6 @@
 #ifndef CLIENT_LIB_DOMAIN_H_
 #define CLIENT_LIB_DOMAIN_H_
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,6 +17,7 @@
 #include "client/lib/endpoint/mailbox.h"
 #include "client/lib/events.h"
 #include "client/lib/host/shared_threads.h"
+#include "client/lib/launch.h"
 #include "client/lib/rpc/daemon.h"
 #include "client/lib/watchlist.h"
 #include "verbs_core/xrc.h"
@@ -83,8 +83,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void RemoveQueue(const xrcm_queue* queue);
   // Gives the endpoint's number. EBUSY if its CQ has another.
   Result<uint32_t> AddEndpoint(Endpoint& endpoint);
-  // The hint, for the first endpoint that asks; 0 for later ones.
-  uint32_t TakeExpectedNodes() { return expected_nodes_.exchange(0); }
+  // The first endpoint that asks gets them; later ones get none.
+  Hints TakeHints();
   // Null if the CQ serves none.
   Endpoint* EndpointOn(const ibv_cq* cq);
   // Whether it is an endpoint's own CQ, made small to fit the limit on locked memory.
@@ -136,8 +136,8 @@ class Domain final : public xrcm_domain, private DaemonListener {
   verbs::Pd pd_;
   verbs::XrcDomain xrcd_;
 
-  std::atomic<uint32_t> expected_nodes_ = 0;
   std::mutex mutex_;
+  Hints hints_;
   std::optional<xrcm_port> port_;
   std::optional<Error> lost_;
   bool known_to_daemon_ = true;

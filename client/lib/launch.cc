@@ -1,8 +1,11 @@
 #include "client/lib/launch.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "base/escape.h"
+#include "base/hostlist.h"
+#include "base/try.h"
 #include "client/lib/names.h"
 #include "proto/constants.h"
 
@@ -43,16 +46,6 @@ std::optional<uint32_t> FindRank() {
   return std::nullopt;
 }
 
-}  // namespace
-
-Launch FindLaunch() {
-  const uint32_t job = FindJob();
-  constexpr size_t kLongestName = 256;  // The daemon keeps even less.
-  return {.job = job,
-          .job_name = job != 0 ? Environment("SLURM_JOB_NAME").substr(0, kLongestName) : "",
-          .rank = FindRank()};
-}
-
 Result<uint32_t> ChooseExpectedNodes(const xrcm_options& options) {
   const std::string variable = Environment("XRCM_EXPECTED_NODES");
   const bool from_variable = options.expected_nodes == 0 && !variable.empty();
@@ -64,6 +57,35 @@ Result<uint32_t> ChooseExpectedNodes(const xrcm_options& options) {
                                           : "expected_nodes is " + std::to_string(*nodes)) +
                            ", and must be a number from 0 to " +
                            std::to_string(protocol::kMaxExpectedNodes)};
+}
+
+}  // namespace
+
+Launch FindLaunch() {
+  const uint32_t job = FindJob();
+  constexpr size_t kLongestName = 256;  // The daemon keeps even less.
+  return {.job = job,
+          .job_name = job != 0 ? Environment("SLURM_JOB_NAME").substr(0, kLongestName) : "",
+          .rank = FindRank()};
+}
+
+Result<Hints> ChooseHints(const xrcm_options& options) {
+  Hints hints;
+  XRCM_ASSIGN_OR_RETURN(hints.expected_nodes, ChooseExpectedNodes(options));
+  const bool given = options.connect_ahead != nullptr && *options.connect_ahead != '\0';
+  const std::string list = given ? options.connect_ahead : Environment("XRCM_CONNECT_AHEAD");
+  if (list.empty()) return hints;
+  Result<std::vector<std::string>> nodes = ExpandHostlist(list);
+  if (!nodes) {
+    return Error{EINVAL, std::string("open domain: ") +
+                             (given ? "connect_ahead: " : "XRCM_CONNECT_AHEAD: ") +
+                             nodes.error().message};
+  }
+  hints.connect_ahead = *std::move(nodes);
+  // The list usually has this node too.
+  if (hints.expected_nodes == 0)
+    hints.expected_nodes = std::max<size_t>(hints.connect_ahead.size(), 1) - 1;
+  return hints;
 }
 
 }  // namespace xrcm::client

@@ -10,8 +10,13 @@ namespace xrcm::client {
 // out and is no error.
 Launch FindLaunch();
 
-// The option, or else the variable.
-Result<uint32_t> ChooseExpectedNodes(const xrcm_options& options);
+// What may be done before it is asked for.
+struct Hints {
+  uint32_t expected_nodes = 0;
+  std::vector<std::string> connect_ahead;
+};
+// Each is the option, or else its variable.
+Result<Hints> ChooseHints(const xrcm_options& options);
 
 }  // namespace xrcm::client
 

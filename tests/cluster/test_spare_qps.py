@@ -1,4 +1,4 @@
-"""QPs that are created ahead, on the hint XRCM_EXPECTED_NODES."""
+"""QPs that are created ahead, on the hints XRCM_EXPECTED_NODES and XRCM_CONNECT_AHEAD."""
 
 import errno
 
@@ -75,3 +75,27 @@ def test_a_hint_that_is_no_count_is_refused(start_cluster, value):
     assert refused.errno == errno.EINVAL
     assert f'XRCM_EXPECTED_NODES is "{value}"' in refused.message
     assert cluster.objects("n0")["domains"] == 0
+
+
+@pytest.mark.asan
+def test_a_list_of_nodes_is_connected_ahead_and_a_wrong_entry_does_no_harm(start_cluster):
+    cluster = start_cluster(3)
+    early = Rank(cluster, "n1", 1)
+    sender = Rank(cluster, "n0", 0, timeout_ms=2000, env={"XRCM_CONNECT_AHEAD": "N[0-2],nowhere"})
+    sender.create_endpoint()
+    cluster.wait_for_objects("n1", recv_qps=1)
+    # The attempts to n2, where the domain is not open yet, and to the unknown node give up.
+    cluster.wait_until(lambda: sender.poll() == [] and cluster.objects("n0")["send_qps"] == 1,
+                       cluster.objects)
+    sender.send(sender.reach(early, timeout_ms=60_000), "connected ahead")
+    assert cluster.objects("n1")["recv_qps"] == 1
+
+    late = Rank(cluster, "n2", 2)
+    sender.send(sender.reach(late, flags=0, timeout_ms=60_000), "connected by the post")
+    assert sender.events() == []
+
+
+def test_a_list_that_is_no_hostlist_is_refused(start_cluster):
+    rank = Rank(start_cluster(1), "n0", domain=None, env={"XRCM_CONNECT_AHEAD": "n[0-"})
+    refused = rank.refusal("open", name="job")
+    assert refused.errno == errno.EINVAL and "XRCM_CONNECT_AHEAD" in refused.message

@@ -97,6 +97,7 @@ struct DomainOptions {
   ibv_pd* pd = nullptr;
   std::chrono::milliseconds timeout{0};
   uint32_t expected_nodes = 0;
+  std::string connect_ahead{};
 };
 
 struct QueueOptions {
@@ -356,7 +357,9 @@ class Domain {
   static Result<Domain> Open(const DomainOptions& options = {}) {
     const Result<std::string> name = options.name.empty() ? DefaultName() : options.name;
     if (!name) return name.error();
-    if (Status text = internal::CheckName(*name + options.socket + options.rail); !text) {
+    if (Status text =
+            internal::CheckName(*name + options.socket + options.rail + options.connect_ahead);
+        !text) {
       return text.error();
     }
     const xrcm_options in{sizeof in,
@@ -367,7 +370,8 @@ class Domain {
                           internal::Milliseconds(options.timeout),
                           /*reserved=*/0,
                           options.expected_nodes,
-                          /*reserved2=*/0};
+                          /*reserved2=*/0,
+                          options.connect_ahead.c_str()};
     xrcm_domain* handle = nullptr;
     if (const int code = xrcm_open_domain(name->c_str(), options.oflag, &in, &handle)) {
       return LastError(code);

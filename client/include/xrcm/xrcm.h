@@ -54,9 +54,13 @@ struct xrcm_options {
   uint32_t reserved;   /* 0. */
   /* A hint that this process will send to this many nodes, and be sent to from as many. Their QPs
    * are then created in the background, from now on. At most 65536. Default: $XRCM_EXPECTED_NODES,
-   * else none. */
+   * else the number of nodes to connect ahead. */
   uint32_t expected_nodes;
   uint32_t reserved2; /* 0. */
+  /* A hint that this process will send to these nodes, as a hostlist such as "n[01-16]". The first
+   * endpoint starts to connect to them, except this node. Default: $XRCM_CONNECT_AHEAD, else none.
+   */
+  const char* connect_ahead;
 };
 
 /* The local port, with what it takes to connect a QP by hand. */

@@ -71,6 +71,9 @@ std::optional<Milliseconds> Connection::RetryOrGiveUp(const Error& error) {
     state_ = State::kWanted;
     return pause;
   }
+  // No destination needs it, as when only a hint asked. So no later post is refused because of
+  // this.
+  if (destinations.empty()) return std::nullopt;
   failure_ = Error{error.code, "connect to " + Quote(node_) + ": " + WithFirstCause(error.message)};
   failure_reported_ = false;
   report_failure_until_ = Clock::now() + kPauseAfterGivingUp;

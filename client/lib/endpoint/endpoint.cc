@@ -41,8 +41,20 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
   XRCM_ASSIGN_OR_RETURN(EndpointResources resources, EndpointResources::Create(domain, options));
   std::unique_ptr<Endpoint> endpoint(new Endpoint(domain, std::move(resources)));
   XRCM_ASSIGN_OR_RETURN(endpoint->context_.number, domain.AddEndpoint(*endpoint));
-  endpoint->connector_.spares().StartCreating(domain.TakeExpectedNodes());
+  endpoint->FollowHints(domain.TakeHints());
   return endpoint;
+}
+
+void Endpoint::FollowHints(const Hints& hints) {
+  Domain& domain = context_.domain;
+  connector_.spares().StartCreating(hints.expected_nodes);
+  if (hints.connect_ahead.empty()) return;
+  for (const std::string& spelling : hints.connect_ahead) {
+    const std::string node = domain.node_names().Respell(spelling);
+    if (node != domain.node())
+      connector_.RequestConnect(connections_.FindOrAdd(node), domain.DeadlineIn());
+  }
+  StartQueued();
 }
 
 Endpoint::~Endpoint() {

@@ -58,6 +58,7 @@ class Endpoint final : public xrcm_endpoint {
   // Every change of state runs inside this, which then sets the mailbox's flag to match.
   template <typename Change>
   auto Update(const Change& change);
+  void FollowHints(const Hints& hints);
   void RunTasks();
   void StartQueued();
   void RequestPath(Destination& destination, Deadline deadline, bool connect);

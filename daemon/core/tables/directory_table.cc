@@ -12,7 +12,13 @@ bool Directory::Contains(QueueKey key, QueueId id) const {
 }
 
 void DirectoryTable::AddReader(const std::string& node, ClientId client) {
-  if (!clients_.at(client).batches_gone_queues) directories_.at(node).readers_of_all.insert(client);
+  std::set<ClientId>& readers = directories_.at(node).readers_of_all;
+  // A restart adds a client before its new stream has said that it batches.
+  if (clients_.at(client).batches_gone_queues) {
+    readers.erase(client);
+  } else {
+    readers.insert(client);
+  }
 }
 
 const v1::Queue* DirectoryTable::ReadQueue(const std::string& node, QueueKey key, ClientId client) {
