@@ -1,6 +1,5 @@
 /* Times a match in a queue of 1,000 and in one of 100,000, for posted receives and for unexpected
- * messages. One rank sends to itself. Each step matches a random tag, with exact source and tag,
- * and then puts that tag back, so the queue keeps its length. Prints JSON. */
+ * messages, with exact source and tag. One rank sends to itself. Prints JSON. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,8 +19,22 @@ static void Finish(int tag) {
   inbox[tag] = -1;
 }
 
-/* `fill` puts a tag into the queue, and `match` comes with its counterpart. Gives ns for a step. */
-static double TimeSteps(int length, void (*fill)(int), void (*match)(int)) {
+/* In these two, `fill` puts a tag into the queue, and `match` comes with its counterpart. They give
+ * the nanoseconds for one of each. This one fills the queue, and empties it from its far end. */
+static double TimeNewestFirst(int length, void (*fill)(int), void (*match)(int)) {
+  const double start = MPI_Wtime();
+  for (int pass = 0; pass < kSteps / length; ++pass) {
+    for (int tag = 0; tag < length; ++tag) fill(tag);
+    for (int tag = length - 1; tag >= 0; --tag) {
+      match(tag);
+      Finish(tag);
+    }
+  }
+  return (MPI_Wtime() - start) / kSteps * 1e9;
+}
+
+/* This matches a random tag and puts it back, which is the worst case for the caches. */
+static double TimeAtRandom(int length, void (*fill)(int), void (*match)(int)) {
   for (int tag = 0; tag < length; ++tag) fill(tag);
   double start = 0;
   /* The first steps are not timed: they deliver the messages, and shuffle the queue. */
@@ -50,11 +63,12 @@ static void PrintSpread(const char* queue, const char* key, double* values, cons
          values[kRounds / 2], values[0], values[kRounds - 1], end);
 }
 
-static void Measure(const char* queue, void (*fill)(int), void (*match)(int), const char* end) {
+static void Measure(const char* queue, double (*time)(int, void (*)(int), void (*)(int)),
+                    void (*fill)(int), void (*match)(int), const char* end) {
   double few[kRounds], many[kRounds], ratios[kRounds];
   for (int round = 0; round < kRounds; ++round) {
-    few[round] = TimeSteps(kShort, fill, match);
-    many[round] = TimeSteps(kLong, fill, match);
+    few[round] = time(kShort, fill, match);
+    many[round] = time(kLong, fill, match);
     ratios[round] = many[round] / few[round];
   }
   PrintSpread(queue, "1000_ns", few, ",");
@@ -65,8 +79,10 @@ static void Measure(const char* queue, void (*fill)(int), void (*match)(int), co
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   puts("{");
-  Measure("posted", Post, Send, ",");
-  Measure("unexpected", Send, Post, "");
+  Measure("posted_newest_first", TimeNewestFirst, Post, Send, ",");
+  Measure("posted_at_random", TimeAtRandom, Post, Send, ",");
+  Measure("unexpected_newest_first", TimeNewestFirst, Send, Post, ",");
+  Measure("unexpected_at_random", TimeAtRandom, Send, Post, "");
   puts("}");
   return MPI_Finalize();
 }

@@ -4,6 +4,7 @@
 #ifndef PROVIDER_COMMON_HASH_INDEX_H_
 #define PROVIDER_COMMON_HASH_INDEX_H_
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -15,10 +16,12 @@
 
 namespace xrcm::ofi {
 
-// Every bit of the input affects the high bits of the result, which choose the bucket.
+// Every bit of the input affects every bit of the result.
 inline uint64_t MixBits(uint64_t bits) {
   constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-  return (bits ^ bits >> 32) * kGoldenRatio;
+  bits = (bits ^ bits >> 32) * kGoldenRatio;
+  bits = (bits ^ bits >> 32) * kGoldenRatio;
+  return bits ^ bits >> 32;
 }
 
 // `Keying` has `Link<T>& LinkOf(T&) const` and `uint64_t HashOf(const T&) const`.
@@ -30,7 +33,9 @@ class HashIndex {
   const Keying& keying() const { return keying_; }
   // Only Start can fail, and Insert and Remove do nothing before it.
   bool started() const { return !buckets_.empty(); }
-  void Start() { Resize(kFewestBuckets); }
+  void Start(size_t items) {
+    Resize(std::bit_ceil(std::max(kBucketsPerItem * items, kFewestBuckets)));
+  }
   void Stop() {
     buckets_ = std::vector<T*>();
     size_ = 0;
@@ -38,7 +43,7 @@ class HashIndex {
 
   void Insert(T* item) {
     if (!started()) return;
-    if (++size_ > buckets_.size()) Grow();
+    if (kBucketsPerItem * ++size_ > buckets_.size()) Grow();
     Append(item);
   }
 
@@ -61,8 +66,10 @@ class HashIndex {
 
  private:
   static constexpr size_t kFewestBuckets = 64;
+  // Each other item in a chain is a cache miss.
+  static constexpr size_t kBucketsPerItem = 2;
 
-  T*& BucketOf(uint64_t hash) { return buckets_[hash >> shift_]; }
+  T*& BucketOf(uint64_t hash) { return buckets_[hash & (buckets_.size() - 1)]; }
 
   // A bucket points to its first item, whose `previous` is the last.
   void Append(T* item) {
@@ -83,7 +90,6 @@ class HashIndex {
 
   void Resize(size_t count) {
     const std::vector<T*> old = std::exchange(buckets_, std::vector<T*>(count));
-    shift_ = 64 - std::countr_zero(count);
     for (T* item : old) {
       while (item != nullptr) Append(std::exchange(item, keying_.LinkOf(*item).next));
     }
@@ -91,7 +97,6 @@ class HashIndex {
 
   std::vector<T*> buckets_;
   size_t size_ = 0;
-  int shift_ = 0;
   Keying keying_;
 };
 

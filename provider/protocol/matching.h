@@ -49,18 +49,26 @@ struct Filter {
   bool operator==(const Filter& other) const {
     return source == other.source && ignore == other.ignore && AllowsTag(other.tag);
   }
+  // Neighbouring tags get neighbouring buckets, so a program that counts its tags stays in the
+  // cache.
   uint64_t Hash() const {
-    return MixBits(MixBits(tag & ~ignore) + reinterpret_cast<uintptr_t>(source) + ignore);
+    constexpr uint64_t kRun = 512;
+    const uint64_t bits = tag & ~ignore;
+    return MixBits(MixBits(bits / kRun) + reinterpret_cast<uintptr_t>(source) + ignore) +
+           bits % kRun;
   }
 };
 
 // A receive that the application has posted.
 struct Receive : Pooled<Receive> {
-  Link<Receive> in_source, in_all, by_filter, by_context;
-  uint64_t order = 0;  // Rises with each post.
+  // A lookup reads only these three, so they come together.
+  Link<Receive> by_filter;
   Filter filter;
-  IoVector buffers;
+  uint64_t order = 0;  // Rises with each post.
+
+  Link<Receive> in_source, in_all, by_context;
   void* context = nullptr;
+  IoVector buffers;
   uint64_t flags = 0;  // FI_MSG or FI_TAGGED, FI_COMPLETION, FI_MULTI_RECV.
 
   int deliveries = 0;   // Messages that it has matched, and that are not yet complete.

@@ -36,10 +36,12 @@ Receive* PostedReceives::Search(SourceQueues& source, uint64_t tag) {
 // All that can run out of memory comes before the index counts as started.
 void PostedReceives::StartFilterIndex() {
   patterns_.clear();
+  size_t count = 0;
   for (Receive* each = all_.front(); each != nullptr; each = each->in_all.next) {
+    ++count;
     ++FindOrAddPattern(each->filter.pattern()).receives;
   }
-  by_filter_.Start();
+  by_filter_.Start(count);
   indexed_ = true;
   for (Receive* each = all_.front(); each != nullptr; each = each->in_all.next) {
     by_filter_.Insert(each);
@@ -52,7 +54,7 @@ Receive* PostedReceives::FindByContext(const void* context) {
     bool too_long = false;
     Receive* const found = all_.FindAmongFirst(kLongestWalk, has_context, too_long);
     if (!too_long) return found;
-    by_context_.Start();
+    by_context_.Start(0);
     indexed_ = true;
     for (Receive* each = all_.front(); each != nullptr; each = each->in_all.next) {
       by_context_.Insert(each);

@@ -7,13 +7,14 @@ namespace xrcm::ofi {
 void UnexpectedMessages::Add(Unexpected* message) {
   message->source->messages.PushBack(message);
   all_.PushBack(message);
+  ++count_;
   for (Index& index : indexes_) index.Insert(message);
 }
 
 void UnexpectedMessages::Remove(Unexpected* message) {
   message->source->messages.Remove(message);
   all_.Remove(message);
-  if (all_.empty()) indexes_.clear();
+  if (--count_ == 0) indexes_.clear();
   for (Index& index : indexes_) index.Remove(message);
 }
 
@@ -39,7 +40,7 @@ Unexpected* UnexpectedMessages::Search(const Filter& filter) {
 
 UnexpectedMessages::Index& UnexpectedMessages::StartIndex(const Pattern& pattern) {
   Index empty(ByPattern{pattern, indexes_.size()});
-  empty.Start();
+  empty.Start(count_);
   Index& index = indexes_.emplace_back(std::move(empty));
   for (Unexpected* each = all_.front(); each != nullptr; each = each->in_all.next) {
     index.Insert(each);

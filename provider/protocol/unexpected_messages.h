@@ -38,6 +38,7 @@ class UnexpectedMessages {
   Index& StartIndex(const Pattern& pattern);
 
   List<Unexpected, &Unexpected::in_all> all_;
+  size_t count_ = 0;
   std::vector<Index> indexes_;
 };
 
