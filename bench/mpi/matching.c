@@ -1,28 +1,34 @@
 /* Times a match in a queue of 1,000 and in one of 100,000, for posted receives and for unexpected
  * messages, with exact source and tag. One rank sends to itself. Prints JSON. */
-#include <mpi.h>
+#include "matching.h"
+
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
-enum { kShort = 1000, kLong = 100000, kSteps = 200000, kRounds = 9 };
+enum { kShort = 1000, kSteps = 200000, kRounds = 9 };
 
-static MPI_Request requests[kLong];
-static int inbox[kLong];
+int inbox[kLong];
 
-static void Send(int tag) { MPI_Send(&tag, 1, MPI_INT, 0, tag, MPI_COMM_WORLD); }
-static void Post(int tag) {
-  MPI_Irecv(&inbox[tag], 1, MPI_INT, 0, tag, MPI_COMM_WORLD, &requests[tag]);
+static double Seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
+
 static void Finish(int tag) {
-  MPI_Wait(&requests[tag], MPI_STATUS_IGNORE);
-  if (inbox[tag] != tag) MPI_Abort(MPI_COMM_WORLD, 1);
+  AwaitReceive(tag);
+  if (inbox[tag] != tag) {
+    fprintf(stderr, "the receive for tag %d got the message with tag %d\n", tag, inbox[tag]);
+    exit(1);
+  }
   inbox[tag] = -1;
 }
 
 /* In these two, `fill` puts a tag into the queue, and `match` comes with its counterpart. They give
  * the nanoseconds for one of each. This one fills the queue, and empties it from its far end. */
 static double TimeNewestFirst(int length, void (*fill)(int), void (*match)(int)) {
-  const double start = MPI_Wtime();
+  const double start = Seconds();
   for (int pass = 0; pass < kSteps / length; ++pass) {
     for (int tag = 0; tag < length; ++tag) fill(tag);
     for (int tag = length - 1; tag >= 0; --tag) {
@@ -30,7 +36,7 @@ static double TimeNewestFirst(int length, void (*fill)(int), void (*match)(int))
       Finish(tag);
     }
   }
-  return (MPI_Wtime() - start) / kSteps * 1e9;
+  return (Seconds() - start) / kSteps * 1e9;
 }
 
 /* This matches a random tag and puts it back, which is the worst case for the caches. */
@@ -39,13 +45,13 @@ static double TimeAtRandom(int length, void (*fill)(int), void (*match)(int)) {
   double start = 0;
   /* The first steps are not timed: they deliver the messages, and shuffle the queue. */
   for (int step = -kSteps; step < kSteps; ++step) {
-    if (step == 0) start = MPI_Wtime();
+    if (step == 0) start = Seconds();
     const int tag = (int)(random() % length);
     match(tag);
     Finish(tag);
     fill(tag);
   }
-  const double seconds = MPI_Wtime() - start;
+  const double seconds = Seconds() - start;
   for (int tag = 0; tag < length; ++tag) {
     match(tag);
     Finish(tag);
@@ -76,13 +82,13 @@ static void Measure(const char* queue, double (*time)(int, void (*)(int), void (
   PrintSpread(queue, "ratio", ratios, end);
 }
 
-int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+int main(void) {
+  Open();
   puts("{");
   Measure("posted_newest_first", TimeNewestFirst, Post, Send, ",");
   Measure("posted_at_random", TimeAtRandom, Post, Send, ",");
   Measure("unexpected_newest_first", TimeNewestFirst, Send, Post, ",");
   Measure("unexpected_at_random", TimeAtRandom, Send, Post, "");
   puts("}");
-  return MPI_Finalize();
+  Close();
 }
