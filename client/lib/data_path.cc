@@ -36,12 +36,13 @@ inline bool IsListOrHasNews(const ibv_send_wr& wr, const PostTarget& target) {
   }
   target.ring.head = slot + 1;
   RecordRequest(*slot, destination, *wr);
-  const int result = bad_wr != nullptr ? target.post_send(target.qp, wr, bad_wr)
-                                       : target.post_send(target.qp, wr, &target.ignored_bad_wr);
+  const int result = bad_wr != nullptr ? ibv_post_send(target.qp, wr, bad_wr)
+                                       : ibv_post_send(target.qp, wr, &target.ignored_bad_wr);
   // Finding the slot again is cheaper than saving a second register across the call.
   Slot* const posted = reinterpret_cast<Slot*>(wr->wr_id);
   wr->wr_id = posted->wr_id;
-  return result == 0 ? result : OnDeviceRefusal(posted, result);
+  // An errno fits in 16 bits. Testing only those keeps GCC from clearing the result once more.
+  return static_cast<uint16_t>(result) == 0 ? result : OnDeviceRefusal(posted, result);
 }
 
 [[gnu::noinline]] int PostUnlessNull(xrcm_destination* handle, ibv_send_wr* wr,

@@ -118,3 +118,25 @@ def test_a_node_whose_qps_are_all_another_domains_says_so(start_cluster):
     assert "softhca0/1 is out of QPs" in refused.message
     hog.unreg_rcv_qp(qpn=qpn)
     sender.send(sender.reach(receiver), "now there is room")
+
+
+def test_a_flooded_node_gets_a_qp_to_answer_with(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 2})
+    receiver, answerer = Rank(cluster, "n1", 9), Rank(cluster, "n1", 8)
+    receiver.start_receiving()
+    senders = [Rank(cluster, "n0", rank) for rank in range(5)]
+    for sender in senders:
+        sender.start_sending(addresses=[receiver.address], pause_us=200)
+        sender.wait_for_traffic("delivered", 1)
+    answerer.send(answerer.reach(senders[0], timeout_ms=30_000), "an answer")
+    assert senders[0].texts(1) == ["an answer"]
+
+
+def test_a_blocking_connect_drains_the_connection_that_it_evicts(start_cluster):
+    cluster = start_cluster(3, qp_limit={"n0": 1})
+    sender, first, second = (Rank(cluster, f"n{rank}", rank) for rank in range(3))
+    ids = sender.post(destination=sender.reach(first), requests=[{"text": "not yet polled"}])
+    sender.reach(second)
+    assert [(done["id"], done["verdict"]) for done in sender.poll(count=1)] == [
+        (ids[0], "delivered")]
+    assert first.texts(1) == ["not yet polled"]

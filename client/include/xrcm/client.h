@@ -362,16 +362,13 @@ class Domain {
         !text) {
       return text.error();
     }
-    const xrcm_options in{sizeof in,
-                          options.socket.c_str(),
-                          options.rail.c_str(),
-                          options.context,
-                          options.pd,
-                          internal::Milliseconds(options.timeout),
-                          /*reserved=*/0,
-                          options.expected_nodes,
-                          /*reserved2=*/0,
-                          options.connect_ahead.c_str()};
+    const xrcm_options in{
+        sizeof in, options.socket.c_str(), options.rail.c_str(), options.context, options.pd,
+        internal::Milliseconds(options.timeout),
+        /*reserved=*/0, options.expected_nodes,
+        /*reserved2=*/0,
+        // An earlier libxrcm refuses a field that it does not know, unless it is 0.
+        options.connect_ahead.empty() ? nullptr : options.connect_ahead.c_str()};
     xrcm_domain* handle = nullptr;
     if (const int code = xrcm_open_domain(name->c_str(), options.oflag, &in, &handle)) {
       return LastError(code);

@@ -12,6 +12,7 @@ constexpr Milliseconds kPauseAfterGivingUp{1000};
 }  // namespace
 
 bool Connection::Want(Deadline deadline) {
+  only_hinted = false;
   if (is_closing()) reconnect = true;
   if (is_being_made()) deadline_ = std::max(deadline_, deadline);
   if (state_ != State::kIdle) return false;
@@ -32,7 +33,6 @@ void Connection::Open() {
   // One more, for the empty write that makes unsignalled requests complete.
   ring.Reset(depth.entries() + 1);
   qp = send_qp.get();
-  post_send = qp->context->ops.post_send;
   state_ = State::kOpen;
   failed_attempts_ = 0;
   last_use_ = Clock::now();
@@ -71,9 +71,7 @@ std::optional<Milliseconds> Connection::RetryOrGiveUp(const Error& error) {
     state_ = State::kWanted;
     return pause;
   }
-  // No destination needs it, as when only a hint asked. So no later post is refused because of
-  // this.
-  if (destinations.empty()) return std::nullopt;
+  if (only_hinted) return std::nullopt;
   failure_ = Error{error.code, "connect to " + Quote(node_) + ": " + WithFirstCause(error.message)};
   failure_reported_ = false;
   report_failure_until_ = Clock::now() + kPauseAfterGivingUp;

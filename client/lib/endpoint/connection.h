@@ -55,7 +55,7 @@ class Connection : public PostTarget {
   // To kIdle. Gives the QP, for the caller to destroy.
   verbs::SendQp Reset();
   // To kWanted, after the Reset of an attempt that lacked a QP. That does not count as a failure.
-  void WaitForTurn() { state_ = State::kWanted; }
+  void WaitForTurn() { state_ = only_hinted ? State::kIdle : State::kWanted; }
   // After the Reset of a failed attempt. Gives the pause before the next, or nothing to give up.
   std::optional<Milliseconds> RetryOrGiveUp(const Error& error);
 
@@ -99,6 +99,8 @@ class Connection : public PostTarget {
   // It is draining because an adapter is out of QPs.
   bool evicted = false;
   Clock::time_point evicted_at;  // When that last began.
+  // Nobody has asked for it yet. If it fails, or would have to wait for a QP, it is forgotten.
+  bool only_hinted = false;
   // The daemon has given its next attempt a turn. See QpTurns.
   bool has_turn = false;
   // A post was refused, and none has been made since.

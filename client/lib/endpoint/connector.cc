@@ -12,9 +12,9 @@ namespace {
 // Small enough that the first nodes work on their QPs while this one creates the next.
 constexpr size_t kConnectBatch = 32;
 
-// After ENOMEM for a send QP, which can also mean the limit on pinned memory. The device is to blame
-// if the process can pin more than the QP would. Nearer to the limit, a receive QP tells, since it
-// pins nothing; but another process may have freed a QP in between.
+// After ENOMEM for a send QP, which can also mean the limit on pinned memory. The device is to
+// blame if the process can pin more than the QP would. Nearer to the limit, a receive QP tells,
+// since it pins nothing; but another process may have freed a QP in between.
 bool IsOutOfQps(const Domain& domain, const verbs::Pd& pd, const RingSize& depth) {
   std::vector<char> memory(2 * depth.bytes());
   return verbs::Mr::Register(pd, memory.data(), memory.size(), IBV_ACCESS_LOCAL_WRITE).ok() ||

@@ -22,8 +22,6 @@ struct PostTarget {
   ibv_qp* qp = nullptr;
   // The flag of the endpoint's mailbox.
   const ForkFlag* raised = nullptr;
-  // What ibv_post_send would look up in the QP's context.
-  int (*post_send)(ibv_qp*, ibv_send_wr*, ibv_send_wr**) = nullptr;
   ibv_send_wr* ignored_bad_wr = nullptr;
 };
 

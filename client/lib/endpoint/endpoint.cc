@@ -51,8 +51,10 @@ void Endpoint::FollowHints(const Hints& hints) {
   if (hints.connect_ahead.empty()) return;
   for (const std::string& spelling : hints.connect_ahead) {
     const std::string node = domain.node_names().Respell(spelling);
-    if (node != domain.node())
-      connector_.RequestConnect(connections_.FindOrAdd(node), domain.DeadlineIn());
+    if (node == domain.node()) continue;
+    Connection& connection = connections_.FindOrAdd(node);
+    connector_.RequestConnect(connection, domain.DeadlineIn());
+    connection.only_hinted = true;
   }
   StartQueued();
 }
@@ -155,6 +157,15 @@ Status Endpoint::Connect(std::span<xrcm_destination* const> destinations, int fl
   });
 }
 
+// The QP that a blocking call waits for may be that of one of this endpoint's own connections,
+// whose requests complete only in the CQ.
+void Endpoint::DrainEvictedConnections() {
+  if (device_lost_ || !repairer_.has_evicted_connections()) return;
+  cq_reader_.SetAllAside();
+  if (!repairer_.has_evicted_connections() || std::exchange(drain_due_, true)) return;
+  context_.scheduler.After(Milliseconds(1), [this] { drain_due_ = false; });
+}
+
 Status Endpoint::Await(std::span<xrcm_destination* const> destinations, Deadline deadline,
                        bool connect) {
   const Clock::time_point began = Clock::now();
@@ -175,6 +186,7 @@ Status Endpoint::Await(std::span<xrcm_destination* const> destinations, Deadline
   // only when an earlier call gave a destination a longer one.
   size_t seen_finished = 0;
   context_.scheduler.Block(deadline + Daemon::kGrace + Milliseconds(100), [&] {
+    DrainEvictedConnections();
     StartQueued();
     while (seen_finished < destinations.size() &&
            finished(DestinationOf(destinations[seen_finished]))) {
@@ -261,7 +273,7 @@ int Endpoint::RefusePost(Destination& destination) {
   connection.post_waits = true;
   const std::shared_ptr<const Error> failed_refresh = destination.error;
   const bool under_way = destination.phase() != Phase::kLazy && failed_refresh == nullptr &&
-                         connection.state() != Connection::State::kIdle;
+                         connection.state() != Connection::State::kIdle && !connection.only_hinted;
   if (under_way) {
     // RequestPath would move the deadline on with every post.
     connection.reconnect = true;

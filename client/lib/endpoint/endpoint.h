@@ -62,6 +62,7 @@ class Endpoint final : public xrcm_endpoint {
   void RunTasks();
   void StartQueued();
   void RequestPath(Destination& destination, Deadline deadline, bool connect);
+  void DrainEvictedConnections();
   Status Await(std::span<xrcm_destination* const> destinations, Deadline deadline, bool connect);
   int RefusePost(Destination& destination);
   [[gnu::noinline]] int PollSlowly(xrcm_completion* out, int max);
@@ -83,6 +84,7 @@ class Endpoint final : public xrcm_endpoint {
 
   // The CQ is no longer polled: a late completion would name a request that has had its verdict.
   bool device_lost_ = false;
+  bool drain_due_ = false;  // A timer will wake a blocking call for DrainEvictedConnections.
   // When the caller last gave the endpoint's own work a turn.
   Clock::time_point attended_at_;
 };

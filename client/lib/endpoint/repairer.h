@@ -4,6 +4,7 @@
 #ifndef CLIENT_LIB_ENDPOINT_REPAIRER_H_
 #define CLIENT_LIB_ENDPOINT_REPAIRER_H_
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -29,6 +30,9 @@ class Repairer {
   // Flushes the requests in flight rather than wait for them.
   Status Cut(Connection& connection);
   bool has_closing_connections() const { return !closing_.empty(); }
+  bool has_evicted_connections() const {
+    return std::ranges::any_of(closing_, &Connection::evicted);
+  }
   void EndDrainedConnections();
 
   void OnFailedRequest(Connection& connection, const ibv_wc& wc);

@@ -24,8 +24,7 @@ void SpareSendQps::CreateOne() try {
     // The hint is too large for the adapter or for the limit on pinned memory, which real
     // connections will need.
     to_create_ = 0;
-    context_.scheduler.mailbox()->Post([this] { StartDestroying(); });
-    return;
+    return ready_.clear();
   }
   spare.qp = *std::move(qp);
   ready_.push_back(std::move(spare));

@@ -115,9 +115,11 @@ void Acceptor::OnConnect(const std::string& peer, const v1::PeerConnect& request
       domain->withdrawals(),
       {peer, EndpointOf(key), key.generation(), psn, label, request.evictable()},
       request.send_qpn());
+  // A daemon of release 0.1.0 does not say so, but none of its connections is evictable.
+  const bool repair = request.repair() || (!request.evictable() && key.generation() > 1);
   job::CreateQp work{id,
                      job::PeerQp{peer, request.address(), request.send_qpn(), psn,
-                                 env_.settings().timers.qp.min_rnr_timer, request.repair()},
+                                 env_.settings().timers.qp.min_rnr_timer, repair},
                      take_spare};
   if (shortages_.IsShort(*domain)) return CreateQpInTurn({domain->id(), id}, std::move(work), {});
   CreateQp({domain->id(), id}, std::move(work));

@@ -26,8 +26,10 @@ constexpr size_t kFewestAsks = 2, kMostAsks = 64;
 Evictor::Evictor(Environment& env, PeerLinks& links, Domain& domain)
     : env_(env), links_(links), domain_(domain) {
   for (const auto& [id, qp] : domain.qps.all()) {
-    if (qp.live() && qp.sender && qp.sender->evictable) AddConnection(id, qp.created);
+    if (!qp.live() || !qp.sender || !qp.sender->evictable) continue;
+    qp.adopted ? adopted_.push_back(id) : AddConnection(id, qp.created);
   }
+  std::ranges::reverse(adopted_);
   for (const auto& [slot, connection] : domain.connections.all()) {
     if (connection.established() && connection.evictable) {
       AddConnection(OutgoingRef{slot, connection.generation}, connection.created);
@@ -41,6 +43,16 @@ void Evictor::AddConnection(const ConnectionRef& connection, Time last_use) {
   if (incoming && domain_.qps.at(*incoming).sender->node == env_.node_name()) return;
   by_last_use_.emplace(last_use, connection);
   has_had_connections_ = true;
+}
+
+void Evictor::IncludeAdopted(size_t count) {
+  for (size_t included = 0; included < std::min(count, kMostAsks) && !adopted_.empty();
+       adopted_.pop_back()) {
+    const ReceiveQp* qp = Find(domain_.qps.all(), adopted_.back());
+    if (!qp || !qp->sender) continue;
+    AddConnection(adopted_.back(), qp->created);
+    ++included;
+  }
 }
 
 void Evictor::OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us) {

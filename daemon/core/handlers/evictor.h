@@ -36,6 +36,9 @@ class Evictor {
   void OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us);
   // Asks as many as it takes to have `wanted` connections closing, within a limit.
   void Evict(size_t wanted);
+  // An adopted receive QP is freed only by a rotation, which is slow and costly. So their
+  // connections are left out until this is called, for up to `count` of them.
+  void IncludeAdopted(size_t count);
   // Has the endpoints give up the send QPs of up to `count` attempts that wait for another node,
   // youngest first, leaving out those younger than `least_age`.
   void YieldAttempts(size_t count, Time least_age);
@@ -43,7 +46,9 @@ class Evictor {
   // Whether an endpoint's answer is awaited.
   bool asking() const { return !asked_.empty(); }
   // Whether waiting can help at all.
-  bool MayFreeQps() const { return has_had_connections_ || !ListAttempts().empty(); }
+  bool MayFreeQps() const {
+    return has_had_connections_ || !adopted_.empty() || !ListAttempts().empty();
+  }
 
  private:
   // With the time at which each began.
@@ -61,6 +66,7 @@ class Evictor {
   // Connections that have ended stay until they come first.
   std::multimap<Time, ConnectionRef> by_last_use_;
   std::map<ConnectionRef, Time> asked_;  // And when.
+  std::vector<QpId> adopted_;            // Oldest last.
   size_t kept_in_a_row_ = 0;
   bool has_had_connections_ = false;
 };

@@ -72,6 +72,7 @@ void QpLifecycle::OnQpDestroyed(QpRef ref, const Status& destroyed) {
   domain->qps.Remove(ref.qp);
   if (adopted) {
     ScheduleRotation(ref.domain);
+    shortages_.OnQpAwaitsRotation(*domain);
   } else {
     shortages_.OnQpFreed(*domain);
   }
@@ -107,7 +108,10 @@ void QpLifecycle::ScheduleRotation(DomainId id) {
 void QpLifecycle::OnRotated(DomainId id, const Status& rotated) {
   const Domain* domain = domains_.FindById(id);
   if (!domain) return;
-  if (rotated.ok()) return env_.Emit(effect::Count{effect::Count::kRotation});
+  if (rotated.ok()) {
+    shortages_.OnRotated(*domain);
+    return env_.Emit(effect::Count{effect::Count::kRotation});
+  }
   env_.Log(Severity::kWarning, "rotate",
            StrCat("cannot free the released QPs of ", Describe(domain->key()),
                   " yet: ", rotated.error().message));

@@ -15,8 +15,9 @@ constexpr Time kShortAfterRefusal = std::chrono::milliseconds(50);
 // If every probe has succeeded for this long, the shortage is over.
 constexpr Time kOverAfterRefusal = std::chrono::seconds(1);
 
-// These three count the time without progress.
+// These four count the time without progress.
 constexpr Time kSuspectDeadlock = std::chrono::milliseconds(10);
+constexpr Time kTurnToAdopted = std::chrono::milliseconds(100);
 // Allows for send QPs that exist, but whose requests have yet to reach the daemon.
 constexpr Time kGiveUpIfHopeless = std::chrono::milliseconds(250);
 constexpr Time kGiveUp = std::chrono::seconds(5);
@@ -98,6 +99,16 @@ void QpShortages::OnQpFreed(const Domain& domain) {
   shortage->evictor.Evict(shortage->waiters());
 }
 
+void QpShortages::OnQpAwaitsRotation(const Domain& domain) {
+  if (Shortage* shortage = Find(shortages_, domain.id())) ++shortage->awaiting_rotation;
+}
+
+void QpShortages::OnRotated(const Domain& domain) {
+  Shortage* shortage = Find(shortages_, domain.id());
+  size_t freed = shortage ? std::exchange(shortage->awaiting_rotation, 0) : 0;
+  while (freed-- != 0) OnQpFreed(domain);
+}
+
 void QpShortages::OnConnectionMade(const Domain& domain, const ConnectionRef& connection) {
   Shortage* shortage = Find(shortages_, domain.id());
   if (!shortage) return;
@@ -144,6 +155,9 @@ void QpShortages::Tick(DomainId id) {
     shortage.next_probe = env_.now() + kProbePeriod;
     EndNextWait(shortage, {});
   }
+  if (stalled >= kTurnToAdopted && !shortage.evictor.asking() && shortage.awaiting_rotation == 0) {
+    shortage.evictor.IncludeAdopted(shortage.waiters());
+  }
   shortage.evictor.Evict(shortage.waiters());
   if (stalled >= kSuspectDeadlock && !shortage.evictor.asking()) BreakDeadlock(*domain, shortage);
 }
@@ -174,11 +188,15 @@ void QpShortages::BreakDeadlock(const Domain& domain, Shortage& shortage) {
   shortage.evictor.YieldAttempts(1, kAgeOfStuckAttempt);
 }
 
-// A receive QP goes first: its sender already holds a QP, and needs nothing more.
+// A receive QP goes first: its sender already holds a QP, and needs nothing more. But a node that
+// is flooded must be able to answer, so sends get one turn in four.
 void QpShortages::EndNextWait(Shortage& shortage, const Status& outcome) {
-  if (!shortage.receives.empty()) {
+  constexpr size_t kMostReceivesInARow = 3;
+  if (!shortage.receives.empty() &&
+      (shortage.sends.empty() || ++shortage.receives_in_a_row <= kMostReceivesInARow)) {
     return shortage.receives.extract(shortage.receives.begin()).mapped()(outcome);
   }
+  shortage.receives_in_a_row = 0;
   if (shortage.sends.empty()) return;
   const CallId call = shortage.sends.front().call;
   shortage.sends.pop_front();

@@ -35,6 +35,9 @@ class QpShortages {
   void Handle(const ClientCall& call, const v1::AwaitQpRequest& request);
 
   void OnQpFreed(const Domain& domain);
+  // An adopted QP has been released, and the next rotation will free it.
+  void OnQpAwaitsRotation(const Domain& domain);
+  void OnRotated(const Domain& domain);
   // These two are for evictable connections.
   void OnConnectionMade(const Domain& domain, const ConnectionRef& connection);
   void OnConnectionKept(const Domain& domain, const ConnectionRef& connection, uint64_t idle_us);
@@ -51,6 +54,8 @@ class QpShortages {
     Evictor evictor;
     std::map<QpId, OnTurn> receives;  // Oldest request first.
     std::deque<SendWait> sends;
+    size_t receives_in_a_row = 0;  // Turns that they got while a send waited.
+    size_t awaiting_rotation = 0;
     Error refusal;
     std::optional<Time> last_refusal;
     Time last_progress{};  // A QP was freed or a connection made, or the waiting began.

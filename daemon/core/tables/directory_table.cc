@@ -12,13 +12,7 @@ bool Directory::Contains(QueueKey key, QueueId id) const {
 }
 
 void DirectoryTable::AddReader(const std::string& node, ClientId client) {
-  std::set<ClientId>& readers = directories_.at(node).readers_of_all;
-  // A restart adds a client before its new stream has said that it batches.
-  if (clients_.at(client).batches_gone_queues) {
-    readers.erase(client);
-  } else {
-    readers.insert(client);
-  }
+  if (!clients_.at(client).batches_gone_queues) directories_.at(node).readers_of_all.insert(client);
 }
 
 const v1::Queue* DirectoryTable::ReadQueue(const std::string& node, QueueKey key, ClientId client) {
@@ -60,15 +54,22 @@ DirectoryTable::Update DirectoryTable::ApplyChanges(const std::string& node,
   return Update::kReplaced;
 }
 
-void DirectoryTable::NotifyQueueGone(const std::string& node, const Directory::Entry& entry) {
+void DirectoryTable::NotifyQueueGone(const std::string& node, Directory::Entry& entry) {
+  std::vector<ClientId> one_by_one;
+  for (const ClientId client : at(node).readers_of_all) {
+    if (clients_.at(client).batches_gone_queues) {
+      gone_.AddReader(entry.readers, client);
+    } else {
+      one_by_one.push_back(client);
+    }
+  }
   gone_.Report(node, entry.queue.incarnation(), entry.readers);
-  const std::set<ClientId>& readers = at(node).readers_of_all;
-  if (readers.empty()) return;
+  if (one_by_one.empty()) return;
   v1::Event event;
   event.mutable_queue_gone()->set_node(node);
   *event.mutable_queue_gone()->mutable_key() = entry.queue.key();
   event.mutable_queue_gone()->set_incarnation(entry.queue.incarnation());
-  clients_.Notify(std::vector(readers.begin(), readers.end()), std::move(event));
+  clients_.Notify(one_by_one, std::move(event));
 }
 
 }  // namespace xrcm::daemon

@@ -29,7 +29,8 @@ struct Directory {
   v1::Epoch epoch;
   Queues queues;
   std::optional<Queues> arriving;  // The first parts of a new whole copy.
-  // The clients that do not batch gone queues, and have looked here. They hear of every one.
+  // These hear of the end of every queue: the clients that have looked here without batching gone
+  // queues, and those that a restart found connected to the node.
   std::set<ClientId> readers_of_all;
 };
 
@@ -55,7 +56,7 @@ class DirectoryTable {
   Update ApplyChanges(const std::string& node, const v1::QueueChanges& changes);
 
  private:
-  void NotifyQueueGone(const std::string& node, const Directory::Entry& entry);
+  void NotifyQueueGone(const std::string& node, Directory::Entry& entry);
 
   ClientTable& clients_;
   GoneQueues gone_;
