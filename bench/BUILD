@@ -84,11 +84,20 @@ cc_binary(
 )
 
 installed(
+    name = "comparisons_installed",
+    files = {":xrcm-compare": "libexec/xrcm/"},
+)
+
+installed(
     name = "installed",
     files = {
         ":xrcm-bench": "bin/",
-        ":xrcm-compare": "libexec/xrcm/",
         "xrcm-bench.1": "share/man/man1/",
     },
     visibility = ["//:__pkg__"],
+    deps = select({
+        # Its times would mean nothing there, and it is slow to compile.
+        "//tools/runtime:asan": [],
+        "//conditions:default": [":comparisons_installed"],
+    }),
 )

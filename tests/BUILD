@@ -17,6 +17,6 @@ tree(
     name = "rank_tree",
     deps = [
         "//client:installed",
-        "//tests/cluster:host_probe_installed",
+        "//tests/cluster:ranks_installed",
     ],
 )

@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "asan: also runs on the tree built with ASan and UBSan")
     config.addinivalue_line("markers", "tsan: also runs with the ranks' side built with TSan")
+    config.addinivalue_line("markers", "at_once: of an in_flight test, the run in the default mode")
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "in_flight: also runs in softhca's in-flight mode")
     config.addinivalue_line("markers", "root: needs root, to act as other users for instance")
@@ -37,8 +38,8 @@ def pytest_generate_tests(metafunc):
     if (metafunc.definition.get_closest_marker("in_flight")
             and "start_cluster" in metafunc.fixturenames
             and not metafunc.config.getoption("--in-flight")):
-        metafunc.parametrize("in_flight", [False, True], ids=["at-once", "in-flight"],
-                             indirect=True)
+        metafunc.parametrize("in_flight", [pytest.param(False, marks=pytest.mark.at_once), True],
+                             ids=["at-once", "in-flight"], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,6 +18,8 @@ cc_unity_library(
         "*.cc",
         "*.h",
     ]),
+    # It waits for the daemon and the terminal, and -O2 is slow to compile.
+    copts = ["-O1"],
     deps = [
         ":reports",
         "//base",

@@ -4,10 +4,6 @@ load("//tools/bazel:unity.bzl", "cc_unity_library")
 cc_unity_library(
     name = "rank",
     srcs = glob(["rank/*"]),
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
-    ],
     deps = [
         "//client:xrcm",
         "@json",
@@ -50,8 +46,11 @@ cc_binary(
 )
 
 installed(
-    name = "host_probe_installed",
-    files = {":host_probe": "libexec/"},
+    name = "ranks_installed",
+    files = {
+        ":host_probe": "libexec/",
+        ":test_rank": "libexec/",
+    },
     visibility = ["//tests:__pkg__"],
 )
 
@@ -60,10 +59,9 @@ installed(
     files = {
         ":counters_probe": "libexec/",
         ":data_path_probe": "libexec/",
-        ":test_rank": "libexec/",
         "//client/examples:put": "libexec/example_put",
         "//client/examples:ring": "libexec/example_ring",
     },
     visibility = ["//tests:__subpackages__"],
-    deps = [":host_probe_installed"],
+    deps = [":ranks_installed"],
 )

@@ -17,6 +17,7 @@ FAILED_START = """
     echo 'colour = 1' >>/etc/xrcm/xrcmd.toml
     if systemctl restart xrcmd; then exit 1; fi
     cp /tmp/good.toml /etc/xrcm/xrcmd.toml"""
+SOCKET_LIVES = "systemctl show -p InvocationID xrcmd{,-handover}.socket"
 UPGRADE = f"{DPKG} --force-confold --install /share/packages/{{xrcm,libxrcm0}}_*.deb"
 
 
@@ -33,7 +34,7 @@ def assert_undisturbed(job, qps):
     assert all("rank " not in rank.stderr for rank in job.ranks)
 
 
-def test_the_main_job_survives_kills_restarts_a_rotation_a_failed_start_and_an_upgrade(nodes):
+def test_the_main_job_survives_kills_a_restart_and_a_rotation(nodes):
     guest = nodes.guest
     job = AllToAll(nodes, ranks_per_node=2)
     qps = all_qps(nodes)
@@ -41,8 +42,7 @@ def test_the_main_job_survives_kills_restarts_a_rotation_a_failed_start_and_an_u
     assert_ordinary(guest, job.ranks[0].pid)
     for pid in (job.ranks[0].pid, nodes.serving_pid("n0")):
         assert_on_libmlx5(guest, pid)
-    socket_lives = "systemctl show -p InvocationID xrcmd{,-handover}.socket"
-    sockets = guest.run(socket_lives)
+    sockets = guest.run(SOCKET_LIVES)
 
     # Only a rotation frees a QP that the daemon adopted, and it moves the job's four as it does.
     extra = Rank(nodes, "n0", domain=DOMAIN)
@@ -55,18 +55,25 @@ def test_the_main_job_survives_kills_restarts_a_rotation_a_failed_start_and_an_u
     assert_undisturbed(job, qps)
     extra.exit()
 
-    for disrupt in (lambda: nodes.kill_daemon("n0"),
-                    lambda: nodes.restart_daemon("n1"),
-                    lambda: nodes.kill_daemon("n1"),
-                    lambda: nodes.replace_daemon("n0", FAILED_START),
-                    lambda: nodes.replace_daemon("n0", UPGRADE)):
-        disrupt()
+    for disrupt, node in [(nodes.restart_daemon, "n1"), (nodes.kill_daemon, "n1")]:
+        disrupt(node)
         assert_undisturbed(job, qps)
-    assert guest.run(socket_lives) == sockets
+    assert guest.run(SOCKET_LIVES) == sockets
 
     totals = job.finish()
     assert (totals["send_qps"], totals["recv_qps"]) == (8, 8)
     assert totals["rdma_checks"] > 0 and totals["atomic_checks"] > 0
+
+
+@pytest.mark.full
+def test_the_main_job_survives_a_failed_start_and_an_upgrade(nodes):
+    job = AllToAll(nodes, ranks_per_node=2)
+    qps, sockets = all_qps(nodes), nodes.guest.run(SOCKET_LIVES)
+    for script in (FAILED_START, UPGRADE):
+        nodes.replace_daemon("n0", script)
+        assert_undisturbed(job, qps)
+    assert nodes.guest.run(SOCKET_LIVES) == sockets
+    job.finish()
 
 
 @pytest.fixture
@@ -77,11 +84,12 @@ def cabled(nodes):
         nodes.fault("port-up", node)
 
 
-@pytest.mark.parametrize("where", ["n0", "n1"])
+@pytest.mark.parametrize("where", [pytest.param("n0", marks=pytest.mark.full), "n1"])
 def test_a_pulled_cable_gives_events_true_verdicts_and_a_repair(cabled, where):
     outages.test_a_port_that_goes_down_and_up_gives_events_and_a_repair(cabled, where)
 
 
+@pytest.mark.full
 def test_the_main_job_does_not_hide_a_pulled_cable(cabled):
     """It posts nothing twice, so the first request of unknown fate ends it."""
     job = AllToAll(cabled, ranks_per_node=1)

@@ -21,7 +21,9 @@ def _check(target, ctx, files, extension, standard):
     ctx.actions.run_shell(
         inputs = depset([ctx.file._config, unit] + files, transitive = [context.headers]),
         outputs = [stamp],
-        command = 'clang-tidy-19 --quiet "$@" >{0} 2>&1 || {{ cat {0}; exit 1; }}'.format(stamp.path),
+        # Huge pages make its walks of the syntax tree quicker.
+        command = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1 " +
+                  'clang-tidy-19 --quiet "$@" >{0} 2>&1 || {{ cat {0}; exit 1; }}'.format(stamp.path),
         arguments = ["--config-file=" + ctx.file._config.path, unit.path, "--", standard] +
                     _flags(context) + copts,
         use_default_shell_env = True,

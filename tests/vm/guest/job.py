@@ -22,7 +22,7 @@ class AllToAll:
         job = {"XRCM_SIZE": len(places), "XRCM_NODES": "n[0-1]", "XRCM_DOMAIN": DOMAIN}
         # The ranks poll, and would otherwise keep a starting daemon from the two processors.
         self.ranks = [
-            nodes.spawn(node, "nice", "xrcm-bench", "alltoall", "--json", "--seconds", 3600,
+            nodes.spawn(node, "nice", "-n19", "xrcm-bench", "alltoall", "--json", "--seconds", 3600,
                         "--timeout", DEADLINE, "--pause-ms", pause_ms,
                         env={**job, "XRCM_RANK": rank})
             for rank, node in enumerate(places)]
