@@ -5,6 +5,7 @@ import pathlib
 import random
 import signal
 import sqlite3
+import time
 
 import pytest
 
@@ -104,6 +105,28 @@ def test_one_rotation_frees_many_qps_and_disturbs_no_other(cluster):
     assert rotations(cluster, "n1") < 10
     sender.wait_for_traffic("delivered")
     finish_traffic(sender, receiver)
+
+
+@pytest.mark.usefixtures("stubs")
+def test_a_trickle_of_releases_does_not_keep_moving_a_large_domain(start_cluster):
+    period, qps, moves_per_period = 0.1, 8000, 2000
+    cluster = start_cluster(2, config=f"[timers]\nrotation_ms = {period * 1000:.0f}")
+    receiver = Rank(cluster, "n1", 0)
+    crowd = Caller(cluster.socket("n0")).attach("job")
+    for first in range(0, qps, 4000):
+        crowd.call("Connect", connections=[connection("n1", first + i) for i in range(4000)])
+    cluster.fault("kill-daemon", "n1")
+
+    start, released = time.monotonic(), 40
+    for endpoint in range(released):
+        crowd.call("Disconnect", connections=[connection("n1", endpoint)["id"]])
+        time.sleep(period / 2)
+    cluster.wait_for_objects("n1", recv_qps=qps - released)
+    moved = rotations(cluster, "n1") * (qps - released)
+    periods = (time.monotonic() - start) / period
+    crowd.detach()
+    assert moved <= released + moves_per_period * periods
+    assert receiver.events() == []
 
 
 @pytest.mark.full

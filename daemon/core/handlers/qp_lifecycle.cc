@@ -3,6 +3,14 @@
 #include "daemon/core/describe.h"
 
 namespace xrcm::daemon {
+namespace {
+
+// A rotation reopens every surviving adopted QP. It may move one for each that it frees, and this
+// many more for each period that it has waited. Otherwise the end of a large job, whose QPs are
+// released over many periods, would move the survivors again and again.
+constexpr size_t kMovesPerPeriod = 2000;
+
+}  // namespace
 
 Status QpLifecycle::CheckRoomForQp(const Domain& domain) const {
   return domains_.CheckQpQuota(domain, "receive QPs", [](const Domain& each) {
@@ -72,6 +80,7 @@ void QpLifecycle::OnQpDestroyed(QpRef ref, const Status& destroyed) {
   domain->qps.Remove(ref.qp);
   if (adopted) {
     ScheduleRotation(ref.domain);
+    ++rotations_due_.at(ref.domain).released;
     shortages_.OnQpAwaitsRotation(*domain);
   } else {
     shortages_.OnQpFreed(*domain);
@@ -94,15 +103,22 @@ std::vector<QpLifecycle::Callback> QpLifecycle::TakeCallbacks(DomainId domain) {
   return taken;
 }
 
-// A rotation reopens every surviving adopted QP, so one rotation serves a batch of releases.
 void QpLifecycle::ScheduleRotation(DomainId id) {
-  if (!rotations_due_.insert(id).second) return;
-  env_.RunAfter(env_.settings().timers.rotation, [this, id] {
-    rotations_due_.erase(id);
-    if (Domain* domain = domains_.FindById(id)) {
-      domain->RunJob(job::Rotate{}, [this, id](const Status& rotated) { OnRotated(id, rotated); });
-    }
-  });
+  if (!rotations_due_.try_emplace(id).second) return;
+  env_.RunAfter(env_.settings().timers.rotation, [this, id] { RotateIfWorthwhile(id); });
+}
+
+void QpLifecycle::RotateIfWorthwhile(DomainId id) {
+  Domain* domain = domains_.FindById(id);
+  DueRotation& due = rotations_due_.at(id);
+  const size_t allowed_moves = due.released + kMovesPerPeriod * ++due.periods;
+  if (domain && domain->qps.adopted_count() > allowed_moves && !shortages_.AnyRecently()) {
+    env_.RunAfter(env_.settings().timers.rotation, [this, id] { RotateIfWorthwhile(id); });
+    return;
+  }
+  rotations_due_.erase(id);
+  if (!domain) return;
+  domain->RunJob(job::Rotate{}, [this, id](const Status& rotated) { OnRotated(id, rotated); });
 }
 
 void QpLifecycle::OnRotated(DomainId id, const Status& rotated) {

@@ -9,7 +9,6 @@
 
 #include <functional>
 #include <map>
-#include <set>
 #include <vector>
 
 #include "daemon/core/handlers/qp_shortages.h"
@@ -40,9 +39,15 @@ class QpLifecycle {
   std::vector<Callback> TakeCallbacks(DomainId domain);
 
  private:
+  struct DueRotation {
+    size_t released = 0;  // The QPs that it would free.
+    size_t periods = 0;   // Of `timers.rotation`, for which it has waited.
+  };
+
   void ReleaseIfUnregistered(Domain& domain, QpId id);
   void OnQpDestroyed(QpRef ref, const Status& destroyed);
   void ScheduleRotation(DomainId id);
+  void RotateIfWorthwhile(DomainId id);
   void OnRotated(DomainId id, const Status& rotated);
   Error WithQpCounts(const Domain& domain, Error error) const;
 
@@ -50,7 +55,7 @@ class QpLifecycle {
   DomainTable& domains_;
   QpShortages& shortages_;
   std::multimap<QpRef, Callback> after_stop_;
-  std::set<DomainId> rotations_due_;
+  std::map<DomainId, DueRotation> rotations_due_;
 };
 
 }  // namespace xrcm::daemon

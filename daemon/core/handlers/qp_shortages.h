@@ -28,6 +28,8 @@ class QpShortages {
 
   // Whether a new QP of the domain has to wait for its turn.
   bool IsShort(const Domain& domain) const;
+  // Whether any domain has waited for a QP in the last minute.
+  bool AnyRecently() const { return !shortages_.empty(); }
   // The QP serves a sender. `refusal` is the device's, and is needed unless IsShort holds.
   void WaitForReceiveQp(Domain& domain, QpId qp, std::optional<Error> refusal, OnTurn then);
   // Ends the QP's wait with ECANCELED. Returns false if it was not waiting.
