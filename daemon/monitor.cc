@@ -52,6 +52,8 @@ void Monitor::CountEvent(const effect::Count& count) {
       return metrics_.ObserveConnect(count.latency);
     case effect::Count::kRepair:
       return metrics_.CountRepair();
+    case effect::Count::kResolveCall:
+      return metrics_.CountResolveCall();
     case effect::Count::kRotation:
       return metrics_.CountRotation();
     case effect::Count::kEviction:

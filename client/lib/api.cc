@@ -353,6 +353,12 @@ const void* xrcm_destination_data(xrcm_destination* destination, size_t* length)
   return known ? Of(destination).data.data() : nullptr;
 }
 
+const uint32_t* xrcm_destination_neighbours(xrcm_destination* destination, size_t* count) {
+  const bool usable = Usable(destination);
+  if (count != nullptr) *count = usable ? Of(destination).neighbours.size() : 0;
+  return usable ? Of(destination).neighbours.data() : nullptr;
+}
+
 void xrcm_set_user_data(xrcm_destination* destination, void* user_data) {
   if (Usable(destination)) Of(destination).user_data = user_data;
 }

@@ -224,15 +224,16 @@ void Domain::RecheckQueues(const std::string* node) {
       ids.push_back(queues[i].first);
       names.push_back({*queues[i].first.node, queues[i].second});
     }
-    daemon_.Resolve(std::move(names), true, {DeadlineIn()}, [this, ids](const auto& answers) {
-      for (size_t i = 0; i < ids.size(); ++i) {
-        const bool replaced = answers[i].ok() && answers[i]->incarnation != ids[i].incarnation;
-        if (replaced || answers[i].code() == ENOENT) watchlist_.ReportGone(ids[i]);
-        if (answers[i].code() == ETIMEDOUT || answers[i].code() == EDQUOT) {
-          RecheckLater(ids[i].node);
-        }
-      }
-    });
+    daemon_.Resolve(
+        std::move(names), {.must_exist = true}, {DeadlineIn()}, [this, ids](const auto& answers) {
+          for (size_t i = 0; i < ids.size(); ++i) {
+            const bool replaced = answers[i].ok() && answers[i]->incarnation != ids[i].incarnation;
+            if (replaced || answers[i].code() == ENOENT) watchlist_.ReportGone(ids[i]);
+            if (answers[i].code() == ETIMEDOUT || answers[i].code() == EDQUOT) {
+              RecheckLater(ids[i].node);
+            }
+          }
+        });
   }
 }
 

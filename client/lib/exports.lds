@@ -58,6 +58,7 @@ XRCM_0.2 {
     xrcm_abandon_queue;
     xrcm_create_counters;
     xrcm_cut_connection;
+    xrcm_destination_neighbours;
     xrcm_destroy_counters;
     xrcm_list_rails;
     xrcm_query_in_flight;

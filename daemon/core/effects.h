@@ -100,6 +100,7 @@ struct Count {
     kRotation,
     kEviction,
     kQpWait,
+    kResolveCall,
     kResolveFailed,
     kConnectFailed,
     kAcceptFailed,

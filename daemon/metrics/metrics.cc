@@ -143,6 +143,9 @@ struct Metrics::State {
           .Add({});
   prometheus::Counter& rotations =
       Counters(registry, "xrcm_rotations_total", "Batches of adopted QPs that were freed.").Add({});
+  prometheus::Counter& resolve_calls =
+      Counters(registry, "xrcm_resolve_calls_total", "Batches of queues that clients asked for.")
+          .Add({});
   prometheus::Counter& restarts =
       Counters(registry, "xrcm_restarts_total", "Restarts that found the daemon's state.").Add({});
   // The buckets range from one idle round trip to a wait for a rank that starts late.
@@ -206,6 +209,7 @@ void Metrics::CountEviction() { state_->evictions.Increment(); }
 void Metrics::CountQpWait() { state_->qp_waits.Increment(); }
 
 void Metrics::CountRotation() { state_->rotations.Increment(); }
+void Metrics::CountResolveCall() { state_->resolve_calls.Increment(); }
 
 void Metrics::CountRestarts(uint64_t count) {
   state_->restarts.Increment(static_cast<double>(count));

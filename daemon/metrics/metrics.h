@@ -71,6 +71,7 @@ class Metrics {
   void CountEviction();
   void CountQpWait();
   void CountRotation();
+  void CountResolveCall();
   // At start-up, with the number of earlier daemons that used this store.
   void CountRestarts(uint64_t count = 1);
 

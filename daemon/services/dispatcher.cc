@@ -44,7 +44,7 @@ std::unique_ptr<Dispatcher::Message> TakeRequest(const Dispatcher::Message* requ
 }  // namespace
 
 bool MayGetLongReply(const v1::ResolveRequest& request) {
-  return request.destinations_size() > kShortBatch;
+  return request.destinations_size() > kShortBatch || request.list_neighbours();
 }
 
 bool MayGetLongReply(const v1::ConnectRequest& request) {

@@ -3,6 +3,7 @@
 #include <sys/random.h>
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "base/memlock.h"
@@ -36,6 +37,14 @@ struct VerbsRegion final : RegionKeys {
 };
 
 }  // namespace
+
+uint64_t GreetedIdOf(xrcm_destination* destination) {
+  size_t size = 0;
+  const void* const published = xrcm_destination_data(destination, &size);
+  Greeting greeting;
+  if (size >= sizeof(greeting)) std::memcpy(&greeting, published, sizeof(greeting));
+  return greeting.protocol == kProtocol && greeting.version == kProtocolVersion ? greeting.id : 0;
+}
 
 xrcm_options LibraryOptionsFor(const RailOptions& options) {
   const std::chrono::milliseconds timeout = std::min(options.timeout, kLongestWaitForDaemon);

@@ -26,6 +26,9 @@ struct Greeting {
   uint64_t id = 0;
 };
 
+// The id in a destination's greeting. 0 until it is resolved, or if that is not of this version.
+uint64_t GreetedIdOf(xrcm_destination* destination);
+
 inline Failure FromLibrary(int code) {
   return code == 0 ? Failure{} : Failure{code, xrcm_last_error()};
 }

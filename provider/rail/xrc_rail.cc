@@ -114,17 +114,11 @@ RailStatus XrcRail::ReadGreeting(const Address& peer, int flags, Route& route, u
   }
   xrcm_destination* destination = DestinationOf(route);
   if (destination == nullptr) {
-    const std::string node = peer.node_name();
-    const xrcm_address where = {node.c_str(), peer.rank, 0};
-    const int code =
-        xrcm_resolve(client_.endpoint(), &where, 1, XRCM_NOWAIT | flags,
-                     static_cast<uint32_t>(client_.options().common.timeout.count()), &destination);
+    const int code = ahead_.Resolve(peer, flags, destination);
     route.handle = destination;
     if (code != 0) return StatusFor(code);
   }
-  size_t size = 0;
-  const void* const published = xrcm_destination_data(destination, &size);
-  if (published == nullptr) {
+  if (xrcm_destination_data(destination, nullptr) == nullptr) {
     const int code = xrcm_destination_error(destination);
     if (code == 0) return RailStatus::kBusy;
     const RailStatus status = StatusFor(code);
@@ -132,9 +126,8 @@ RailStatus XrcRail::ReadGreeting(const Address& peer, int flags, Route& route, u
     Release(route);
     return status;
   }
-  Greeting greeting;
-  if (size >= sizeof(greeting)) std::memcpy(&greeting, published, sizeof(greeting));
-  id = greeting.protocol == kProtocol && greeting.version == kProtocolVersion ? greeting.id : 0;
+  ahead_.OnResolved(destination);
+  id = GreetedIdOf(destination);
   return RailStatus::kOk;
 }
 

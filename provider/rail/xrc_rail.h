@@ -9,6 +9,7 @@
 #include <span>
 
 #include "provider/rail/rail.h"
+#include "provider/rail/resolve_ahead.h"
 #include "provider/rail/xrc_client.h"
 
 namespace xrcm::ofi {
@@ -80,6 +81,7 @@ class XrcRail final : public Rail {
   void ReportLoss(Failure failure, Listener& listener);
 
   XrcClient client_;
+  ResolveAhead ahead_{client_};
   // The request of every small packet that wakes nobody. Building one each time costs more than
   // its stores, because libxrcm's wider loads must then wait for them.
   ibv_sge plain_part_ = {};

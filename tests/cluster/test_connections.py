@@ -8,7 +8,7 @@ import time
 import by_hand as v
 import pytest
 from harness import Rank, Refused, stopped, wait_until
-from harness.rank import CONNECT, LAZY, MUST_EXIST, NOWAIT
+from harness.rank import CONNECT, LAZY, LIST_NEIGHBOURS, MUST_EXIST, NOWAIT
 from scenario import verdicts
 
 pytestmark = pytest.mark.asan
@@ -295,6 +295,20 @@ def test_a_rank_that_never_publishes_is_named_at_the_deadline(cluster):
     assert "rank 42" in refused.message and "n1" in refused.message
     refused = prompt_refusal(sender, "resolve", addresses=[["n1", 42]], flags=MUST_EXIST)
     assert refused.errno == errno.ENOENT
+
+
+@pytest.mark.asan
+def test_a_resolve_lists_a_nodes_other_ranks_once_and_only_on_request(cluster):
+    sender, owner = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
+    for rank, index in [(2, 0), (3, 0), (4, 0), (5, 1)]:
+        owner.publish(queue=owner.create_queue()["queue"], rank=rank, index=index)
+
+    def neighbours(flags, *addresses):
+        found = sender.resolve(addresses=addresses, flags=flags)
+        return [sender.describe(destination=each)["neighbours"] for each in found]
+
+    assert neighbours(0, ["n1", 4]) == [[]]
+    assert neighbours(LIST_NEIGHBOURS, ["n1", 2], ["n1", 3], ["n0", 0]) == [[1, 3, 4], [], []]
 
 
 def test_an_endpoint_that_ends_during_a_connect_leaves_no_qp(cluster):

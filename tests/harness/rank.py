@@ -36,7 +36,7 @@ import os
 
 from .wait import DEADLINE, wait_until
 
-NOWAIT, MUST_EXIST, CONNECT, LAZY = 1, 2, 4, 8
+NOWAIT, MUST_EXIST, CONNECT, LAZY, LIST_NEIGHBOURS = 1, 2, 4, 8, 16
 
 
 class Refused(Exception):

@@ -129,3 +129,11 @@ def test_hpcc_while_the_daemons_are_killed_every_two_seconds(cluster, full):
             time.sleep(max(0, due - time.monotonic()))
             assert kills < LONG / 2, job.describe()
         finish_hpcc(cluster, job)
+
+
+def test_a_rank_resolves_most_peers_of_a_node_in_one_call(start_cluster, debian_mpi):
+    cluster, peers = start_cluster(2), 12
+    debian_mpi.spawn(cluster, debian_mpi.compile("visit"), ranks_per_node=peers,
+                     env={"OMPI_MCA_btl": "self"}).wait(check=True)
+    # Three single ones, the batch, and perhaps a few that were needed before the batch had come.
+    assert 4 <= cluster.metrics("n0")["xrcm_resolve_calls_total"] < peers

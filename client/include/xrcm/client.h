@@ -151,6 +151,11 @@ class Destination {
     const void* data = xrcm_destination_data(handle_, &length);
     return {static_cast<const std::byte*>(data), length};
   }
+  std::span<const uint32_t> neighbours() const {
+    size_t count = 0;
+    const uint32_t* ranks = xrcm_destination_neighbours(handle_, &count);
+    return {ranks, count};
+  }
   void* user_data() const { return xrcm_user_data(handle_); }
   void set_user_data(void* user_data) const { xrcm_set_user_data(handle_, user_data); }
   ibv_qp* qp() const { return xrcm_destination_qp(handle_); }

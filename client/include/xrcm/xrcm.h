@@ -237,7 +237,9 @@ enum xrcm_flags {
   /* Connect too. By default the first post does, and no QP exists until then. */
   XRCM_CONNECT = 1 << 2,
   /* Only note the address. The first post, or xrcm_connect, resolves it. */
-  XRCM_LAZY = 1 << 3
+  XRCM_LAZY = 1 << 3,
+  /* Also ask which other ranks have published on the node. See xrcm_destination_neighbours. */
+  XRCM_LIST_NEIGHBOURS = 1 << 4
 };
 
 /* Gives a destination for each address, and the error of the first that failed: EHOSTUNREACH
@@ -279,6 +281,11 @@ int xrcm_destination_error(struct xrcm_destination* destination);
 int xrcm_destination_address(struct xrcm_destination* destination, struct xrcm_address* address);
 /* What its owner published. NULL until it is resolved. */
 const void* xrcm_destination_data(struct xrcm_destination* destination, size_t* length);
+/* For XRCM_LIST_NEIGHBOURS: other ranks that had published a queue with this index on this node
+ * when it was resolved. It is a hint for resolving them in one batch, and may lack any. Of the
+ * destinations that travel together, only each node's first gets a list. It lasts like the handle.
+ */
+const uint32_t* xrcm_destination_neighbours(struct xrcm_destination* destination, size_t* count);
 /* A pointer of the caller's, at first NULL. */
 void xrcm_set_user_data(struct xrcm_destination* destination, void* user_data);
 void* xrcm_user_data(struct xrcm_destination* destination);

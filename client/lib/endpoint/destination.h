@@ -5,6 +5,7 @@
 #include <list>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "client/lib/endpoint/ring.h"
 #include "client/lib/host/fork.h"
@@ -75,6 +76,7 @@ class Destination : public xrcm_destination {
   struct {
     // A queued or running request points to the destination, which must not be freed.
     bool pending = false;
+    bool lists_neighbours = false;
     // How often the daemon has answered that it has no answer yet.
     uint8_t rounds = 0;
     uint32_t timeout_ms = 0;
@@ -86,6 +88,7 @@ class Destination : public xrcm_destination {
   uint64_t incarnation = 0;
   Epoch epoch;
   std::string data;
+  std::vector<uint32_t> neighbours;
   // With kFailed, why. With kResolved, why its epoch could not be refreshed.
   std::shared_ptr<const Error> error;
 

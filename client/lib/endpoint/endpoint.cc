@@ -115,8 +115,9 @@ Status Endpoint::Resolve(std::span<const xrcm_address> addresses, int flags, uin
                          xrcm_destination** out) {
   const bool connect = (flags & XRCM_CONNECT) != 0;
   const bool lazy = (flags & XRCM_LAZY) != 0;
-  if ((flags & ~(XRCM_NOWAIT | XRCM_MUST_EXIST | XRCM_CONNECT | XRCM_LAZY)) != 0 ||
-      (lazy && connect)) {
+  constexpr int kKnown =
+      XRCM_NOWAIT | XRCM_MUST_EXIST | XRCM_CONNECT | XRCM_LAZY | XRCM_LIST_NEIGHBOURS;
+  if ((flags & ~kKnown) != 0 || (lazy && connect)) {
     return Error{EINVAL, "resolve: unknown flags, or XRCM_LAZY with XRCM_CONNECT"};
   }
   for (const xrcm_address& address : addresses) {
@@ -130,6 +131,7 @@ Status Endpoint::Resolve(std::span<const xrcm_address> addresses, int flags, uin
       Destination& destination =
           destinations_.FindOrAdd(addresses[i], (flags & XRCM_MUST_EXIST) != 0);
       destination.resolve.timeout_ms = timeout_ms;
+      destination.resolve.lists_neighbours |= (flags & XRCM_LIST_NEIGHBOURS) != 0;
       out[i] = &destination;
       if (context_.lost) destinations_.Fail(destination, *context_.lost);
       if (!lazy) RequestPath(destination, deadline, connect);

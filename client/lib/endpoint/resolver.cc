@@ -59,11 +59,13 @@ void Resolver::SendBatch(std::vector<Destination*> batch, bool must_exist) {
   names.reserve(batch.size());
   Deadline earliest = kNever;
   uint8_t rounds = UINT8_MAX;
+  ResolveManner manner{.must_exist = must_exist};
   for (Destination* destination : batch) {
     const Connection& connection = *destination->connection;
     names.push_back({connection.node(), destination->key});
     earliest = std::min(earliest, destination->resolve.deadline);
     rounds = std::min(rounds, destination->resolve.rounds);
+    manner.list_neighbours |= destination->resolve.lists_neighbours && !destination->known();
     const bool open = connection.state() == Connection::State::kOpen;
     destination->resolve.open_generation = open ? connection.generation() : 0;
   }
@@ -74,7 +76,7 @@ void Resolver::SendBatch(std::vector<Destination*> batch, bool must_exist) {
       for (size_t i = 0; i < batch.size(); ++i) OnAnswer(*batch[i], answers[i]);
     });
   };
-  context_.domain.daemon().Resolve(std::move(names), must_exist, timeouts, std::move(done));
+  context_.domain.daemon().Resolve(std::move(names), manner, timeouts, std::move(done));
 }
 
 void Resolver::OnAnswer(Destination& destination, const Result<ResolvedQueue>& answer) {
@@ -110,6 +112,7 @@ void Resolver::OnAnswer(Destination& destination, const Result<ResolvedQueue>& a
     destination.incarnation = answer->incarnation;
     destination.srqn = answer->srqn;
     destination.data = answer->data;
+    if (resolve.lists_neighbours) destination.neighbours = answer->neighbours;
     if (!watchlist.Add({node, answer->incarnation}, destination.key,
                        destination.connection->endpoint(), &destination)) {
       return FailAsGone(destination);

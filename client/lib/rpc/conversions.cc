@@ -160,7 +160,8 @@ Result<ResolvedQueue> To(const wire::Resolved& in) {
   return ResolvedQueue{queue.srqn,
                        queue.incarnation,
                        {queue.data.data, queue.data.data + queue.data.len},
-                       ToEpoch(OrEmpty(in.epoch))};
+                       ToEpoch(OrEmpty(in.epoch)),
+                       {in.neighbours, in.neighbours + in.n_neighbours}};
 }
 
 Result<Grant> To(const wire::Connected& in) {

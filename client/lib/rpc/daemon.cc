@@ -341,17 +341,18 @@ void Daemon::WithdrawQueueEventually(uint64_t incarnation) {
       [](const Status&, const auto&) {});
 }
 
-void Daemon::Resolve(std::vector<QueueName> names, bool must_exist, Timeouts timeouts,
+void Daemon::Resolve(std::vector<QueueName> names, ResolveManner manner, Timeouts timeouts,
                      Batch<ResolvedQueue> done) {
   const size_t count = names.size();
-  auto encode = [this, names = std::move(names), must_exist, timeouts](bool) {
+  auto encode = [this, names = std::move(names), manner, timeouts](bool) {
     wire::Parts parts;
     const auto convert = [&parts](const QueueName& name) { return pb::From(name, parts); };
     return wire::Encode(wire::ResolveRequest{.client_id = client_id_,
                                              .n_destinations = names.size(),
                                              .destinations = parts.AddEach(names, convert),
                                              .patience = parts.Add(pb::From(timeouts)),
-                                             .must_exist = must_exist});
+                                             .must_exist = manner.must_exist,
+                                             .list_neighbours = manner.list_neighbours});
   };
   Call<wire::ResolveReply>(
       XRCM_METHOD("ResolveEach"), timeouts.deadline + kGrace, std::move(encode),

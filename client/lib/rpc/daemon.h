@@ -77,7 +77,7 @@ class Daemon {
   void WithdrawQueueEventually(uint64_t incarnation);
 
   // Each takes at most protocol::kMaxBatch items, but for Disconnect.
-  void Resolve(std::vector<QueueName> names, bool must_exist, Timeouts timeouts,
+  void Resolve(std::vector<QueueName> names, ResolveManner manner, Timeouts timeouts,
                Batch<ResolvedQueue> done);
   void Connect(std::vector<ConnectionRequest> requests, Timeouts timeouts, Batch<Grant> done);
   void Disconnect(std::span<const ConnectionId> ids, bool evicted = false);

@@ -80,11 +80,17 @@ struct Timeouts {
   Milliseconds answer_within{0};
 };
 
+struct ResolveManner {
+  bool must_exist = false;
+  bool list_neighbours = false;
+};
+
 struct ResolvedQueue {
   uint32_t srqn = 0;
   uint64_t incarnation = 0;
   std::string data;
   Epoch epoch;
+  std::vector<uint32_t> neighbours;
 };
 
 struct ConnectionRequest {

@@ -13,15 +13,25 @@ namespace {
 // CheckQueue waits this long before it accepts that the queue is still there.
 constexpr Time kGraceForDeath = std::chrono::milliseconds(500);
 
+void ListNeighbours(const Directory& directory, QueueKey key, int& room, v1::Resolved& result) {
+  for (auto at = directory.queues.begin(); at != directory.queues.end() && room > 0; ++at) {
+    // Those that are left out count too, which bounds the time.
+    --room;
+    if (at->first.index == key.index && at->first != key) result.add_neighbours(at->first.rank);
+  }
+}
+
 }  // namespace
 
 void Resolver::Handle(const ClientCall& call, const v1::ResolveRequest& request) {
+  env_.Emit(effect::Count{effect::Count::kResolveCall});
   if (request.destinations_size() > protocol::kMaxBatch) {
     return env_.Fail(call.id, BatchTooLarge(request.destinations_size()));
   }
   const Deadlines deadlines = env_.DeadlinesOf(call, request.patience().timeout_ms(),
                                                request.patience().answer_within_ms());
   Lookup lookup{.kind = request.must_exist() ? Lookup::kMustExist : Lookup::kWaitFor,
+                .lists_neighbours = request.list_neighbours(),
                 .answers_early = deadlines.answers_early()};
   std::map<std::string, uint32_t> index_of;
   for (const v1::Destination& destination : request.destinations()) {
@@ -105,12 +115,16 @@ void Resolver::AnswerResolve(Domain& domain, CallId call, const Lookup& lookup) 
   v1::ResolveReply reply;
   int failure = 0;
   ItemErrors errors;
+  std::vector<bool> to_list(lookup.nodes.size(), lookup.lists_neighbours);
+  int room = protocol::kMaxBatch;
   for (const auto& [index, key] : lookup.items) {
     const std::string& peer = lookup.nodes[index];
     v1::Resolved& result = *reply.add_results();
     if (const v1::Queue* queue = domain.directories.ReadQueue(peer, key, lookup.client)) {
       *result.mutable_queue() = *queue;
       *result.mutable_epoch() = domain.directories.at(peer).epoch;
+      if (to_list[index]) ListNeighbours(domain.directories.at(peer), key, room, result);
+      to_list[index] = false;
       continue;
     }
     const Error error = ErrorForItem(domain, lookup, peer, key);

@@ -32,6 +32,7 @@ struct Lookup {
   bool Advance(const std::string& node, const Directory& directory, uint64_t synced);
 
   Kind kind = kWaitFor;
+  bool lists_neighbours = false;
   ClientId client{};
   Time created{};
   std::vector<std::string> nodes;

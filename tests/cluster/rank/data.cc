@@ -200,12 +200,15 @@ Json Describe(const Json& in) {
   }
   size_t length = 0;
   const auto* data = static_cast<const char*>(xrcm_destination_data(destination, &length));
+  size_t count = 0;
+  const uint32_t* neighbours = xrcm_destination_neighbours(destination, &count);
   const ibv_qp* qp = xrcm_destination_qp(destination);
   const int error = xrcm_destination_error(destination);
   return {{"state", kStates[xrcm_destination_state(destination)]},
           {"error", error},
           {"message", error == 0 ? "" : xrcm_last_error()},
           {"data", data == nullptr ? Json() : Json(std::string(data, length))},
+          {"neighbours", std::vector(neighbours, neighbours + count)},
           {"qpn", qp == nullptr ? Json() : Json(qp->qp_num)}};
 }
 

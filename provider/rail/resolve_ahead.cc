@@ -1,0 +1,56 @@
+#include "provider/rail/resolve_ahead.h"
+
+#include <utility>
+#include <vector>
+
+namespace xrcm::ofi {
+namespace {
+
+// Trees and rings meet no more than this many peers on most nodes.
+constexpr int kPeersAskedForSingly = 2;
+
+}  // namespace
+
+int ResolveAhead::Resolve(const Address& peer, int flags, xrcm_destination*& out) {
+  const std::string name = peer.node_name();
+  Node& node = nodes_[name];
+  xrcm_destination* held = nullptr;
+  if (const auto entry = node.held.extract(peer.rank)) held = entry.mapped();
+  // It may be an earlier endpoint's with the same rank, which libxrcm would then give again.
+  if (held != nullptr && GreetedIdOf(held) != peer.id) xrcm_release(std::exchange(held, nullptr));
+
+  if (!node.listed && node.peers_asked_for >= kPeersAskedForSingly) flags |= XRCM_LIST_NEIGHBOURS;
+  const xrcm_address where = {name.c_str(), peer.rank, 0};
+  const int code = Start({&where, 1}, flags, &out);
+  if (held != nullptr) xrcm_release(held);
+  if (code == 0 && xrcm_destination_data(out, nullptr) == nullptr) ++node.peers_asked_for;
+  return code;
+}
+
+void ResolveAhead::OnResolved(xrcm_destination* destination) {
+  size_t count = 0;
+  const uint32_t* const ranks = xrcm_destination_neighbours(destination, &count);
+  xrcm_address found = {};
+  if (count == 0 || xrcm_destination_address(destination, &found) != 0) return;
+  Node& node = nodes_[found.node];
+  if (std::exchange(node.listed, true)) return;
+
+  std::vector<xrcm_address> addresses;
+  for (const uint32_t rank : std::span(ranks, count)) {
+    if (rank > Address::kLastService) addresses.push_back({found.node, rank, 0});
+  }
+  std::vector<xrcm_destination*> destinations(addresses.size());
+  // A failure comes again when that peer is asked for.
+  Start(addresses, XRCM_MUST_EXIST, destinations.data());
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    if (destinations[i] != nullptr) node.held.emplace(addresses[i].rank, destinations[i]);
+  }
+}
+
+int ResolveAhead::Start(std::span<const xrcm_address> addresses, int flags,
+                        xrcm_destination** out) {
+  return xrcm_resolve(client_.endpoint(), addresses.data(), addresses.size(), XRCM_NOWAIT | flags,
+                      static_cast<uint32_t>(client_.options().common.timeout.count()), out);
+}
+
+}  // namespace xrcm::ofi
