@@ -1,13 +1,14 @@
 #include "provider/rail/resolve_ahead.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
 namespace xrcm::ofi {
 namespace {
 
-// Trees and rings meet no more than this many peers on most nodes.
-constexpr int kPeersAskedForSingly = 2;
+// This bounds the memory of a rank that has a few peers on each of many nodes.
+constexpr size_t kMostHeldPerPeer = 8;
 
 }  // namespace
 
@@ -19,7 +20,7 @@ int ResolveAhead::Resolve(const Address& peer, int flags, xrcm_destination*& out
   // It may be an earlier endpoint's with the same rank, which libxrcm would then give again.
   if (held != nullptr && GreetedIdOf(held) != peer.id) xrcm_release(std::exchange(held, nullptr));
 
-  if (!node.listed && node.peers_asked_for >= kPeersAskedForSingly) flags |= XRCM_LIST_NEIGHBOURS;
+  if (!node.batched && node.peers_asked_for >= node.list_after) flags |= XRCM_LIST_NEIGHBOURS;
   const xrcm_address where = {name.c_str(), peer.rank, 0};
   const int code = Start({&where, 1}, flags, &out);
   if (held != nullptr) xrcm_release(held);
@@ -33,7 +34,8 @@ void ResolveAhead::OnResolved(xrcm_destination* destination) {
   xrcm_address found = {};
   if (count == 0 || xrcm_destination_address(destination, &found) != 0) return;
   Node& node = nodes_[found.node];
-  if (std::exchange(node.listed, true)) return;
+  node.list_after = std::max(node.list_after, count / kMostHeldPerPeer);
+  if (node.peers_asked_for <= node.list_after || std::exchange(node.batched, true)) return;
 
   std::vector<xrcm_address> addresses;
   for (const uint32_t rank : std::span(ranks, count)) {
@@ -43,7 +45,12 @@ void ResolveAhead::OnResolved(xrcm_destination* destination) {
   // A failure comes again when that peer is asked for.
   Start(addresses, XRCM_MUST_EXIST, destinations.data());
   for (size_t i = 0; i < addresses.size(); ++i) {
-    if (destinations[i] != nullptr) node.held.emplace(addresses[i].rank, destinations[i]);
+    if (destinations[i] == nullptr) continue;
+    if (xrcm_destination_data(destinations[i], nullptr) != nullptr) {
+      xrcm_release(destinations[i]);  // A route has it already.
+    } else {
+      node.held.emplace(addresses[i].rank, destinations[i]);
+    }
   }
 }
 

@@ -1,7 +1,7 @@
-// Spares a rank that talks to many peers of one node a call to the daemon for each. From the third
-// such peer on, it resolves all the others there in one batch, and holds their destinations until
-// they are asked for. The address vector cannot name them, because Open MPI inserts each address on
-// first use. The XrcRail owns it, and uses it under the domain's lock.
+// Spares a rank that talks to many peers of one node a call to the daemon for each. Once it has met
+// a share of that node's endpoints, it resolves all the others in one batch, and holds their
+// destinations until they are asked for. The address vector cannot name them, because Open MPI
+// inserts each address on first use. The XrcRail owns it, and uses it under the domain's lock.
 
 #ifndef PROVIDER_RAIL_RESOLVE_AHEAD_H_
 #define PROVIDER_RAIL_RESOLVE_AHEAD_H_
@@ -25,8 +25,10 @@ class ResolveAhead {
 
  private:
   struct Node {
-    int peers_asked_for = 0;
-    bool listed = false;
+    size_t peers_asked_for = 0;
+    // From this many on, a resolve asks for the list. Trees and rings stay below it on most nodes.
+    size_t list_after = 2;
+    bool batched = false;
     // By rank. Those that are never taken go with the endpoint.
     std::unordered_map<uint32_t, xrcm_destination*> held;
   };

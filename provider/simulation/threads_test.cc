@@ -309,8 +309,6 @@ TEST(Threads, TheCacheFollowsMappingsThatOtherThreadsChange) {
   EXPECT_EQ(RegistrationsMade() - before, 2);
 }
 
-// UBSan, which comes with ASan here, itself needs descriptors to check an object's type.
-#ifndef __SANITIZE_ADDRESS__
 // The RLIMIT_NOFILE under which just that many more descriptors can be opened.
 rlim_t LimitThatLeaves(size_t spare) {
   std::vector<Fd> taken;
@@ -340,7 +338,6 @@ void RunOutOfDescriptors() {
 TEST(RunningOut, OfDescriptorsIsAnErrorOrOnlyCostsTheCache) {
   EXPECT_IN_NEW_PROCESS(RunOutOfDescriptors);
 }
-#endif
 
 void SetDefaultStackSize(size_t size) {
   pthread_attr_t attributes;

@@ -140,3 +140,16 @@ def test_a_blocking_connect_drains_the_connection_that_it_evicts(start_cluster):
     assert [(done["id"], done["verdict"]) for done in sender.poll(count=1)] == [
         (ids[0], "delivered")]
     assert first.texts(1) == ["not yet polled"]
+
+
+def test_a_qp_waits_for_the_rotation_that_will_make_room(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 1})
+    earlier = Rank(cluster, "n1", domain="earlier")
+    qpn = earlier.create_rcv_qp()
+    sender, receiver = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
+    cluster.fault("kill-daemon", "n1")
+    to = sender.resolve(addresses=[receiver.address], flags=0)[0]
+    earlier.unreg_rcv_qp(qpn=qpn)
+    sender.connect(destination=to)
+    sender.send(to, "there is room")
+    assert receiver.texts(1) == ["there is room"]

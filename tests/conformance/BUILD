@@ -1,12 +1,6 @@
 load("//tools/bazel:install.bzl", "installed")
 load("//tools/bazel:unity.bzl", "cc_unity_library")
 
-# The generated units are outside tests/, so .bazelrc would optimise them.
-UNOPTIMISED = [
-    "-O0",
-    "-U_FORTIFY_SOURCE",
-]
-
 cc_unity_library(
     name = "rig",
     srcs = [
@@ -18,14 +12,12 @@ cc_unity_library(
         "mapping.h",
         "rig.h",
     ],
-    copts = UNOPTIMISED,
     deps = ["@ibverbs"],
 )
 
 cc_unity_library(
     name = "verbs_tests",
     srcs = glob(["verbs/*"]),
-    copts = UNOPTIMISED,
     deps = [
         ":rig",
         "@gtest",
@@ -52,7 +44,6 @@ cc_library(
 cc_unity_library(
     name = "cm_tests",
     srcs = glob(["cm/*"]),
-    copts = UNOPTIMISED,
     deps = [
         ":cm_rig",
         "@gtest",
@@ -79,7 +70,6 @@ cc_binary(
 cc_unity_library(
     name = "fabric_tests",
     srcs = glob(["fabric/*"]),
-    copts = UNOPTIMISED,
     deps = [
         ":cm_rig",
         ":rig",

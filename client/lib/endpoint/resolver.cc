@@ -18,6 +18,10 @@ bool MayPost(const Epoch& queue, const Epoch& connection) {
          queue.withdrawals >= connection.withdrawals;
 }
 
+bool WantsNeighbours(const Destination* destination) {
+  return destination->resolve.lists_neighbours && !destination->known();
+}
+
 }  // namespace
 
 void Resolver::RequestResolve(Destination& destination, Deadline deadline, bool to_post) {
@@ -55,17 +59,18 @@ void Resolver::StartQueued() {
 }
 
 void Resolver::SendBatch(std::vector<Destination*> batch, bool must_exist) {
+  // The daemon gives a node's list to the first of its destinations.
+  std::ranges::stable_partition(batch, WantsNeighbours);
   std::vector<QueueName> names;
   names.reserve(batch.size());
   Deadline earliest = kNever;
   uint8_t rounds = UINT8_MAX;
-  ResolveManner manner{.must_exist = must_exist};
+  const ResolveManner manner{must_exist, WantsNeighbours(batch.front())};
   for (Destination* destination : batch) {
     const Connection& connection = *destination->connection;
     names.push_back({connection.node(), destination->key});
     earliest = std::min(earliest, destination->resolve.deadline);
     rounds = std::min(rounds, destination->resolve.rounds);
-    manner.list_neighbours |= destination->resolve.lists_neighbours && !destination->known();
     const bool open = connection.state() == Connection::State::kOpen;
     destination->resolve.open_generation = open ? connection.generation() : 0;
   }

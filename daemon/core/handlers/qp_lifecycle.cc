@@ -1,5 +1,7 @@
 #include "daemon/core/handlers/qp_lifecycle.h"
 
+#include <algorithm>
+
 #include "daemon/core/describe.h"
 
 namespace xrcm::daemon {
@@ -23,7 +25,9 @@ Result<uint32_t> QpLifecycle::FinishCreating(QpRef ref, const Result<uint32_t>& 
   if (!domain) return ClientEnded();
   if (!created.ok()) {
     domain->qps.Remove(ref.qp);
-    return created.code() == ENOMEM ? WithQpCounts(*domain, created.error()) : created.error();
+    if (created.code() != ENOMEM) return created.error();
+    for (auto& [id, due] : rotations_due_) due.urgent = true;
+    return WithQpCounts(*domain, created.error());
   }
   domain->qps.MarkCreated(ref.qp, *created);
   if (domain->qps.at(ref.qp).live()) return created;
@@ -79,9 +83,8 @@ void QpLifecycle::OnQpDestroyed(QpRef ref, const Status& destroyed) {
   const bool adopted = domain->qps.at(ref.qp).adopted;
   domain->qps.Remove(ref.qp);
   if (adopted) {
+    ++domain->qps_awaiting_rotation;
     ScheduleRotation(ref.domain);
-    ++rotations_due_.at(ref.domain).released;
-    shortages_.OnQpAwaitsRotation(*domain);
   } else {
     shortages_.OnQpFreed(*domain);
   }
@@ -110,22 +113,29 @@ void QpLifecycle::ScheduleRotation(DomainId id) {
 
 void QpLifecycle::RotateIfWorthwhile(DomainId id) {
   Domain* domain = domains_.FindById(id);
+  if (!domain) {
+    rotations_due_.erase(id);
+    return;
+  }
   DueRotation& due = rotations_due_.at(id);
-  const size_t allowed_moves = due.released + kMovesPerPeriod * ++due.periods;
-  if (domain && domain->qps.adopted_count() > allowed_moves && !shortages_.AnyRecently()) {
+  const size_t freed = domain->qps_awaiting_rotation;
+  const size_t allowed_moves = freed + kMovesPerPeriod * ++due.periods;
+  if (domain->qps.adopted_count() > allowed_moves && !due.urgent && !shortages_.IsAnyWaiting()) {
     env_.RunAfter(env_.settings().timers.rotation, [this, id] { RotateIfWorthwhile(id); });
     return;
   }
   rotations_due_.erase(id);
-  if (!domain) return;
-  domain->RunJob(job::Rotate{}, [this, id](const Status& rotated) { OnRotated(id, rotated); });
+  domain->RunJob(job::Rotate{},
+                 [this, id, freed](const Status& rotated) { OnRotated(id, freed, rotated); });
 }
 
-void QpLifecycle::OnRotated(DomainId id, const Status& rotated) {
-  const Domain* domain = domains_.FindById(id);
+void QpLifecycle::OnRotated(DomainId id, size_t freed, const Status& rotated) {
+  Domain* domain = domains_.FindById(id);
   if (!domain) return;
   if (rotated.ok()) {
-    shortages_.OnRotated(*domain);
+    // Two rotations that overlap count some QPs twice.
+    domain->qps_awaiting_rotation -= std::min(freed, domain->qps_awaiting_rotation);
+    shortages_.OnRotated(freed);
     return env_.Emit(effect::Count{effect::Count::kRotation});
   }
   env_.Log(Severity::kWarning, "rotate",

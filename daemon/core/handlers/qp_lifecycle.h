@@ -40,15 +40,15 @@ class QpLifecycle {
 
  private:
   struct DueRotation {
-    size_t released = 0;  // The QPs that it would free.
     size_t periods = 0;   // Of `timers.rotation`, for which it has waited.
+    bool urgent = false;  // The device has refused a receive QP meanwhile.
   };
 
   void ReleaseIfUnregistered(Domain& domain, QpId id);
   void OnQpDestroyed(QpRef ref, const Status& destroyed);
   void ScheduleRotation(DomainId id);
   void RotateIfWorthwhile(DomainId id);
-  void OnRotated(DomainId id, const Status& rotated);
+  void OnRotated(DomainId id, size_t freed, const Status& rotated);
   Error WithQpCounts(const Domain& domain, Error error) const;
 
   Environment& env_;

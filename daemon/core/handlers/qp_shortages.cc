@@ -35,6 +35,10 @@ bool QpShortages::IsShort(const Domain& domain) const {
          (shortage->waiters() != 0 || env_.now() - *shortage->last_refusal < kShortAfterRefusal);
 }
 
+bool QpShortages::IsAnyWaiting() const {
+  return std::ranges::any_of(shortages_, [](const auto& at) { return at.second.waiters() != 0; });
+}
+
 void QpShortages::WaitForReceiveQp(Domain& domain, QpId qp, std::optional<Error> refusal,
                                    OnTurn then) {
   Shortage& shortage = BeginWait(domain, std::move(refusal));
@@ -99,14 +103,18 @@ void QpShortages::OnQpFreed(const Domain& domain) {
   shortage->evictor.Evict(shortage->waiters());
 }
 
-void QpShortages::OnQpAwaitsRotation(const Domain& domain) {
-  if (Shortage* shortage = Find(shortages_, domain.id())) ++shortage->awaiting_rotation;
+void QpShortages::OnRotated(size_t freed) {
+  for (auto& [id, shortage] : shortages_) {
+    const Domain* domain = domains_.FindById(id);
+    if (!domain) continue;
+    for (size_t turns = std::min(freed, shortage.waiters()); turns != 0; --turns)
+      OnQpFreed(*domain);
+  }
 }
 
-void QpShortages::OnRotated(const Domain& domain) {
-  Shortage* shortage = Find(shortages_, domain.id());
-  size_t freed = shortage ? std::exchange(shortage->awaiting_rotation, 0) : 0;
-  while (freed-- != 0) OnQpFreed(domain);
+bool QpShortages::IsAnyRotationComing() const {
+  return std::ranges::any_of(domains_.all(),
+                             [](const auto& at) { return at.second.qps_awaiting_rotation != 0; });
 }
 
 void QpShortages::OnConnectionMade(const Domain& domain, const ConnectionRef& connection) {
@@ -144,8 +152,8 @@ void QpShortages::Tick(DomainId id) {
   const bool probed = env_.now() < shortage.next_probe;
   if (probed && env_.now() - *shortage.last_refusal >= kOverAfterRefusal) {
     while (shortage.waiters() != 0) EndNextWait(shortage, {});
-  } else if (stalled >= kGiveUp ||
-             (stalled >= kGiveUpIfHopeless && !shortage.evictor.MayFreeQps())) {
+  } else if (stalled >= kGiveUp || (stalled >= kGiveUpIfHopeless &&
+                                    !shortage.evictor.MayFreeQps() && !IsAnyRotationComing())) {
     Error error = shortage.refusal;
     absl::StrAppend(&error.message, ". No connection of ", Describe(domain->key()), " on ",
                     env_.node_name(), " could be closed to make room");
@@ -155,7 +163,8 @@ void QpShortages::Tick(DomainId id) {
     shortage.next_probe = env_.now() + kProbePeriod;
     EndNextWait(shortage, {});
   }
-  if (stalled >= kTurnToAdopted && !shortage.evictor.asking() && shortage.awaiting_rotation == 0) {
+  if (stalled >= kTurnToAdopted && !shortage.evictor.asking() &&
+      domain->qps_awaiting_rotation == 0) {
     shortage.evictor.IncludeAdopted(shortage.waiters());
   }
   shortage.evictor.Evict(shortage.waiters());

@@ -28,8 +28,8 @@ class QpShortages {
 
   // Whether a new QP of the domain has to wait for its turn.
   bool IsShort(const Domain& domain) const;
-  // Whether any domain has waited for a QP in the last minute.
-  bool AnyRecently() const { return !shortages_.empty(); }
+  // In any domain.
+  bool IsAnyWaiting() const;
   // The QP serves a sender. `refusal` is the device's, and is needed unless IsShort holds.
   void WaitForReceiveQp(Domain& domain, QpId qp, std::optional<Error> refusal, OnTurn then);
   // Ends the QP's wait with ECANCELED. Returns false if it was not waiting.
@@ -37,9 +37,8 @@ class QpShortages {
   void Handle(const ClientCall& call, const v1::AwaitQpRequest& request);
 
   void OnQpFreed(const Domain& domain);
-  // An adopted QP has been released, and the next rotation will free it.
-  void OnQpAwaitsRotation(const Domain& domain);
-  void OnRotated(const Domain& domain);
+  // The room is anybody's, so every shortage gets that many turns.
+  void OnRotated(size_t freed);
   // These two are for evictable connections.
   void OnConnectionMade(const Domain& domain, const ConnectionRef& connection);
   void OnConnectionKept(const Domain& domain, const ConnectionRef& connection, uint64_t idle_us);
@@ -57,7 +56,6 @@ class QpShortages {
     std::map<QpId, OnTurn> receives;  // Oldest request first.
     std::deque<SendWait> sends;
     size_t receives_in_a_row = 0;  // Turns that they got while a send waited.
-    size_t awaiting_rotation = 0;
     Error refusal;
     std::optional<Time> last_refusal;
     Time last_progress{};  // A QP was freed or a connection made, or the waiting began.
@@ -69,6 +67,7 @@ class QpShortages {
   Shortage& BeginWait(Domain& domain, std::optional<Error> refusal);
   void Tick(DomainId id);
   void DropEndedWaits(Shortage& shortage);
+  bool IsAnyRotationComing() const;
   void BreakDeadlock(const Domain& domain, Shortage& shortage);
   // Ends the first wait, if there is one.
   void EndNextWait(Shortage& shortage, const Status& outcome);

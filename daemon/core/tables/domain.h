@@ -61,6 +61,7 @@ class Domain {
     size_t creating = 0;
     TimerId expiry{};
   } spare_qps;
+  size_t qps_awaiting_rotation = 0;  // Adopted, released, and still on the device.
 
  private:
   void Save();
