@@ -340,8 +340,11 @@ def test_random_requests_each_get_an_answer_and_leave_nothing(start_site, full):
              "mask": [0, 1, 0x39, 0x129181, 0x1fffff], "page_token": ["", "0", "~"]}
     names = sorted(methods().keys() - {"Detach", "DestroyDomain", "SetDraining"})
     chance = random.Random(7)
-    succeeded = set()
-    for _ in range(20_000 if full else 1200):
+    never_succeeded = set(names) - {"ModifyReceiveQp"}
+    for sent in range(20_000):
+        # When the last call first succeeds depends on the seed and on the messages' fields.
+        if not full and sent >= 1200 and not never_succeeded:
+            break
         name = chance.choice(names)
         request = fill(message_class(methods()[name].input_type)(), chance, known)
         try:
@@ -349,11 +352,11 @@ def test_random_requests_each_get_an_answer_and_leave_nothing(start_site, full):
         except Refused as refusal:
             assert refusal.errno and refusal.message.isprintable(), (name, request, refusal)
             continue
-        succeeded.add(name)
+        never_succeeded.discard(name)
         for key in ("qpn", "incarnation"):
             if name in ("CreateReceiveQp", "ReserveQueue") and key in reply:
                 known[key] = known[key][-2:] + [int(reply[key])]
-    assert succeeded >= set(names) - {"ModifyReceiveQp"}
+    assert not never_succeeded
 
     for domain in site.show("n0", "domain"):
         caller.call("DestroyDomain", filter={"domain": domain["domain"]["name"]})
