@@ -60,7 +60,7 @@ void Resolver::StartQueued() {
 
 void Resolver::SendBatch(std::vector<Destination*> batch, bool must_exist) {
   // The daemon gives a node's list to the first of its destinations.
-  std::ranges::stable_partition(batch, WantsNeighbours);
+  std::ranges::partition(batch, WantsNeighbours);
   std::vector<QueueName> names;
   names.reserve(batch.size());
   Deadline earliest = kNever;
