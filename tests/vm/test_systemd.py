@@ -49,6 +49,7 @@ def test_a_call_starts_the_daemon(node):
     assert show(node, "ActiveState") == "active"
 
 
+@pytest.mark.full
 def test_a_bad_reload_fails_and_keeps_the_daemon(node):
     pid = show(node, "MainPID")
     node.run("""

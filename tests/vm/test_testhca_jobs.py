@@ -99,6 +99,7 @@ def test_the_main_job_does_not_hide_a_pulled_cable(cabled):
     cabled.fault("port-up", "n1")
 
 
+@pytest.mark.full
 def test_a_driver_reload_loses_the_domains_tells_their_clients_and_then_serves_again(nodes):
     guest = nodes.guest
     job = AllToAll(nodes, ranks_per_node=1)

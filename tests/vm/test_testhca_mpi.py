@@ -51,11 +51,12 @@ def test_an_mpi_program_of_an_ordinary_user_gets_the_right_data(nodes, programs)
     assert all(now - then > 1 << 20 for now, then in zip(nodes.delivered_bytes(), before))
 
 
-def test_any_memory_can_be_sent_within_the_default_memlock_limit(nodes, programs, full):
+@pytest.mark.full
+def test_any_memory_can_be_sent_within_the_default_memlock_limit(nodes, programs):
     names = ["largest", "all-to-all", "second-endpoint", "files", "mremap", "realloc", "madvise",
              "fork"]
     before = nodes.delivered_bytes()
-    job = spawn_mpi(nodes, "/share/memory_checks", 128 if full else 16)
+    job = spawn_mpi(nodes, "/share/memory_checks", 128)
     job.wait(DEADLINE, check=True)
     assert job.stdout.splitlines() == [f"{name} ok" for name in names]
     assert "raise `ulimit -l`" in job.stderr
