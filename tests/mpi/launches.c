@@ -18,6 +18,12 @@ enum { kCount = 25000, kWorkers = 2, kNameSize = 64 };
 
 static int rank;
 
+// In one write. MPICH leaves stdout unbuffered, so with puts the ranks' lines would mix.
+static void say_ready(void) {
+  fputs("ready\n", stdout);
+  fflush(stdout);
+}
+
 static void await_file(const char* path) {
   while (access(path, F_OK) != 0) usleep(10000);
 }
@@ -88,8 +94,7 @@ static void relay(void) {
   char bytes[12] = "";
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == 0) {
-    puts("ready");
-    fflush(stdout);
+    say_ready();
     MPI_Recv(bytes, sizeof bytes, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   } else if (rank == 1) {
     await_file("go");
@@ -106,8 +111,7 @@ int main(int argc, char** argv) {
     relay();
   } else if (strcmp(argv[1], "swap") == 0 || strcmp(argv[1], "again") == 0) {
     if (strcmp(argv[1], "again") == 0) swap(atoi(argv[2]));
-    puts("ready");
-    fflush(stdout);
+    say_ready();
     await_file("go");
     swap(atoi(argv[2]));
   } else {

@@ -23,14 +23,19 @@ struct Window {
   MPI_Aint* starts;  // For each rank, the displacement of its first byte.
 };
 
+static int IsIntelMpi(void) {
+  char version[MPI_MAX_LIBRARY_VERSION_STRING];
+  int length;
+  MPI_Get_library_version(version, &length);
+  return strstr(version, "Intel") != NULL;
+}
+
 static struct Window OpenWindow(MPI_Comm comm, enum Flavor flavor, MPI_Aint bytes) {
   struct Window window = {.comm = comm, .flavor = flavor};
   MPI_Info hints = MakeAtomicsHints();
-  char version[MPI_MAX_LIBRARY_VERSION_STRING];
-  int members, length;
-  MPI_Get_library_version(version, &length);
+  int members;
   // With it, Intel MPI 2021.17 takes large accumulates past the end of the window.
-  if (strstr(version, "Intel") != NULL) MPI_Info_delete(hints, "disable_shm_accumulate");
+  if (IsIntelMpi()) MPI_Info_delete(hints, "disable_shm_accumulate");
   MPI_Comm_rank(comm, &window.rank);
   MPI_Comm_size(comm, &members);
   window.left = (window.rank + members - 1) % members;
@@ -132,6 +137,8 @@ static void RunEveryEpoch(MPI_Comm comm, enum Flavor first, enum Flavor last) {
     struct Window window = OpenWindow(comm, flavor, 70004 * sizeof(int));
     for (int sync = 0; sync < kSyncs; ++sync) {
       for (int i = 0; i < COUNT(kLengths); ++i) {
+        // Intel MPI 2021.17 may hang after these, as docs/mpi.md says.
+        if (flavor == kDynamic && kLengths[i] > 3000 && IsIntelMpi()) continue;
         sprintf(current_case, " (flavor %d, sync %d, %d ints)", flavor, sync, kLengths[i]);
         PassAround(&window, sync, kLengths[i], 3);
       }
@@ -219,6 +226,10 @@ static void ApplyLocally(const struct Type* type, MPI_Op op, const char* in, cha
   }
 }
 
+// After a large fetch with MPI_NO_OP, Intel MPI 2021.17 may never return from MPI_Win_free. It does
+// the same over verbs;ofi_rxm.
+static int MayFetchWithNoOp(int count) { return count < 100 || !IsIntelMpi(); }
+
 // Applies `op` to the neighbour's memory by each call. MPI keeps these in order with no flush.
 static void CheckOperation(MPI_Win window, const struct Type* type, MPI_Op op, int count) {
   static int seed;
@@ -238,7 +249,11 @@ static void CheckOperation(MPI_Win window, const struct Type* type, MPI_Op op, i
   RequireEqual(type, fetched, model, 1);
   ApplyLocally(type, op, operands, model, 1);
 
-  MPI_Get_accumulate(NULL, 0, t, fetched, count, t, right, 0, count, t, MPI_NO_OP, window);
+  if (MayFetchWithNoOp(count)) {
+    MPI_Get_accumulate(NULL, 0, t, fetched, count, t, right, 0, count, t, MPI_NO_OP, window);
+  } else {
+    MPI_Get(fetched, count, t, right, 0, count, t, window);
+  }
   MPI_Win_flush(right, window);
   RequireEqual(type, fetched, model, count);
   free(start);
@@ -307,6 +322,7 @@ static void Arithmetic(void) {
   for (const struct Type* type = types; type < types + COUNT(types); ++type) {
     for (int op = 0; op < COUNT(ops); ++op) {
       for (int i = 0; i < COUNT(kCounts) && (ops[op].classes & type->class); ++i) {
+        if (ops[op].handle == MPI_NO_OP && !MayFetchWithNoOp(kCounts[i])) continue;
         sprintf(current_case, " (%s on %d %s)", ops[op].name, kCounts[i], type->name);
         CheckOperation(window.handle, type, ops[op].handle, kCounts[i]);
       }

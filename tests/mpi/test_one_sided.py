@@ -42,7 +42,9 @@ def test_every_window_and_epoch_goes_over_the_device_and_not_over_tcp(cluster, e
 
 
 def test_dynamic_windows(cluster, every_mpi):
-    assert run(cluster, every_mpi, "one_sided", "dynamic", "no-tcp", ranks_per_node=2) > EVERY_EPOCH
+    # Under Intel MPI, the program leaves out its largest size.
+    least = 4 * 3 * 12_000 if every_mpi.name == "impi" else EVERY_EPOCH
+    assert run(cluster, every_mpi, "one_sided", "dynamic", "no-tcp", ranks_per_node=2) > least
 
 
 PUT_FROM_PYTHON = """
