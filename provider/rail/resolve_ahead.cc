@@ -7,7 +7,8 @@
 namespace xrcm::ofi {
 namespace {
 
-// This bounds the memory of a rank that has a few peers on each of many nodes.
+// A node's ranks are resolved ahead only once about one in this many has been asked for. That
+// bounds the memory of a rank that has a few peers on each of many nodes.
 constexpr size_t kMostHeldPerPeer = 8;
 
 }  // namespace
@@ -17,7 +18,8 @@ int ResolveAhead::Resolve(const Address& peer, int flags, xrcm_destination*& out
   Node& node = nodes_[name];
   xrcm_destination* held = nullptr;
   if (const auto entry = node.held.extract(peer.rank)) held = entry.mapped();
-  // It may be an earlier endpoint's with the same rank, which libxrcm would then give again.
+  // It may belong to an earlier endpoint that had this rank. While it is held, xrcm_resolve would
+  // return it in place of the peer's.
   if (held != nullptr && GreetedIdOf(held) != peer.id) xrcm_release(std::exchange(held, nullptr));
 
   if (!node.batched && node.peers_asked_for >= node.list_after) flags |= XRCM_LIST_NEIGHBOURS;
@@ -42,7 +44,7 @@ void ResolveAhead::OnResolved(xrcm_destination* destination) {
     if (rank > Address::kLastService) addresses.push_back({found.node, rank, 0});
   }
   std::vector<xrcm_destination*> destinations(addresses.size());
-  // A failure comes again when that peer is asked for.
+  // The result is ignored: if a peer is needed later, its own resolve reports any error.
   Start(addresses, XRCM_MUST_EXIST, destinations.data());
   for (size_t i = 0; i < addresses.size(); ++i) {
     if (destinations[i] == nullptr) continue;

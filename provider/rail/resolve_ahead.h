@@ -26,10 +26,12 @@ class ResolveAhead {
  private:
   struct Node {
     size_t peers_asked_for = 0;
-    // From this many on, a resolve asks for the list. Trees and rings stay below it on most nodes.
+    // After this many peers, a resolve also asks for the node's other ranks. Collectives that use
+    // trees or rings seldom meet more on one node.
     size_t list_after = 2;
     bool batched = false;
-    // By rank. Those that are never taken go with the endpoint.
+    // The destinations that were resolved ahead, by rank. Any that no peer needs are freed with the
+    // endpoint.
     std::unordered_map<uint32_t, xrcm_destination*> held;
   };
 

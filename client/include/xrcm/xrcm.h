@@ -281,10 +281,10 @@ int xrcm_destination_error(struct xrcm_destination* destination);
 int xrcm_destination_address(struct xrcm_destination* destination, struct xrcm_address* address);
 /* What its owner published. NULL until it is resolved. */
 const void* xrcm_destination_data(struct xrcm_destination* destination, size_t* length);
-/* For XRCM_LIST_NEIGHBOURS: other ranks that had published a queue with this index on this node
- * when it was resolved. It is a hint for resolving them in one batch, and may lack any. Of the
- * destinations that travel together, only each node's first gets a list. It lasts like the handle.
- */
+/* After a resolve with XRCM_LIST_NEIGHBOURS: the other ranks on the destination's node that had
+ * published a queue with the same index. It is a hint for resolving them in one batch, and may be
+ * incomplete. If one batch resolves several destinations on a node, only the first gets the list.
+ * The array is valid for as long as the destination. */
 const uint32_t* xrcm_destination_neighbours(struct xrcm_destination* destination, size_t* count);
 /* A pointer of the caller's, at first NULL. */
 void xrcm_set_user_data(struct xrcm_destination* destination, void* user_data);

@@ -28,7 +28,7 @@ class QpShortages {
 
   // Whether a new QP of the domain has to wait for its turn.
   bool IsShort(const Domain& domain) const;
-  // In any domain.
+  // Whether a QP of any domain is waiting for its turn.
   bool IsAnyWaiting() const;
   // The QP serves a sender. `refusal` is the device's, and is needed unless IsShort holds.
   void WaitForReceiveQp(Domain& domain, QpId qp, std::optional<Error> refusal, OnTurn then);
@@ -37,7 +37,7 @@ class QpShortages {
   void Handle(const ClientCall& call, const v1::AwaitQpRequest& request);
 
   void OnQpFreed(const Domain& domain);
-  // The room is anybody's, so every shortage gets that many turns.
+  // Any domain may use the QPs that a rotation freed, so each shortage gets that many turns.
   void OnRotated(size_t freed);
   // These two are for evictable connections.
   void OnConnectionMade(const Domain& domain, const ConnectionRef& connection);

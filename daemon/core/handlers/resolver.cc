@@ -15,7 +15,7 @@ constexpr Time kGraceForDeath = std::chrono::milliseconds(500);
 
 void ListNeighbours(const Directory& directory, QueueKey key, int& room, v1::Resolved& result) {
   for (auto at = directory.queues.begin(); at != directory.queues.end() && room > 0; ++at) {
-    // Those that are left out count too, which bounds the time.
+    // A queue that is skipped uses up room too, so that one reply never scans more than kMaxBatch.
     --room;
     if (at->first.index == key.index && at->first != key) result.add_neighbours(at->first.rank);
   }
