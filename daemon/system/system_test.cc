@@ -125,10 +125,15 @@ TEST(LoopTest, WakesForItsTimersInOrderAndSkipsACancelledOne) {
 
 TEST(WorkerPoolTest, OneGroupsBacklogDoesNotHoldUpAnother) {
   std::string order;
-  std::latch submitted(1);
+  std::latch busy(1), submitted(1);
   {
     WorkerPool pool(1);
-    pool.Submit(0, [&] { submitted.wait(); });
+    // The only thread is held until both groups wait, or it would choose among part of the jobs.
+    pool.Submit(0, [&] {
+      busy.count_down();
+      submitted.wait();
+    });
+    busy.wait();
     for (int i = 0; i < 4; ++i) pool.Submit(1, [&] { order += 'a'; });
     pool.Submit(2, [&] { order += 'b'; });
     submitted.count_down();
