@@ -1,5 +1,6 @@
 """What works with no settings: any node name, and launches that talk to each other."""
 
+import copy
 import json
 
 import pytest
@@ -106,8 +107,10 @@ def test_users_cannot_reach_each_other(roomy_cluster, monkeypatch):
     ours, neighbour = Peer(cluster, "n0"), Peer(cluster, "n1")
     monkeypatch.setattr(cluster, "spawn", lambda *words, **how: spawn(*words, uid=65534, **how))
     theirs = Peer(cluster, "n1")
-    # Each is the first of its domain on n1, so the two have the same rank.
-    assert theirs.address.split(",")[8:] == neighbour.address.split(",")[8:]
-    ours.post("send", [theirs])
-    assert ours.wait(theirs) == tally(failed=1)
+    # Ranks of two domains can be the same by chance. Only the first 8 bytes, the id, differ then.
+    alike = copy.copy(theirs)
+    alike.address = ",".join(theirs.address.split(",")[:8] + neighbour.address.split(",")[8:])
+    for target in (theirs, alike):
+        ours.post("send", [target])
+        assert ours.wait(target) == tally(failed=1)
     assert theirs.ask("extra") == neighbour.ask("extra") == "no"

@@ -235,6 +235,22 @@ def test_a_dead_rank_fails_only_what_is_for_it(cluster, size):
     transfer(sender, [before, successor, after], size)
 
 
+@pytest.mark.parametrize("place", [0, 3], ids=["used", "resolved-ahead"])
+def test_a_new_peer_is_not_taken_for_one_whose_death_is_not_yet_known(cluster, place):
+    sender, earlier = Peer(cluster, "n0"), [Peer(cluster, "n1") for _ in range(4)]
+    for peer in earlier[:3]:
+        transfer(sender, [peer])
+    cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_resolve_calls_total"] == 4, "the batch")
+    with stopped(cluster.daemon_pid("n0")):
+        for peer in earlier:
+            peer.process.kill()
+        cluster.wait_for_objects("n1", domains=0)
+        successor = [Peer(cluster, "n1") for _ in range(place + 1)][place]
+        sender.post("send", [successor])
+    receive(sender, [successor], 8, 1)
+    assert sender.ask("error") == ""
+
+
 def test_a_rendezvous_fails_when_either_end_dies(cluster):
     survivor, sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1"), Peer(cluster, "n1")
     survivor.post("send", [receiver], RENDEZVOUS)

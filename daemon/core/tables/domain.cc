@@ -46,12 +46,15 @@ Result<QueueKey> Domain::AssignRank(uint32_t index) {
   constexpr uint32_t kRanksPerRail = 1 << 25;
   const std::vector<std::string>& rails = env_.settings().rails;
   const auto rail = static_cast<uint32_t>(std::ranges::find(rails, key_.rail) - rails.begin());
+  // So does each incarnation. A sender that has not yet heard of the last one's end would otherwise
+  // take a new queue for the dead one that had its rank.
+  const auto first = static_cast<uint32_t>(rail * kRanksPerRail + Raw(id_) % (kRanksPerRail / 2));
   QueueKey key{.index = index};
   do {
     if (assigned_ranks_ == protocol::kFirstAssignedRank) {
       return Error{EOVERFLOW, StrCat(Describe(key_), " has used up its assigned ranks")};
     }
-    key.rank = protocol::kFirstAssignedRank | (rail * kRanksPerRail + assigned_ranks_++);
+    key.rank = protocol::kFirstAssignedRank | (first + assigned_ranks_++);
   } while (queues.by_key().contains(key));
   Save();
   return key;
