@@ -347,6 +347,7 @@ void Domain::ChangePort(const LocalPort& port, bool only_if_different) {
 
 void Domain::OnResumed(const Attached& attached) {
   ChangePort(attached.port, true);
+  OnSparesEnded();
   if (attached.events_missed) {
     events_.Push({.type = XRCM_EVENT_OVERFLOW}, "the daemon dropped events of receive QPs");
   }
@@ -386,6 +387,13 @@ void Domain::OnEvictionAsked(const IdleConnection& least) {
 
 void Domain::OnYieldAsked(const ConnectionId& id) {
   TellEndpoint(id.endpoint, [id](Endpoint& self) { self.evictions().OnYieldAsked(id); });
+}
+
+// Not through the mailboxes, because an endpoint that has nothing to send may never be polled.
+void Domain::OnSparesEnded() {
+  const std::lock_guard lock(mutex_);
+  hints_.expected_nodes = 0;
+  for (const auto& [number, endpoint] : endpoints_) endpoint->spares().StartDestroying();
 }
 
 void Domain::TellEndpoint(uint32_t number, const std::function<void(Endpoint&)>& news) {

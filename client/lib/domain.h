@@ -117,6 +117,7 @@ class Domain final : public xrcm_domain, private DaemonListener {
   void OnConnectionEnding(const ConnectionId& id, const std::optional<Error>& reason) override;
   void OnEvictionAsked(const IdleConnection& least) override;
   void OnYieldAsked(const ConnectionId& id) override;
+  void OnSparesEnded() override;
   void OnPortChanged(const LocalPort& port) override { ChangePort(port, false); }
   void OnClientLost(const Error& reason) override;
 

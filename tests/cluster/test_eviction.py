@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import json
+import time
 
 import pytest
 
 from harness import Rank, stopped
 from harness.caller import Caller, connection
+from harness.rank import CONNECT, NOWAIT
 from scenario import assert_flawless
 
 
@@ -30,6 +32,9 @@ def test_the_least_recently_used_connection_makes_room(start_cluster):
         sender.send(to[node], "first")
         sender.send(to["n1"], "the oldest connection stays in use")
     assert evictions(cluster, "n0") == cluster.metrics("n0")["xrcm_qp_waits_total"] == 0
+    # The time that an ask takes to reach its endpoint counts as idle, so n2 needs a clear lead.
+    time.sleep(2)
+    sender.send(to["n1"], "and is the last to be used")
 
     sender.send(sender.reach(targets["n4"]), "first")
     cluster.wait_until(lambda: nodes_served(cluster) == {"n1", "n3", "n4"}, cluster.objects)
@@ -95,6 +100,26 @@ def test_a_stopped_sender_keeps_its_connection_and_another_makes_room(start_clus
     assert receiver.texts(2) == ["at last", "awake"]
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["own", "adopted"])
+def test_the_one_sender_that_polls_is_found_behind_many_that_do_not(start_cluster, restart):
+    silent = 30
+    cluster = start_cluster(2, qp_limit={"n1": silent + 1})
+    receiver = Rank(cluster, "n1", 9)
+    asleep, awake, late = (Rank(cluster, "n0", rank) for rank in range(3))
+    for _ in range(silent):
+        asleep.create_endpoint()
+        asleep.reach(receiver)
+    awake.reach(receiver)
+    if restart:
+        cluster.fault("kill-daemon", "n1")
+    late.begin("resolve", addresses=[receiver.address])
+    cluster.wait_until(lambda: awake.poll() == [] and cluster.metrics("n0")["xrcm_evictions_total"],
+                       "an eviction")
+    late.send(late.finish()[0], "at last")
+    assert receiver.texts(1) == ["at last"]
+    assert cluster.objects("n0")["send_qps"] == silent + 1
+
+
 def test_a_client_that_knows_nothing_of_eviction_is_left_alone(start_cluster, stubs):
     cluster = start_cluster(2, qp_limit={"n1": 1})
     receiver, late = Rank(cluster, "n1", 0), Rank(cluster, "n0", 1)
@@ -120,6 +145,32 @@ def test_a_node_whose_qps_are_all_another_domains_says_so(start_cluster):
     sender.send(sender.reach(receiver), "now there is room")
 
 
+def test_a_daemon_that_was_stalled_tries_the_device_again_before_it_gives_up(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 1})
+    receiver, hogs_peer = Rank(cluster, "n1", 1), Rank(cluster, "n0", 1, domain="hog")
+
+    def waits():
+        return cluster.metrics("n1")["xrcm_qp_waits_total"]
+
+    def stall_while_a_qp_waits():
+        """Gives nothing if the daemon had given up before it could be stopped."""
+        hog, sender = Rank(cluster, "n1", domain="hog"), Rank(cluster, "n0")
+        hog.reach(hogs_peer)
+        before = waits()
+        to = sender.reach(receiver, flags=NOWAIT | CONNECT)
+        cluster.wait_until(lambda: sender.poll() == [] and waits() > before, "a refusal")
+        with stopped(cluster.daemon_pid("n1")):
+            hog.kill()
+            time.sleep(0.5)  # Twice the time after which the daemon gives up.
+            sender.poll()
+            return None if sender.describe(destination=to)["error"] else (sender, to)
+
+    sender, to = cluster.wait_until(stall_while_a_qp_waits, "a stall in time")
+    cluster.wait_until(lambda: sender.poll() == []
+                       and sender.describe(destination=to)["state"] != "connecting", "the connect")
+    assert sender.describe(destination=to)["state"] == "ready"
+
+
 def test_a_flooded_node_gets_a_qp_to_answer_with(start_cluster):
     cluster = start_cluster(2, qp_limit={"n1": 2})
     receiver, answerer = Rank(cluster, "n1", 9), Rank(cluster, "n1", 8)
@@ -140,6 +191,18 @@ def test_a_blocking_connect_drains_the_connection_that_it_evicts(start_cluster):
     assert [(done["id"], done["verdict"]) for done in sender.poll(count=1)] == [
         (ids[0], "delivered")]
     assert first.texts(1) == ["not yet polled"]
+
+
+def test_unpolled_successes_hold_back_no_connect_after_an_eviction(start_cluster):
+    cluster = start_cluster(4, qp_limit={"n0": 2})
+    sender, evicted, kept, third = (Rank(cluster, f"n{rank}", rank) for rank in range(4))
+    ids = [sender.post(destination=sender.reach(target), requests=[{"text": "not yet polled"}])[0]
+           for target in (evicted, kept)]
+    sender.reach(third)
+    for target in (Rank(cluster, "n2", 4), evicted):
+        ids += sender.post(destination=sender.reach(target), requests=[{"text": "nor this"}])
+    assert [(done["id"], done["verdict"]) for done in sender.poll(count=4)] == [
+        (each, "delivered") for each in ids]
 
 
 def test_a_qp_waits_for_the_rotation_that_will_make_room(start_cluster):

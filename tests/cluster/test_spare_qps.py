@@ -33,10 +33,11 @@ def test_connections_take_the_spares_and_the_rest_go_with_the_domain(cluster):
 
 def test_a_restart_destroys_the_spares_and_keeps_the_connections(cluster):
     sender, receiver = Rank(cluster, "n0", 0), hinted(cluster, "n1", 1, 4)
-    cluster.wait_for_objects("n1", recv_qps=4)
+    receiver.create_endpoint()
+    cluster.wait_for_objects("n1", send_qps=4, recv_qps=4)
     destination = sender.reach(receiver)
     cluster.fault("kill-daemon", "n1")
-    cluster.wait_for_objects("n1", recv_qps=1)
+    cluster.wait_for_objects("n1", send_qps=0, recv_qps=1)
     sender.send(destination, "still there")
 
 
@@ -49,23 +50,43 @@ def test_spares_count_against_the_quota(start_cluster):
     assert cluster.objects("n1")["recv_qps"] == 3
 
 
-def test_spares_give_way_to_another_domain(start_cluster):
+@pytest.mark.asan
+@pytest.mark.tsan
+def test_spares_give_way_to_another_domain_although_their_owner_does_not_poll(start_cluster):
     cluster = start_cluster(2, qp_limit={"n1": 4})
-    hinted(cluster, "n1", 0, 4, domain="greedy")
-    cluster.wait_for_objects("n1", recv_qps=4)
+    hinted(cluster, "n1", 0, 2, domain="greedy").create_endpoint()
+    cluster.wait_for_objects("n1", send_qps=2, recv_qps=2)
     sender, receiver = Rank(cluster, "n0", 0), Rank(cluster, "n1", 1)
     sender.send(sender.reach(receiver), "room was made")
-    cluster.wait_for_objects("n1", recv_qps=1)
+    cluster.wait_for_objects("n1", send_qps=0, recv_qps=1)
+
+
+def test_an_endpoint_that_comes_after_a_shortage_creates_no_spares(start_cluster):
+    cluster = start_cluster(2, qp_limit={"n1": 4})
+    sender, late = Rank(cluster, "n0", 0), hinted(cluster, "n1", 1, 4)
+    cluster.wait_for_objects("n1", recv_qps=4)
+    first = Rank(cluster, "n1", 2)
+    first.reach(sender)
+    first.destroy_endpoint()
+    cluster.wait_for_objects(send_qps=0, recv_qps=0)
+    late.reach(sender)
+    cluster.wait_for_objects("n1", send_qps=1)
+
+
+def test_spares_take_at_most_a_quarter_of_the_limit_on_pinned_memory(cluster):
+    sender, receiver = hinted(cluster, "n0", 0, 500), Rank(cluster, "n1", 1)
+    sender.create_endpoint()
+    cluster.wait_until(lambda: cluster.objects("n0")["send_qps"] >= 11, "the spares")
+    first = sender.reach(receiver)
+    cluster.wait_for_objects("n0", send_qps=11)
+    assert sender.query_qp(destination=first)["init"]["cap"]["max_send_wr"] >= 255
 
 
 @pytest.mark.full
 def test_spares_that_nobody_takes_expire(cluster):
-    rank = hinted(cluster, "n0", 0, 2)
-    rank.create_endpoint()
+    hinted(cluster, "n0", 0, 2).create_endpoint()
     cluster.wait_for_objects("n0", send_qps=2, recv_qps=2)
-    cluster.wait_until(lambda: rank.poll() == [] and cluster.objects("n0")["send_qps"] == 0,
-                       "the end of the spare send QPs")
-    cluster.wait_for_objects("n0", recv_qps=0)
+    cluster.wait_for_objects("n0", send_qps=0, recv_qps=0)
 
 
 @pytest.mark.parametrize("value", ["n[0-3]", "-1", "65537"])

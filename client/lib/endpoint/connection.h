@@ -41,8 +41,9 @@ class Connection : public PostTarget {
   uint64_t generation() const { return generation_; }
   bool is_being_made() const { return state_ == State::kWanted || state_ == State::kConnecting; }
   bool is_closing() const { return state_ == State::kDraining || state_ == State::kBroken; }
-  // Posts wait until the caller has taken every verdict, which keeps the verdicts in order.
   bool has_verdicts() const { return !verdicts.withheld.empty() || verdicts.untaken != 0; }
+  // Posts wait until the caller has taken these, so that none overtakes what it will send again.
+  bool has_failures() const { return !verdicts.withheld.empty() || verdicts.untaken_failures != 0; }
 
   // The transitions.
   // Asks for it to be open by `deadline`. True if an attempt must now be queued.
@@ -117,6 +118,7 @@ class Connection : public PostTarget {
     uint64_t checking = 0;
     // How many wait for the caller's polls.
     size_t untaken = 0;
+    size_t untaken_failures = 0;
   } verdicts;
 
  private:

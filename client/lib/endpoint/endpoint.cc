@@ -16,7 +16,7 @@ Destination& DestinationOf(xrcm_destination* handle) { return *static_cast<Desti
 
 // Only the caller's polls can end these, so a blocking call must not wait for them.
 bool AwaitsPolls(const Connection& connection) {
-  return connection.is_closing() || connection.has_verdicts();
+  return connection.is_closing() || connection.has_failures();
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ Result<std::unique_ptr<Endpoint>> Endpoint::Create(Domain& domain, xrcm_endpoint
 
 void Endpoint::FollowHints(const Hints& hints) {
   Domain& domain = context_.domain;
-  connector_.spares().StartCreating(hints.expected_nodes);
+  spares().StartCreating(hints.expected_nodes);
   if (hints.connect_ahead.empty()) return;
   for (const std::string& spelling : hints.connect_ahead) {
     const std::string node = domain.node_names().Respell(spelling);

@@ -47,6 +47,7 @@ class Endpoint final : public xrcm_endpoint {
   // News, which the domain posts to the mailbox.
   Repairer& repairer() { return repairer_; }
   Evictions& evictions() { return evictions_; }
+  SpareSendQps& spares() { return connector_.spares(); }
   void OnQueueGone(QueueId queue, QueueKey key);
   void OnDomainLost(const Error& error);
   // It follows OnDomainLost.

@@ -10,7 +10,6 @@ constexpr Milliseconds kWaitForFirstPost{1000};
 }  // namespace
 
 Connection* Evictions::FindAsked(const ConnectionId& id) {
-  connector_.spares().StartDestroying();
   Connection* connection = connections_.Find(id.node);
   if (connection == nullptr || connection->generation() != id.generation) return nullptr;
   const Connection::State state = connection->state();

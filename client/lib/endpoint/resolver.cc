@@ -136,7 +136,7 @@ void Resolver::OpenIfSafe(Destination& destination) {
   if (MayPost(destination.epoch, epoch)) {
     destination.error.reset();
     destination.was_open = true;
-    if (!connection.has_verdicts()) destination.target = &connection;
+    if (!connection.has_failures()) destination.target = &connection;
   } else if (destination.resolve.open_generation != connection.generation()) {
     // The resolve left before the connection opened.
     BeginResolve(destination, context_.domain.DeadlineIn(destination.resolve.timeout_ms));

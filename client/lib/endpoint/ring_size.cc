@@ -22,7 +22,8 @@ RingSize::RingSize(const Choices& choices, size_t entry_bytes)
     : full_(choices.full), least_(choices.least), entry_bytes_(entry_bytes) {
   const size_t with_full = Set(choices.full);
   const std::optional<size_t> limit = LockedMemoryLimit();
-  if (limit && with_full > *limit / 4 && Set(choices.reduced) > *limit / 2) Set(choices.least);
+  crowded_ = limit && with_full > *limit / 4;
+  if (limit && crowded_ && Set(choices.reduced) > *limit / 2) Set(choices.least);
 }
 
 RingSize& RingSize::operator=(RingSize&& other) noexcept {
@@ -31,6 +32,7 @@ RingSize& RingSize::operator=(RingSize&& other) noexcept {
   full_ = other.full_;
   least_ = other.least_;
   entry_bytes_ = other.entry_bytes_;
+  crowded_ = other.crowded_;
   return *this;
 }
 

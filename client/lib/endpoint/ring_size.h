@@ -32,6 +32,8 @@ class RingSize {
   uint32_t entries() const { return entries_; }
   size_t bytes() const { return BytesOf(entries_); }
   bool shrunk() const { return entries_ < full_; }
+  // Whether its full size would have taken the process's rings past a quarter of the limit.
+  bool crowded() const { return crowded_; }
 
   // Gives `create(entries())`. The count misses what the application has registered, so after
   // ENOMEM it tries once more, with the least size.
@@ -52,6 +54,7 @@ class RingSize {
   uint32_t full_ = 0;
   uint32_t least_ = 0;
   size_t entry_bytes_ = 0;
+  bool crowded_ = false;
 };
 
 }  // namespace xrcm::client

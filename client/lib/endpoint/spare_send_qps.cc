@@ -15,11 +15,16 @@ void SpareSendQps::StartCreating(uint32_t count) {
 }
 
 void SpareSendQps::CreateOne() try {
-  const std::lock_guard lock(mutex_);
-  if (to_create_ == 0) return;
   const xrcm_port port = context_.domain.port();
+  const std::lock_guard lock(mutex_);
+  if (to_create_ == 0 || ended_) return;
   Spare spare{.pkey_index = port.pkey_index};
   Result<verbs::SendQp> qp = resources_.CreateSendQp(context_.domain.context(), spare.depth);
+  if (spare.depth.crowded()) {
+    // The rest of the limit is for the application's memory, and for rings that are really needed.
+    to_create_ = 0;
+    return;
+  }
   if (!qp || !qp->Modify(verbs::SendQpToInit(port.port_num, port.pkey_index))) {
     // The hint is too large for the adapter or for the limit on pinned memory, which real
     // connections will need.
@@ -48,13 +53,15 @@ verbs::SendQp SpareSendQps::Take(RingSize& depth) {
   return std::move(spare.qp);
 }
 
+// A daemon of release 0.1.0 does not say when spares end.
 void SpareSendQps::ExpireLater() {
   context_.scheduler.After(protocol::kLifeOfSpareQps / 2,
                            [this] { active_.exchange(false) ? ExpireLater() : StartDestroying(); });
 }
 
 void SpareSendQps::StartDestroying() {
-  if (std::exchange(started_, false)) context_.scheduler.RunVerbs([this] { DestroyAll(); });
+  ended_ = true;
+  if (started_.exchange(false)) creations_.Run([this] { DestroyAll(); });
 }
 
 void SpareSendQps::Close() {

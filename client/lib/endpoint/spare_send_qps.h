@@ -1,6 +1,6 @@
 // Creates an endpoint's send QPs before they are asked for, when the application has said how many
 // nodes it expects. Such a *spare* waits in INIT. The Connector owns this. Any thread may call
-// Take; the rest is for the endpoint's thread.
+// Take and StartDestroying; the rest is for the endpoint's thread.
 #ifndef CLIENT_LIB_ENDPOINT_SPARE_SEND_QPS_H_
 #define CLIENT_LIB_ENDPOINT_SPARE_SEND_QPS_H_
 
@@ -18,10 +18,12 @@ class SpareSendQps {
   SpareSendQps(EndpointContext& context, const EndpointResources& resources)
       : context_(context), resources_(resources), creations_(context.domain.verbs_thread()) {}
 
+  // It creates fewer if their rings would take over a quarter of the limit on pinned memory.
   void StartCreating(uint32_t count);
   // Sets `depth` to what the QP has. If there is no spare, the caller creates one of the expected
   // QPs itself.
   verbs::SendQp Take(RingSize& depth);
+  // No more are created afterwards.
   void StartDestroying();
   // For the end of the endpoint. It waits for the device.
   void Close();
@@ -39,7 +41,8 @@ class SpareSendQps {
 
   EndpointContext& context_;
   const EndpointResources& resources_;
-  bool started_ = false;
+  std::atomic<bool> started_ = false;
+  std::atomic<bool> ended_ = false;
 
   std::mutex mutex_;  // Held while a spare is being created, so that Take gets that one.
   std::vector<Spare> ready_;

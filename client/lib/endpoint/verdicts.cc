@@ -104,7 +104,10 @@ void Verdicts::Offer(Connection& connection) {
 
 void Verdicts::SetAside(const xrcm_completion& done) {
   ready_.push_back(done);
-  if (auto* to = static_cast<Destination*>(done.destination)) ++to->connection->verdicts.untaken;
+  if (done.destination == nullptr) return;
+  Connection& connection = *static_cast<Destination*>(done.destination)->connection;
+  ++connection.verdicts.untaken;
+  if (done.verdict != XRCM_VERDICT_DELIVERED) ++connection.verdicts.untaken_failures;
 }
 
 void Verdicts::DropReceivesOf(verbs::Srqn destroyed) {
@@ -121,7 +124,9 @@ int Verdicts::Take(xrcm_completion* out, int max) {
     ready_.pop_front();
     if (out[count].destination == nullptr) continue;
     Connection& connection = *static_cast<Destination*>(out[count].destination)->connection;
-    if (--connection.verdicts.untaken == 0) on_all_taken_(connection);
+    --connection.verdicts.untaken;
+    if (out[count].verdict != XRCM_VERDICT_DELIVERED && --connection.verdicts.untaken_failures == 0)
+      on_failures_taken_(connection);
   }
   return count;
 }

@@ -16,8 +16,8 @@ inline bool IsRefusal(ibv_wc_status status) {
 
 class Verdicts {
  public:
-  Verdicts(EndpointContext& context, OnConnectionUsable on_all_taken)
-      : context_(context), on_all_taken_(std::move(on_all_taken)) {}
+  Verdicts(EndpointContext& context, OnConnectionUsable on_failures_taken)
+      : context_(context), on_failures_taken_(std::move(on_failures_taken)) {}
 
   // For the completion that broke a QP. It may ask the daemon whether the queue still exists.
   void OnFirstFailure(Connection& connection, const ibv_wc& wc);
@@ -42,7 +42,7 @@ class Verdicts {
   void OnChecked(Connection& connection, bool gone);
 
   EndpointContext& context_;
-  const OnConnectionUsable on_all_taken_;
+  const OnConnectionUsable on_failures_taken_;
   // Polls give these before anything from the CQ.
   std::deque<xrcm_completion> ready_;
 };

@@ -16,8 +16,8 @@ class VerbsThread {
  public:
   using Job = std::function<void()>;
 
-  // The jobs of one endpoint, which run in order. Queues take turns, one job each. One thread at a
-  // time may call it.
+  // The jobs of one endpoint, which run in order. Queues take turns, one job each. Any thread may
+  // call Run, and one at a time the rest.
   class Queue {
    public:
     explicit Queue(VerbsThread& thread);

@@ -217,6 +217,9 @@ bool Daemon::OnStreamMessage(Subscription& subscription, std::string_view bytes)
       case XRCM__V1__EVENT__KIND_YIELD_ATTEMPT:
         listener_.OnYieldAsked(pb::To(*event->yield_attempt));
         break;
+      case XRCM__V1__EVENT__KIND_SPARES_ENDED:
+        listener_.OnSparesEnded();
+        break;
       case XRCM__V1__EVENT__KIND_RECEIVE_QP:
         listener_.OnReceiveQpEvent(event->receive_qp->qpn,
                                    static_cast<ibv_event_type>(event->receive_qp->event_type));

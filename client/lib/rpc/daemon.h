@@ -27,6 +27,7 @@ class DaemonListener {
   // An adapter is out of QPs. These are `evict_connection` and `yield_attempt` in client.proto.
   virtual void OnEvictionAsked(const IdleConnection& least) = 0;
   virtual void OnYieldAsked(const ConnectionId& id) = 0;
+  virtual void OnSparesEnded() = 0;
   virtual void OnPortChanged(const LocalPort& port) = 0;
   // The daemon no longer knows the client. It may come more than once.
   virtual void OnClientLost(const Error& reason) = 0;

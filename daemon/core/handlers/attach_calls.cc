@@ -140,7 +140,7 @@ void AttachCalls::AddClient(Domain& domain, const NewClient& client) {
   std::optional<ClientId> id = domain.clients.FindByAttachRequest(process, client.request_id);
   if (!id) {
     id = domain.clients.Add(process, client.request_id, client.label, client.job_name);
-    spares_.Expect(domain, client.expected_connections);
+    spares_.Expect(domain, *id, client.expected_connections);
   }
   StartStream(domain, *id, client.call.id, client.batch_gone_queues);
 }

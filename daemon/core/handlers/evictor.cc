@@ -15,11 +15,15 @@ constexpr Time kShortestTenure = milliseconds(2);
 // Where all connections are busy, each has been used since the next one was. So after this many
 // were kept, the next is closed however recently it was used.
 constexpr size_t kMostKeptInARow = 16;
-// An endpoint may be stopped, or compute without polling. Others are then asked in its place.
+// After this, a connection counts as silent.
 constexpr Time kLongestAsk = milliseconds(200);
-constexpr Time kPauseAfterSilence = milliseconds(500);
+// An ask is lost if a stream was down, so some of the silent connections are asked again this
+// often.
+constexpr Time kRepeatPeriod = milliseconds(500);
 // At most an eighth of the connections are closing at a time, within these bounds.
 constexpr size_t kFewestAsks = 2, kMostAsks = 64;
+// One stopped rank has a connection to every node. This gets past 4,000 before the waiters give up.
+constexpr size_t kMostAsksAfterSilence = 256;
 
 }  // namespace
 
@@ -46,8 +50,9 @@ void Evictor::AddConnection(const ConnectionRef& connection, Time last_use) {
 }
 
 void Evictor::IncludeAdopted(size_t count) {
-  for (size_t included = 0; included < std::min(count, kMostAsks) && !adopted_.empty();
-       adopted_.pop_back()) {
+  if (count == 0) return;
+  count = std::max(std::min(count, kMostAsks), silent_in_a_row_);
+  for (size_t included = 0; included < count && !adopted_.empty(); adopted_.pop_back()) {
     const ReceiveQp* qp = Find(domain_.qps.all(), adopted_.back());
     if (!qp || !qp->sender) continue;
     AddConnection(adopted_.back(), qp->created);
@@ -56,7 +61,7 @@ void Evictor::IncludeAdopted(size_t count) {
 }
 
 void Evictor::OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us) {
-  if (asked_.erase(connection) == 0) return;
+  if (asked_.erase(connection) + silent_.erase(connection) == 0) return;
   ++kept_in_a_row_;
   const Time idle(std::min<uint64_t>(idle_us, env_.now().count()));
   by_last_use_.emplace(env_.now() - idle, connection);
@@ -64,13 +69,16 @@ void Evictor::OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us
 
 void Evictor::Evict(size_t wanted) {
   SettleAsks();
+  if (wanted == 0) return;
   wanted = std::min(wanted, std::clamp(by_last_use_.size() / 8, kFewestAsks, kMostAsks));
+  wanted = std::max(wanted, silent_in_a_row_);
   std::vector<ConnectionRef> chosen;
   while (asked_.size() < wanted && SkipEndedConnections() &&
          by_last_use_.begin()->first + kShortestTenure <= env_.now()) {
     chosen.push_back(std::move(by_last_use_.extract(by_last_use_.begin()).mapped()));
     asked_.emplace(chosen.back(), env_.now());
   }
+  ChooseSilent(chosen);
   const Time least_idle = kept_in_a_row_ < kMostKeptInARow && SkipEndedConnections()
                               ? std::max(env_.now() - by_last_use_.begin()->first, Time{})
                               : Time{};
@@ -97,13 +105,25 @@ bool Evictor::SkipEndedConnections() {
 void Evictor::SettleAsks() {
   std::erase_if(asked_, [this](const auto& ask) {
     if (!HoldsQp(ask.first)) {
-      kept_in_a_row_ = 0;
+      kept_in_a_row_ = silent_in_a_row_ = 0;
       return true;
     }
     if (env_.now() - ask.second < kLongestAsk) return false;
-    by_last_use_.emplace(env_.now() + kPauseAfterSilence, ask.first);
+    silent_.insert(ask.first);
+    silent_in_a_row_ = std::min(silent_in_a_row_ + 1, kMostAsksAfterSilence);
     return true;
   });
+}
+
+void Evictor::ChooseSilent(std::vector<ConnectionRef>& chosen) {
+  if (env_.now() < next_repeats_) return;
+  next_repeats_ = env_.now() + kRepeatPeriod;
+  std::erase_if(silent_, [this](const ConnectionRef& connection) { return !HoldsQp(connection); });
+  auto next = silent_.upper_bound(last_repeated_);
+  for (size_t left = std::min(silent_.size(), kMostAsks); left != 0; --left, ++next) {
+    if (next == silent_.end()) next = silent_.begin();
+    chosen.push_back(last_repeated_ = *next);
+  }
 }
 
 void Evictor::AskToClose(QpId incoming, Time least_idle) {
@@ -136,7 +156,9 @@ std::vector<std::pair<Time, OutgoingRef>> Evictor::ListAttempts() const {
 
 void Evictor::YieldAttempts(size_t count, Time least_age) {
   std::vector<std::pair<Time, OutgoingRef>> attempts = ListAttempts();
-  std::erase_if(attempts, [&](const auto& each) { return env_.now() - each.first < least_age; });
+  std::erase_if(attempts, [&](const auto& each) {
+    return env_.now() - each.first < least_age || silent_.contains(each.second);
+  });
   count = std::min({count, attempts.size(), kMostAsks});
   std::ranges::partial_sort(attempts, attempts.begin() + static_cast<ptrdiff_t>(count),
                             std::greater());

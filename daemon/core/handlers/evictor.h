@@ -6,10 +6,14 @@
 // posted. So this keeps the connections in the order of their last *known* use, and asks the first
 // to close if it has been idle for longer than the next. If it has not, the endpoint says how long
 // it has been idle, and the connection takes its true place in the order.
+//
+// An endpoint may be stopped, or compute without polling. Its connection is then *silent*: it
+// leaves the order until it answers, and others are asked in its place.
 #ifndef DAEMON_CORE_HANDLERS_EVICTOR_H_
 #define DAEMON_CORE_HANDLERS_EVICTOR_H_
 
 #include <map>
+#include <set>
 #include <variant>
 #include <vector>
 
@@ -34,6 +38,8 @@ class Evictor {
 
   void AddConnection(const ConnectionRef& connection, Time last_use);
   void OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us);
+  // For when QPs begin to wait after a time in which none did.
+  void AskFewAgain() { silent_in_a_row_ = 0; }
   // Asks as many as it takes to have `wanted` connections closing, within a limit.
   void Evict(size_t wanted);
   // An adopted receive QP is freed only by a rotation, which is slow and costly. So their
@@ -43,7 +49,7 @@ class Evictor {
   // youngest first, leaving out those younger than `least_age`.
   void YieldAttempts(size_t count, Time least_age);
 
-  // Whether an endpoint's answer is awaited.
+  // Whether an answer is awaited, other than a silent connection's.
   bool asking() const { return !asked_.empty(); }
   // Whether waiting can help at all.
   bool MayFreeQps() const {
@@ -57,6 +63,8 @@ class Evictor {
   // Returns false if no connection is left.
   bool SkipEndedConnections();
   void SettleAsks();
+  // Adds the silent connections whose turn it is to be asked again.
+  void ChooseSilent(std::vector<ConnectionRef>& chosen);
   void AskToClose(QpId incoming, Time least_idle);
   void AskToClose(const OutgoingRef& outgoing, Time least_idle);
 
@@ -67,7 +75,12 @@ class Evictor {
   std::multimap<Time, ConnectionRef> by_last_use_;
   std::map<ConnectionRef, Time> asked_;  // And when.
   std::vector<QpId> adopted_;            // Oldest last.
+  std::set<ConnectionRef> silent_;
+  ConnectionRef last_repeated_;
+  Time next_repeats_{};
   size_t kept_in_a_row_ = 0;
+  // So many are asked at once, which doubles the number each time that all of them stay silent.
+  size_t silent_in_a_row_ = 0;
   bool has_had_connections_ = false;
 };
 

@@ -81,7 +81,8 @@ QpShortages::Shortage& QpShortages::BeginWait(Domain& domain, std::optional<Erro
   if (begins) {
     shortage.last_progress = env_.now();
     shortage.next_probe = env_.now() + kProbePeriod;
-    spares_.DestroyAllOn(domain.key().rail);
+    shortage.evictor.AskFewAgain();
+    shortage.had_spares = spares_.DestroyAllOn(domain.key().rail);
   }
   if (refusal) {
     shortage.refusal = *std::move(refusal);
@@ -112,9 +113,10 @@ void QpShortages::OnRotated(size_t freed) {
   }
 }
 
-bool QpShortages::IsAnyRotationComing() const {
-  return std::ranges::any_of(domains_.all(),
-                             [](const auto& at) { return at.second.qps_awaiting_rotation != 0; });
+bool QpShortages::IsHopeless(const Shortage& shortage) const {
+  return !shortage.had_spares && !shortage.evictor.MayFreeQps() &&
+         std::ranges::none_of(domains_.all(),
+                              [](const auto& at) { return at.second.qps_awaiting_rotation != 0; });
 }
 
 void QpShortages::OnConnectionMade(const Domain& domain, const ConnectionRef& connection) {
@@ -150,10 +152,10 @@ void QpShortages::Tick(DomainId id) {
   const Time stalled = env_.now() - shortage.last_progress;
   // A late tick proves nothing: the probe that was due has not been tried.
   const bool probed = env_.now() < shortage.next_probe;
+  const Time refused_for = *shortage.last_refusal - shortage.last_progress;
   if (probed && env_.now() - *shortage.last_refusal >= kOverAfterRefusal) {
     while (shortage.waiters() != 0) EndNextWait(shortage, {});
-  } else if (stalled >= kGiveUp || (stalled >= kGiveUpIfHopeless &&
-                                    !shortage.evictor.MayFreeQps() && !IsAnyRotationComing())) {
+  } else if (refused_for >= kGiveUp || (refused_for >= kGiveUpIfHopeless && IsHopeless(shortage))) {
     Error error = shortage.refusal;
     absl::StrAppend(&error.message, ". No connection of ", Describe(domain->key()), " on ",
                     env_.node_name(), " could be closed to make room");

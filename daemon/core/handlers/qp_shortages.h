@@ -62,12 +62,13 @@ class QpShortages {
     Time next_probe{};
     TimerId timer{};
     bool ticking = false;
+    bool had_spares = false;  // When the waiting began. They take a while to be destroyed.
   };
 
   Shortage& BeginWait(Domain& domain, std::optional<Error> refusal);
   void Tick(DomainId id);
   void DropEndedWaits(Shortage& shortage);
-  bool IsAnyRotationComing() const;
+  bool IsHopeless(const Shortage& shortage) const;
   void BreakDeadlock(const Domain& domain, Shortage& shortage);
   // Ends the first wait, if there is one.
   void EndNextWait(Shortage& shortage, const Status& outcome);

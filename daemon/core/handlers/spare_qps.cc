@@ -1,13 +1,16 @@
 #include "daemon/core/handlers/spare_qps.h"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "proto/constants.h"
 
 namespace xrcm::daemon {
 
-void SpareQps::Expect(Domain& domain, uint32_t connections) {
+void SpareQps::Expect(Domain& domain, ClientId client, uint32_t connections) {
   if (connections == 0) return;
+  domain.spare_qps.clients.push_back(client);
   domain.spare_qps.expected += std::min(connections, protocol::kMaxExpectedNodes);
   PostponeExpiry(domain);
   CreateMore(domain);
@@ -20,10 +23,14 @@ bool SpareQps::Take(Domain& domain) {
   return true;
 }
 
-void SpareQps::DestroyAllOn(const std::string& rail) {
+bool SpareQps::DestroyAllOn(const std::string& rail) {
+  bool any = false;
   domains_.ForEach([&](Domain& domain) {
-    if (domain.key().rail == rail && domain.spare_qps.expected != 0) DestroyAllIn(domain);
+    if (domain.key().rail != rail || domain.spare_qps.expected == 0) return;
+    DestroyAllIn(domain);
+    any = true;
   });
+  return any;
 }
 
 void SpareQps::CreateMore(Domain& domain) {
@@ -68,6 +75,12 @@ void SpareQps::DestroyAllIn(Domain& domain) {
   domain.spare_qps.count = 0;
   env_.CancelTimer(domain.spare_qps.expiry);
   domain.RunJob(job::DestroySpareQps{});
+
+  std::vector<ClientId> clients = std::exchange(domain.spare_qps.clients, {});
+  std::erase_if(clients, [&](ClientId client) { return !domain.clients.all().contains(client); });
+  v1::Event event;
+  event.mutable_spares_ended();
+  domain.clients.Notify(clients, std::move(event));
 }
 
 }  // namespace xrcm::daemon

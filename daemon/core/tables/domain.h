@@ -60,6 +60,7 @@ class Domain {
     size_t count = 0;       // With those that are being created.
     size_t creating = 0;
     TimerId expiry{};
+    std::vector<ClientId> clients;  // Those that gave a hint. Some may have ended.
   } spare_qps;
   size_t qps_awaiting_rotation = 0;  // Adopted, released, and still on the device.
 
