@@ -31,6 +31,19 @@ TERMINAL = ["/usr/bin/python3", "-c", """if True:
     os.close(terminal)
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))"""]
 
+# An agent that gets SIGTERM before it has noted its new directory, or a child that writes there.
+INTERRUPTED_AGENT = ["/usr/bin/python3", "-B", "-c", """if True:
+    import signal, subprocess, sys
+    sys.path.insert(0, sys.argv[1])
+    from xrcm_trial import agent, workspace
+
+    def make_and_interrupt(directory):
+        workspace.Workspace(directory)
+        subprocess.Popen(["sh", "-c", 'while mkdir -p "$0"; do :; done', directory / "tls"])
+        signal.raise_signal(signal.SIGTERM)
+    agent.Workspace = make_and_interrupt
+    sys.exit(agent.main("n0", sys.argv[2]))"""]
+
 
 @pytest.mark.parametrize("victims", ["launcher", "group", "name"])
 def test_sigkill_ends_the_daemons_and_all_of_the_job(site, victims):
@@ -91,11 +104,19 @@ def test_a_kill_at_any_moment_of_the_start_leaves_nothing(site, full, pytestconf
         site.wait_until_clean()
         trial = site.start("xrcm-trial", *LONG_JOB)
         time.sleep(choices.uniform(0, start_seconds))
-        victims = [trial.pid, *processes_naming(f"--agent n1 {site.tmp}/")]
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(choices.choice(victims), choices.choice([signal.SIGKILL, signal.SIGTERM]))
+        victims = [trial.pid, *site.pids("n1", "keeper"), *site.pids("n1", "agent")]
+        os.kill(choices.choice(victims), choices.choice([signal.SIGKILL, signal.SIGTERM]))
         assert trial.wait() != 0
     site.wait_until_clean()
+
+
+def test_an_agent_cleans_up_after_a_step_that_was_cut_short(site):
+    """It runs without its script here, which may have finished by then if the keeper was killed."""
+    agent = site.spawn("n0", *INTERRUPTED_AGENT, site.tree / "share/xrcm/python",
+                       site.scratch / "n0/trial")
+    agent.send('{"kind": "prepare", "to": ["n0"]}')
+    assert agent.wait() == 128 + signal.SIGTERM
+    assert site.leftovers() == []
 
 
 def test_sigkill_of_the_process_group_ends_the_ranks_on_the_nodes(site):

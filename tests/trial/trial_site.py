@@ -77,8 +77,14 @@ class Site(Cluster):
     def pids(self, node, kind):
         """Those of the node's "daemon", "agent" or "keeper" processes."""
         if kind != "daemon":
-            both = processes_naming(f"--agent {node} {self.tmp}/")
-            return [pid for pid in both if (parent_of(pid) in both) == (kind == "agent")]
+            # A child of the agent has the same command line until it runs its own program.
+            parents = {}
+            for pid in processes_naming(f"--agent {node} {self.tmp}/"):
+                with contextlib.suppress(OSError):
+                    parents[pid] = parent_of(pid)
+            keepers = [pid for pid, parent in parents.items() if parent not in parents]
+            agents = [pid for pid, parent in parents.items() if parent in keepers]
+            return keepers if kind == "keeper" else agents
         return [pid for pid in processes_naming(f"xrcmd --config {self.tmp}/")
                 if f"XRCM_NODE={node}\0" in pathlib.Path(f"/proc/{pid}/environ").read_text()]
 

@@ -19,6 +19,7 @@ import json
 import os
 import resource
 import selectors
+import shutil
 import signal
 import subprocess
 import time
@@ -40,6 +41,7 @@ class Agent:
     def __init__(self, node: str, directory: Path) -> None:
         self._node = node
         self._directory = directory
+        self._owns_directory = False
         self._workspace: Optional[Workspace] = None
         self._daemon: Optional[Daemon] = None
         self._announced = False
@@ -64,17 +66,24 @@ class Agent:
             self._reap_commands()
 
     def close(self) -> None:
+        """A signal may have cut any step short, so this does not rely on the records of them."""
         for command in self._commands.values():
             _signal_group(command, signal.SIGKILL)
         # Slurm's SIGKILL may be close behind, and a daemon with many QPs is slow to go. So the
-        # directory goes first, and again in case the daemon was just then making a file.
-        if self._daemon:
-            self._daemon.send_signal(signal.SIGKILL)
-        if self._workspace:
-            self._workspace.remove()
+        # directory goes first, and again in case a child was just then making a file.
+        with contextlib.suppress(ProcessLookupError):
+            if self._daemon:
+                self._daemon.send_signal(signal.SIGKILL)
+        self._remove_directory()
+        with contextlib.suppress(ProcessLookupError):
             if self._daemon:
                 self._daemon.stop()
-                self._workspace.remove()
+        kill_descendants()
+        self._remove_directory()
+
+    def _remove_directory(self) -> None:
+        if self._owns_directory:
+            shutil.rmtree(self._directory, ignore_errors=True)
 
     def _send(self, kind: str, **fields: object) -> None:
         for frame in encode_frames(self._node, {"kind": kind, **fields}):
@@ -94,6 +103,7 @@ class Agent:
                 self._send("failed", text=str(error))
 
     def _prepare(self, request: Message) -> None:
+        self._owns_directory = not os.path.lexists(self._directory)
         self._workspace = Workspace(self._directory)
         self._listen = request["listen"].get(self._node)
         self._port = self._workspace.reserve_port(self._listen, request["ports"])

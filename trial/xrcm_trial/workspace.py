@@ -1,6 +1,6 @@
 """What a trial holds on one node besides its daemon: a directory, a TCP port and a key.
 
-The agent owns it.
+The agent owns it, and removes the directory when it ends.
 """
 
 import errno
@@ -42,7 +42,6 @@ class Workspace:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             (directory / _HOST_FILE).write_text(socket.gethostname())
         except OSError as error:
-            self.remove()
             raise Failure(f"cannot use {directory}: {error.strerror}; see --tmpdir") from None
 
     def reserve_port(self, host: Optional[str], ports: Optional[list[int]]) -> int:
@@ -94,9 +93,6 @@ class Workspace:
         authority = (tls / "ca.crt").read_text()
         shutil.rmtree(tls)
         return authority
-
-    def remove(self) -> None:
-        shutil.rmtree(self.directory, ignore_errors=True)
 
 
 def _listening_address(host: Optional[str]) -> tuple[int, str]:
