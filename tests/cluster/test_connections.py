@@ -7,7 +7,7 @@ import time
 
 import by_hand as v
 import pytest
-from harness import Rank, Refused, stopped, wait_until
+from harness import SHORT_TIMEOUT_MS, Rank, Refused, stopped, wait_until
 from harness.rank import CONNECT, LAZY, LIST_NEIGHBOURS, MUST_EXIST, NOWAIT
 from scenario import verdicts
 
@@ -124,8 +124,8 @@ def test_destroying_two_queues_in_a_row_leaves_no_completion_of_either(node):
 
 def test_time_away_from_polling_does_not_count_against_a_deadline(cluster):
     sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
-    destination = sender.reach(target, flags=NOWAIT | CONNECT, timeout_ms=2000)
-    time.sleep(2.1)
+    destination = sender.reach(target, flags=NOWAIT | CONNECT, timeout_ms=SHORT_TIMEOUT_MS)
+    time.sleep(SHORT_TIMEOUT_MS / 1000 + 0.1)
     with stopped(cluster.daemon_pid("n1")):
         assert sender.poll() == []
         time.sleep(0.1)  # An overdue request would fail meanwhile.

@@ -6,7 +6,7 @@ import os
 import by_hand as v
 import pytest
 from by_hand import connect_by_hand, send_by_hand
-from harness import Rank, stopped
+from harness import SHORT_TIMEOUT_MS, Rank, stopped
 
 pytestmark = pytest.mark.asan
 
@@ -91,7 +91,7 @@ def test_queues_share_a_cq_and_take_only_their_own_completions_with_them(cluster
 
 
 def test_a_queue_whose_destroy_fails_stays_usable(cluster):
-    sender, owner = Rank(cluster, "n0"), Rank(cluster, "n1", 1, timeout_ms=3000)
+    sender, owner = Rank(cluster, "n0"), Rank(cluster, "n1", 1, timeout_ms=SHORT_TIMEOUT_MS)
     destination = sender.reach(owner)
     cluster.fault("stop-daemon", "n1", close_sockets=True)
     assert owner.refusal("destroy_queue").errno == errno.ETIMEDOUT

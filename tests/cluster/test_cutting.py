@@ -3,7 +3,7 @@
 import errno
 
 import pytest
-from harness import Rank
+from harness import SHORT_TIMEOUT_MS, Rank
 from scenario import verdicts
 
 pytestmark = pytest.mark.asan
@@ -30,7 +30,7 @@ def test_cutting_a_stalled_connection_frees_the_way_to_the_other_ranks(cluster):
 
 
 def test_an_abandoned_queue_is_withdrawn_when_its_daemon_returns(cluster):
-    sender, owner = Rank(cluster, "n0"), Rank(cluster, "n1", 0, timeout_ms=500)
+    sender, owner = Rank(cluster, "n0"), Rank(cluster, "n1", 0, timeout_ms=SHORT_TIMEOUT_MS)
     sender.reach(owner)
     cluster.fault("stop-daemon", "n1")
     assert owner.refusal("destroy_queue").errno == errno.ETIMEDOUT

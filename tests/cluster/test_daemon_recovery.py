@@ -11,7 +11,7 @@ import socket
 import sqlite3
 
 import pytest
-from harness import DEADLINE, Rank, wait_until
+from harness import SHORT_TIMEOUT_MS, DEADLINE, Rank, wait_until
 
 
 def host_and_port(address):
@@ -166,7 +166,7 @@ def test_a_create_waits_for_the_quarantine_only_until_its_deadline(tiny_quaranti
     cluster = tiny_quarantine
     sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
     hasty = Rank(cluster, "n1", domain=None)
-    hasty.open(name="job", timeout_ms=1500)
+    hasty.open(name="job", timeout_ms=SHORT_TIMEOUT_MS)
     sender.reach(target)
     cluster.fault("partition", "n0")
     kill_a_rank_with_queues(cluster, 4)

@@ -242,6 +242,8 @@ def test_reloads_leak_no_descriptor_or_thread(node):
         rank.destroy_endpoint()
         rank.destroy_queue()
         rank.close()
+        # The daemon opens a context of its own when it looks at the device, so make it look now.
+        node.run("n0", "xrcctl", "node", "check")
 
     def held():
         return [len(os.listdir(f"/proc/{pid}/fd")) for pid in pids] + [

@@ -5,7 +5,7 @@ import random
 import time
 
 import pytest
-from harness import Rank, Refused, wait_until
+from harness import SHORT_TIMEOUT_MS, Rank, Refused, wait_until
 from scenario import assert_flawless, finish_traffic, start_traffic
 
 IMPATIENT = "[timers]\nreconnect_ms = 50\nmax_wait_ms = 1000\npoll_ms = 50\nrotation_ms = 50\n"
@@ -63,7 +63,7 @@ def test_a_connect_that_runs_out_of_time_keeps_the_cause_of_its_first_try(start_
     sender, target = Rank(cluster, "n0"), Rank(cluster, "n1", 1)
     sender.reach(target, flags=0)
     cluster.fault("fabric-cut", "n1")
-    sender.begin("connect", timeout_ms=3000)
+    sender.begin("connect", timeout_ms=SHORT_TIMEOUT_MS)
     wait_until(lambda: "no path" in cluster.log("n0"), "the first try")
     cluster.fault("partition", "n1")
     with pytest.raises(Refused, match="no path on softhca0/1") as refused:

@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from harness import Rank, Refused, stopped
+from harness import SHORT_TIMEOUT_MS, Rank, Refused, stopped
 from harness.caller import Caller, connection
 from harness.rank import CONNECT
 from scenario import finish_traffic, start_traffic
@@ -137,7 +137,7 @@ def test_a_late_reply_is_dropped_while_both_sides_connect(cluster):
         return [int(each["generation"]) for each in connections(cluster, "n0")]
 
     with stopped(cluster.daemon_pid("n1")):
-        left.begin("connect", destination=to_right, timeout_ms=3000)
+        left.begin("connect", destination=to_right, timeout_ms=SHORT_TIMEOUT_MS)
         [first] = cluster.wait_until(generations, "the request to leave")
         cluster.fault("partition", "n0")
     # The partition holds n1's reply back until n0 has given up and has begun its next attempt.

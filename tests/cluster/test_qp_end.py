@@ -8,7 +8,7 @@ import time
 import pytest
 
 import by_hand as v
-from harness import AllToAll, Rank, stopped
+from harness import SHORT_TIMEOUT_MS, AllToAll, Rank, stopped
 
 EVENT_LAST_WQE_REACHED = 16
 LONG = 8000
@@ -168,7 +168,7 @@ def test_the_main_job_posts_a_flushed_receive_again(start_cluster):
 @pytest.mark.parametrize("case", ["created", "adopted", "restarted meanwhile"])
 def test_the_quarantine_lasts_until_the_qp_has_stopped(start_cluster, case):
     cluster = start_cluster(2, config="[timers]\npoll_ms = 50\nrotation_ms = 600000")
-    sender, keeper = Rank(cluster, "n0"), Rank(cluster, "n1", timeout_ms=3000)
+    sender, keeper = Rank(cluster, "n0"), Rank(cluster, "n1", timeout_ms=SHORT_TIMEOUT_MS)
     victim = Rank(cluster, "n1", 1)
     qpn = keeper.create_rcv_qp()
     v.connect_by_hand(sender, keeper, qpn)

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from harness import Rank
+from harness import SHORT_TIMEOUT_MS, Rank
 
 
 def hinted(cluster, node, rank, nodes, **options):
@@ -102,7 +102,8 @@ def test_a_hint_that_is_no_count_is_refused(start_cluster, value):
 def test_a_list_of_nodes_is_connected_ahead_and_a_wrong_entry_does_no_harm(start_cluster):
     cluster = start_cluster(3)
     early = Rank(cluster, "n1", 1)
-    sender = Rank(cluster, "n0", 0, timeout_ms=2000, env={"XRCM_CONNECT_AHEAD": "N[0-2],nowhere"})
+    sender = Rank(cluster, "n0", 0, timeout_ms=SHORT_TIMEOUT_MS,
+                  env={"XRCM_CONNECT_AHEAD": "N[0-2],nowhere"})
     sender.create_endpoint()
     cluster.wait_for_objects("n1", recv_qps=1)
     # The attempts to n2, where the domain is not open yet, and to the unknown node give up.

@@ -4,7 +4,7 @@ import errno
 
 import by_hand as v
 import pytest
-from harness import Rank, stopped, wait_until
+from harness import SHORT_TIMEOUT_MS, Rank, stopped, wait_until
 from harness.rank import MUST_EXIST
 from relay import without_events
 from scenario import finish_traffic, verdicts
@@ -83,7 +83,7 @@ def test_what_a_live_rank_refuses_is_rejected(ranks, bad, status, behind):
 
 
 def test_a_rank_is_not_called_gone_unless_its_daemon_says_so(cluster):
-    sender, doomed = Rank(cluster, "n0", timeout_ms=3000), Rank(cluster, "n1", 1)
+    sender, doomed = Rank(cluster, "n0", timeout_ms=SHORT_TIMEOUT_MS), Rank(cluster, "n1", 1)
     Rank(cluster, "n1", 2)  # Keeps the domain there.
     destination = sender.reach(doomed, timeout_ms=60_000)
     cluster.fault("partition", "n0")

@@ -6,7 +6,7 @@ from .process import Process, stopped
 from .rank import Rank, Refused
 from .slurm import Slurm
 from .tree import Stubs, Tree
-from .wait import DEADLINE, wait_until
+from .wait import DEADLINE, SHORT_TIMEOUT_MS, wait_until
 
-__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "Slurm", "Stubs",
-           "Tree", "stopped", "wait_until"]
+__all__ = ["AllToAll", "Cluster", "DEADLINE", "Process", "Rank", "Refused", "SHORT_TIMEOUT_MS",
+           "Slurm", "Stubs", "Tree", "stopped", "wait_until"]

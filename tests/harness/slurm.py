@@ -46,7 +46,6 @@ TaskProlog=/etc/slurm/task-prolog
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
-KillWait=2
 MessageTimeout=60
 NodeName=n[0-{last}] Port=[17000-{last_port}] CPUs=8
 PartitionName=all Nodes=ALL Default=YES

@@ -4,6 +4,9 @@ import time
 
 # Seconds. Only a failing test waits this long, so it allows for a heavily loaded machine.
 DEADLINE = 120
+# For a timeout that a test lets run out, but that also covers steps which must succeed, such as an
+# open. It allows for a daemon that is built with ASan and is stalled for a few seconds.
+SHORT_TIMEOUT_MS = 4000
 
 
 def wait_until(condition, what="the condition", timeout=DEADLINE):

@@ -6,7 +6,7 @@ import re
 import time
 
 import pytest
-from harness import stopped
+from harness import SHORT_TIMEOUT_MS, stopped
 from test_provider import EAGER, RENDEZVOUS, Peer, receive, tally, transfer
 
 # A silent fabric then fails a request within 0.1 s.
@@ -76,7 +76,7 @@ def test_the_library_is_served_while_the_rank_computes(cluster):
 @pytest.mark.in_flight
 def test_stopped_ranks_delay_only_what_is_sent_to_them(start_cluster):
     cluster = start_cluster(2, no_memlock_limit=True)
-    senders = [Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=1000) for _ in range(2)]
+    senders = [Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS) for _ in range(2)]
     neighbour = Peer(cluster, "n1")
     sleepers = [Peer(cluster, "n1", FI_XRCM_RX_BUFFERS=16) for _ in range(2)]
     for sender in senders:
@@ -86,7 +86,7 @@ def test_stopped_ranks_delay_only_what_is_sent_to_them(start_cluster):
             stack.enter_context(stopped(sleeper.process.pid))
         for sender in senders:
             sender.post("send", sleepers, EAGER, 100)
-        past_the_timeout = time.monotonic() + 2
+        past_the_timeout = time.monotonic() + SHORT_TIMEOUT_MS / 1000 + 1
         while time.monotonic() < past_the_timeout:
             for sender in senders:
                 transfer(sender, [neighbour], EAGER)
@@ -101,7 +101,7 @@ def test_stopped_ranks_delay_only_what_is_sent_to_them(start_cluster):
 @pytest.mark.asan
 def test_an_endpoint_that_closes_while_its_daemon_is_down_takes_no_more(start_cluster):
     cluster = start_cluster(2)
-    sender, closer = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_TIMEOUT_MS=500)
+    sender, closer = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS)
     transfer(sender, [closer])
     cluster.fault("stop-daemon", "n1")
     assert closer.ask("close") == "ok"
@@ -114,12 +114,12 @@ def test_an_endpoint_that_closes_while_its_daemon_is_down_takes_no_more(start_cl
 
 def test_a_large_send_fails_if_its_node_never_returns_but_not_if_its_rank_is_slow(start_cluster):
     cluster = start_cluster(2, config=QUICK_RETRIES)
-    sender, receiver = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=1000), Peer(cluster, "n1")
+    sender, receiver = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS), Peer(cluster, "n1")
     sender.post("send", [receiver], RENDEZVOUS)
     cluster.wait_until(lambda: receiver.ask("extra") == "yes", "the announcement")
     with stopped(receiver.process.pid):
         before = wake_ups(sender)
-        time.sleep(1.5)
+        time.sleep(SHORT_TIMEOUT_MS / 1000 + 0.5)
         assert wake_ups(sender) - before < 100
     receive(sender, [receiver], RENDEZVOUS, 1)
 

@@ -4,14 +4,15 @@ import re
 import shutil
 
 import pytest
-from harness import stopped
+from harness import SHORT_TIMEOUT_MS, stopped
 
 CRASH = re.compile(r"Segmentation|signal 11|SIGSEGV|signal: Aborted", re.IGNORECASE)
-IMPATIENT = {"FI_XRCM_TIMEOUT_MS": 1000}
+IMPATIENT = {"FI_XRCM_TIMEOUT_MS": SHORT_TIMEOUT_MS}
 
 
 def notices(process):
-    return re.findall(r"^xrcm on \S+: (.*)", process.stderr, re.MULTILINE)
+    # Open MPI 5 ends its own messages with a NUL.
+    return re.findall(r"^\0?xrcm on \S+: (.*)", process.stderr, re.MULTILINE)
 
 
 @pytest.mark.asan

@@ -1,7 +1,7 @@
 """Once a send has ended, nothing reads its buffer on its behalf."""
 
 import pytest
-from harness import wait_until
+from harness import SHORT_TIMEOUT_MS, wait_until
 from test_provider import Peer, receive, tally, transfer
 
 PART = 100_000
@@ -11,7 +11,7 @@ PART = 100_000
 @pytest.mark.in_flight
 def test_a_failed_sends_buffer_is_never_read_although_another_send_shares_its_key(start_cluster):
     cluster = start_cluster(3)
-    sender = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=1000)
+    sender = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS)
     cut_off, other = Peer(cluster, "n1"), Peer(cluster, "n2")
     # The cache now has one registration of the whole buffer.
     sender.post("share", [other], 2 * PART, 0)

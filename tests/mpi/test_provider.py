@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from harness import stopped
+from harness import SHORT_TIMEOUT_MS, stopped
 
 pytestmark = pytest.mark.in_flight
 
@@ -295,7 +295,7 @@ def test_messages_wait_for_a_port_that_is_down(cluster):
 
 def test_sends_to_a_node_that_never_answers_fail_and_later_ones_try_again(start_cluster):
     cluster = start_cluster(2)
-    sender, receiver = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=3000), Peer(cluster, "n1")
+    sender, receiver = Peer(cluster, "n0", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS), Peer(cluster, "n1")
     cluster.fault("partition", "n1")
     sender.post("send", [receiver], RENDEZVOUS, 3)
     assert sender.wait(receiver) == tally(failed=3)
@@ -310,7 +310,7 @@ def test_sends_to_a_node_that_never_answers_fail_and_later_ones_try_again(start_
 
 
 def test_the_sender_of_a_large_message_hears_that_its_receiver_gave_up(cluster):
-    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_TIMEOUT_MS=2000)
+    sender, receiver = Peer(cluster, "n0"), Peer(cluster, "n1", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS)
     sender.post("send", [receiver], RENDEZVOUS)
     cluster.wait_until(lambda: receiver.ask("extra") == "yes", "the announcement")
     with stopped(cluster.daemon_pid("n0")):

@@ -1,6 +1,7 @@
 """A libfabric client and server on two nodes, which know only a node's name and a service."""
 
 import pytest
+from harness import SHORT_TIMEOUT_MS
 
 pytestmark = pytest.mark.in_flight
 
@@ -51,7 +52,7 @@ def test_a_client_reaches_a_server_that_was_killed_and_restarted(cluster):
 
 
 def test_a_client_waits_for_its_server_only_until_the_timeout(cluster):
-    client = start(cluster, "n0", "n1", FI_XRCM_TIMEOUT_MS="1000")
+    client = start(cluster, "n0", "n1", FI_XRCM_TIMEOUT_MS=SHORT_TIMEOUT_MS)
     answer = ask(client, "too early")
     assert answer.startswith("error: cannot reach xrcm://n1:7471: no endpoint has that service")
     finish(cluster, client, start(cluster, "n1"))

@@ -85,15 +85,20 @@ TEST_F(Waiting, BlockingCallsSleepRatherThanNap) {
   fid_eq* eq = nullptr;
   fi_eq_attr attr = {.wait_obj = FI_WAIT_UNSPEC};
   ASSERT_EQ(fi_eq_open(receiver->fabric, &attr, &eq, nullptr), 0);
-  rusage before = {}, after = {};
-  uint32_t event = 0;
-  getrusage(RUSAGE_THREAD, &before);
-  EXPECT_EQ(WaitForEntry(receiver, 100), -FI_EAGAIN);
-  EXPECT_EQ(fi_cntr_wait(receiver->received, 1, 100), -FI_ETIMEDOUT);
-  EXPECT_EQ(fi_eq_sread(eq, &event, nullptr, 0, 100, 0), -FI_EAGAIN);
-  getrusage(RUSAGE_THREAD, &after);
-  EXPECT_GE(after.ru_nvcsw - before.ru_nvcsw, 3);
-  EXPECT_LE(after.ru_nvcsw - before.ru_nvcsw, 20);
+  // A call polls before it sleeps. If it is preempted there for all of its time, it never sleeps.
+  long sleeps = 0;
+  for (int attempt = 0; attempt < 10 && sleeps < 3; ++attempt) {
+    rusage before = {}, after = {};
+    uint32_t event = 0;
+    getrusage(RUSAGE_THREAD, &before);
+    EXPECT_EQ(WaitForEntry(receiver, 100), -FI_EAGAIN);
+    EXPECT_EQ(fi_cntr_wait(receiver->received, 1, 100), -FI_ETIMEDOUT);
+    EXPECT_EQ(fi_eq_sread(eq, &event, nullptr, 0, 100, 0), -FI_EAGAIN);
+    getrusage(RUSAGE_THREAD, &after);
+    sleeps = after.ru_nvcsw - before.ru_nvcsw;
+  }
+  EXPECT_GE(sleeps, 3);
+  EXPECT_LE(sleeps, 20);
   EXPECT_EQ(fi_close(&eq->fid), 0);
 }
 

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <fstream>
@@ -26,7 +27,7 @@ namespace fs = std::filesystem;
 
 constexpr EndpointOptions kSmallEndpoint{.depth = 4, .cq_entries = 16};
 
-// How often each thread has gone to sleep, by name and id. It leaves out this thread and the
+// Whether each thread sleeps, and how often it has, by name and id. It leaves out this one and the
 // device's.
 Json OtherThreads() {
   Json sleeps = Json::object();
@@ -37,7 +38,9 @@ Json OtherThreads() {
     // A thread that has been joined can still be listed for a moment, without its memory.
     if (!status.contains("VmSize:") || status["Name:"] == "softhca") continue;
     if (std::stoi(task.filename()) == gettid()) continue;
-    sleeps[status["Name:"] + " " + task.filename().string()] = status["voluntary_ctxt_switches:"];
+    sleeps[status["Name:"] + " " + task.filename().string()] = {
+        {"asleep", status["State:"].starts_with('S')},
+        {"count", status["voluntary_ctxt_switches:"]}};
   }
   return sleeps;
 }
@@ -63,7 +66,12 @@ Json CountThreads() {
     }
     found["descriptors"] = OpenDescriptors();
     // A thread may not have gone back to sleep yet after the last connect.
-    for (Json now; (now = OtherThreads()) != found["busy"]; usleep(100'000)) found["busy"] = now;
+    const auto is_asleep = [](const Json& thread) { return thread["asleep"] == true; };
+    for (Json now;
+         (now = OtherThreads()) != found["busy"] || !std::all_of(now.begin(), now.end(), is_asleep);
+         usleep(100'000)) {
+      found["busy"] = now;
+    }
     sleep(2);
     found["idle"] = OtherThreads();
   }
