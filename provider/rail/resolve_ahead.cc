@@ -16,10 +16,16 @@ constexpr size_t kMostHeldPerPeer = 8;
 int ResolveAhead::Resolve(const Address& peer, int flags, xrcm_destination*& out) {
   const std::string name = peer.node_name();
   Node& node = nodes_[name];
+  xrcm_destination* held = nullptr;
+  if (const auto entry = node.held.extract(peer.rank)) held = entry.mapped();
+  // It may belong to an earlier endpoint, since a daemon of release 0.1.0 gives a new domain the
+  // ranks of the last one. While it is held, xrcm_resolve would return it in place of the peer's.
+  if (held != nullptr && GreetedIdOf(held) != peer.id) xrcm_release(std::exchange(held, nullptr));
+
   if (!node.batched && node.peers_asked_for >= node.list_after) flags |= XRCM_LIST_NEIGHBOURS;
   const xrcm_address where = {name.c_str(), peer.rank, 0};
   const int code = Start({&where, 1}, flags, &out);
-  if (const auto held = node.held.extract(peer.rank)) xrcm_release(held.mapped());
+  if (held != nullptr) xrcm_release(held);
   if (code == 0 && xrcm_destination_data(out, nullptr) == nullptr) ++node.peers_asked_for;
   return code;
 }

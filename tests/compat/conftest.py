@@ -3,12 +3,18 @@
 In these tests `old` is a release's tree, and `tree` is the one under test.
 """
 
+import pathlib
+import sys
+
 import pytest
 
 pytest.register_assert_rewrite("mixed_cluster")
 
 from mixed_cluster import MixedCluster  # noqa: E402
 from releases import VERSIONS, NoHistory, release_tree  # noqa: E402
+
+# One of the provider's tests runs here too.
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "mpi"))
 
 
 @pytest.fixture(scope="session", params=VERSIONS)

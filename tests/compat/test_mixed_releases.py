@@ -3,6 +3,7 @@
 import errno
 
 import pytest
+import test_provider as provider
 
 from harness import AllToAll, Rank
 from harness.rank import MUST_EXIST
@@ -93,3 +94,9 @@ def test_old_and_new_nodes_tell_each_other_of_changes(start_mixed, tree, old, so
     cluster.fault("heal", source)
     cluster.wait_for_objects(sink, recv_qps=0)
     launcher.assert_libraries(old, tree)
+
+
+def test_a_destination_that_was_resolved_ahead_hides_no_new_peer(start_mixed, tree, old):
+    """Release 0.1.0 gives a new domain the ranks of the last one."""
+    provider.test_a_new_peer_is_not_taken_for_one_whose_death_is_not_yet_known(
+        start_mixed(tree, old), place=3)

@@ -47,8 +47,10 @@ Result<QueueKey> Domain::AssignRank(uint32_t index) {
   const std::vector<std::string>& rails = env_.settings().rails;
   const auto rail = static_cast<uint32_t>(std::ranges::find(rails, key_.rail) - rails.begin());
   // So does each incarnation. A sender that has not yet heard of the last one's end would otherwise
-  // take a new queue for the dead one that had its rank.
-  const auto first = static_cast<uint32_t>(rail * kRanksPerRail + Raw(id_) % (kRanksPerRail / 2));
+  // take a new queue for the dead one that had its rank. The provider chooses among up to 8 rails
+  // by the rank's remainder, which a multiple of 840 leaves the same on all nodes.
+  constexpr uint32_t kStep = 840, kStarts = kRanksPerRail / 2 / kStep;
+  const auto first = static_cast<uint32_t>(rail * kRanksPerRail + Raw(id_) % kStarts * kStep);
   QueueKey key{.index = index};
   do {
     if (assigned_ranks_ == protocol::kFirstAssignedRank) {
