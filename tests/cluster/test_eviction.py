@@ -153,17 +153,19 @@ def test_a_daemon_that_was_stalled_tries_the_device_again_before_it_gives_up(sta
         return cluster.metrics("n1")["xrcm_qp_waits_total"]
 
     def stall_while_a_qp_waits():
-        """Gives nothing if the daemon had given up before it could be stopped."""
+        """The daemon gives up after 0.25 s, so this gives nothing if it stops it too late."""
         hog, sender = Rank(cluster, "n1", domain="hog"), Rank(cluster, "n0")
         hog.reach(hogs_peer)
-        before = waits()
+        before, daemon, began = waits(), cluster.daemon_pid("n1"), time.monotonic()
         to = sender.reach(receiver, flags=NOWAIT | CONNECT)
         cluster.wait_until(lambda: sender.poll() == [] and waits() > before, "a refusal")
-        with stopped(cluster.daemon_pid("n1")):
+        with stopped(daemon):
+            in_time = time.monotonic() - began < 0.15
+            if not in_time:
+                sender.kill()
             hog.kill()
-            time.sleep(0.5)  # Twice the time after which the daemon gives up.
-            sender.poll()
-            return None if sender.describe(destination=to)["error"] else (sender, to)
+            time.sleep(0.5 * in_time)
+        return (sender, to) if in_time else None
 
     sender, to = cluster.wait_until(stall_while_a_qp_waits, "a stall in time")
     cluster.wait_until(lambda: sender.poll() == []

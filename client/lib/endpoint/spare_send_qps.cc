@@ -40,6 +40,7 @@ void SpareSendQps::CreateOne() try {
 }
 
 verbs::SendQp SpareSendQps::Take(RingSize& depth) {
+  const uint16_t pkey_index = context_.domain.port().pkey_index;
   const std::lock_guard lock(mutex_);
   if (ready_.empty()) {
     if (to_create_ != 0) --to_create_;
@@ -48,7 +49,7 @@ verbs::SendQp SpareSendQps::Take(RingSize& depth) {
   Spare spare = std::move(ready_.back());
   ready_.pop_back();
   active_ = true;
-  if (spare.pkey_index != context_.domain.port().pkey_index) return {};
+  if (spare.pkey_index != pkey_index) return {};
   depth = std::move(spare.depth);
   return std::move(spare.qp);
 }

@@ -44,7 +44,9 @@ class SpareSendQps {
   std::atomic<bool> started_ = false;
   std::atomic<bool> ended_ = false;
 
-  std::mutex mutex_;  // Held while a spare is being created, so that Take gets that one.
+  // Held while a spare is being created, so that Take gets that one. Never take the domain's lock
+  // under it: StartDestroying is called under that.
+  std::mutex mutex_;
   std::vector<Spare> ready_;
   uint32_t to_create_ = 0;
   std::atomic<bool> active_ = false;  // One was created or taken since the last look.

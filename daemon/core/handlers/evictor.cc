@@ -22,7 +22,8 @@ constexpr Time kLongestAsk = milliseconds(200);
 constexpr Time kRepeatPeriod = milliseconds(500);
 // At most an eighth of the connections are closing at a time, within these bounds.
 constexpr size_t kFewestAsks = 2, kMostAsks = 64;
-// One stopped rank has a connection to every node. This gets past 4,000 before the waiters give up.
+// Silence lifts those bounds, since one stopped rank has a connection to every node. This gets past
+// 4,000 before the waiters give up. The price is that the last round may close more than is needed.
 constexpr size_t kMostAsksAfterSilence = 256;
 
 }  // namespace

@@ -79,7 +79,8 @@ class Evictor {
   ConnectionRef last_repeated_;
   Time next_repeats_{};
   size_t kept_in_a_row_ = 0;
-  // So many are asked at once, which doubles the number each time that all of them stay silent.
+  // Those that have turned silent since one last closed. At least this many are asked at once, so
+  // each round without an answer doubles the next.
   size_t silent_in_a_row_ = 0;
   bool has_had_connections_ = false;
 };

@@ -8,6 +8,7 @@ namespace xrcm::daemon {
 namespace {
 
 constexpr Time kTick = std::chrono::milliseconds(5);
+constexpr Time kLateTick = std::chrono::milliseconds(50);
 // One waiter gets a turn this often although no QP was freed, to find room that others have made.
 constexpr Time kProbePeriod = std::chrono::milliseconds(20);
 // With no waiters, new QPs still take turns for this long after a refusal.
@@ -90,7 +91,7 @@ QpShortages::Shortage& QpShortages::BeginWait(Domain& domain, std::optional<Erro
   }
   if (!std::exchange(shortage.ticking, true)) {
     env_.CancelTimer(shortage.timer);
-    shortage.timer = env_.RunAfter(kTick, [this, id] { Tick(id); });
+    ScheduleTick(id, shortage);
   }
   env_.Emit(effect::Count{effect::Count::kQpWait});
   return shortage;
@@ -134,6 +135,11 @@ void QpShortages::OnConnectionKept(const Domain& domain, const ConnectionRef& co
   shortage->evictor.Evict(shortage->waiters());
 }
 
+void QpShortages::ScheduleTick(DomainId id, Shortage& shortage) {
+  shortage.tick_due = env_.now() + kTick;
+  shortage.timer = env_.RunAfter(kTick, [this, id] { Tick(id); });
+}
+
 void QpShortages::Tick(DomainId id) {
   Shortage& shortage = shortages_.at(id);
   DropEndedWaits(shortage);
@@ -147,15 +153,18 @@ void QpShortages::Tick(DomainId id) {
     shortage.timer = env_.RunAfter(kKeptAfterLastWait, [this, id] { shortages_.erase(id); });
     return;
   }
-  shortage.timer = env_.RunAfter(kTick, [this, id] { Tick(id); });
+  // While the daemon itself stood still, it could make no progress.
+  if (const Time late = env_.now() - shortage.tick_due; late > kLateTick) {
+    shortage.last_progress = std::min(shortage.last_progress + late, env_.now());
+  }
+  ScheduleTick(id, shortage);
 
   const Time stalled = env_.now() - shortage.last_progress;
   // A late tick proves nothing: the probe that was due has not been tried.
   const bool probed = env_.now() < shortage.next_probe;
-  const Time refused_for = *shortage.last_refusal - shortage.last_progress;
   if (probed && env_.now() - *shortage.last_refusal >= kOverAfterRefusal) {
     while (shortage.waiters() != 0) EndNextWait(shortage, {});
-  } else if (refused_for >= kGiveUp || (refused_for >= kGiveUpIfHopeless && IsHopeless(shortage))) {
+  } else if (stalled >= kGiveUp || (stalled >= kGiveUpIfHopeless && IsHopeless(shortage))) {
     Error error = shortage.refusal;
     absl::StrAppend(&error.message, ". No connection of ", Describe(domain->key()), " on ",
                     env_.node_name(), " could be closed to make room");

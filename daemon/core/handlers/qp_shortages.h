@@ -60,12 +60,14 @@ class QpShortages {
     std::optional<Time> last_refusal;
     Time last_progress{};  // A QP was freed or a connection made, or the waiting began.
     Time next_probe{};
+    Time tick_due{};
     TimerId timer{};
     bool ticking = false;
     bool had_spares = false;  // When the waiting began. They take a while to be destroyed.
   };
 
   Shortage& BeginWait(Domain& domain, std::optional<Error> refusal);
+  void ScheduleTick(DomainId id, Shortage& shortage);
   void Tick(DomainId id);
   void DropEndedWaits(Shortage& shortage);
   bool IsHopeless(const Shortage& shortage) const;
