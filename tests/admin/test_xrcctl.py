@@ -128,8 +128,9 @@ def test_node_check_passes_on_a_healthy_node(still):
 
 def test_drain_refuses_new_domains_and_serves_running_jobs(site):
     job, remote = site.attach("n0", "running"), site.attach("n1", "running")
-    assert "goes on draining" in site.ctl("n0", "node", "drain", "--wait", "-t", 0.3,
-                                          status=1).stderr
+    # On a busy machine, the time may run out before the daemon's first answer.
+    wait_until(lambda: "goes on draining" in site.ctl("n0", "node", "drain", "--wait", "-t", 0.3,
+                                                      status=1).stderr, "the timeout of the wait")
     waiter = site.spawn("n0", "xrcctl", "node", "drain", "--wait")
     with refused(errno.EBUSY, "draining.*xrcctl node resume"):
         site.attach("n0", "new")

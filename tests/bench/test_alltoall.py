@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import AllToAll
+from harness import SHORT_TIMEOUT_MS, AllToAll
 
 
 @pytest.mark.asan
@@ -41,7 +41,8 @@ def test_the_job_passes_with_addresses_from_the_handshake(start_cluster, link):
 
 def test_a_route_that_librdmacm_cannot_resolve_fails_the_job(start_cluster):
     cluster = start_cluster(2, link="roce", no_ip=True)
-    job = cluster.run_job("xrcm-bench", "alltoall", "--timeout", 2, check=False)
+    job = cluster.run_job("xrcm-bench", "alltoall", "--timeout", SHORT_TIMEOUT_MS // 1000,
+                          check=False)
     assert job.returncode == 1 and "no path on softhca0/1" in job.stderr
 
 
@@ -76,4 +77,5 @@ def test_a_rank_that_cannot_take_part_says_why(cluster):
     assert "XRCM_RANK is not set" in complaint()
     assert "--seconds" in complaint("--seconds", "nan", code=2)
     assert "belongs on n1" in complaint(XRCM_RANK=1, **layout)
-    assert "n1" in complaint("--timeout", 1, XRCM_RANK=0, **layout).partition("rank 0 on n0: ")[2]
+    alone = complaint("--timeout", SHORT_TIMEOUT_MS // 1000, XRCM_RANK=0, **layout)
+    assert "n1" in alone.partition("rank 0 on n0: ")[2]

@@ -1,7 +1,7 @@
 """Each fault of xrcm-sim, as the main job sees it."""
 
 import pytest
-from harness import AllToAll
+from harness import SHORT_TIMEOUT_MS, AllToAll
 
 
 @pytest.mark.asan
@@ -43,7 +43,8 @@ def test_a_port_that_is_down_fails_jobs_until_it_is_up(cluster):
     job = AllToAll(cluster).process
     cluster.fault("port-down", "n1")
     assert job.wait() == 1
-    refused = cluster.run_job("xrcm-bench", "alltoall", "--timeout", 1, check=False)
+    refused = cluster.run_job("xrcm-bench", "alltoall", "--timeout", SHORT_TIMEOUT_MS // 1000,
+                              check=False)
     assert refused.returncode == 1 and "down" in refused.stderr.lower()
 
     cluster.fault("port-up", "n1")

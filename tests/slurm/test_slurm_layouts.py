@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from harness import SHORT_TIMEOUT_MS
 
 # srun's options, and the node that it then gives each rank.
 LAYOUTS = {
@@ -58,8 +59,8 @@ def test_latency_names_the_nodes_that_slurm_chose(slurm):
 
 def test_a_rank_that_never_starts_is_reported_with_its_node(slurm):
     job = slurm.login("srun", *LAYOUTS["uneven-cyclic"][0].split(), "sh", "-c",
-                      '[ "$SLURM_PROCID" = 1 ] || exec xrcm-bench alltoall --timeout 2',
-                      check=False)
+                      '[ "$SLURM_PROCID" = 1 ] || exec xrcm-bench alltoall --timeout "$0"',
+                      SHORT_TIMEOUT_MS // 1000, check=False)
     assert job.returncode == 1
     assert re.search(r"rank [023] on n0: cannot learn which ranks are on n1: ", job.stderr)
     slurm.wait_until_empty()

@@ -67,6 +67,7 @@ class Agent:
 
     def close(self) -> None:
         """A signal may have cut any step short, so this does not rely on the records of them."""
+        adopt_orphans()  # Only now, since nothing would reap them while it serves.
         for command in self._commands.values():
             _signal_group(command, signal.SIGKILL)
         # Slurm's SIGKILL may be close behind, and a daemon with many QPs is slow to go. So the
