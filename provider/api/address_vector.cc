@@ -63,7 +63,7 @@ fi_addr_t AddressVector::Add(const Address& address) {
     index = unused_.extract(unused_.begin()).value();
     table_[index] = address;
   }
-  index_of_[address.id] = index;
+  index_of_.emplace(address.id, index);
   return index;
 }
 
@@ -150,8 +150,10 @@ int AddressVector::Remove(fid_av* av, fi_addr_t* indices, size_t count, uint64_t
         result = -FI_EINVAL;
         continue;
       }
-      if (self.IndexOf(address->id) == indices[i]) self.index_of_.erase(address->id);
       self.unused_.insert(indices[i]);
+      auto [entry, end] = self.index_of_.equal_range(address->id);
+      while (entry != end && entry->second != indices[i]) ++entry;
+      if (entry != end) self.index_of_.erase(entry);
       self.table_[indices[i]] = {};
     }
     return result;

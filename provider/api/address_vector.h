@@ -59,7 +59,7 @@ class AddressVector : public fid_av, public Parent {
   Use<EventQueue> events_;
   std::vector<Address> table_;
   std::set<fi_addr_t> unused_;
-  std::unordered_map<uint64_t, fi_addr_t> index_of_;
+  std::unordered_multimap<uint64_t, fi_addr_t> index_of_;  // An address can be inserted twice.
 };
 
 }  // namespace xrcm::ofi

@@ -216,6 +216,15 @@ TEST_F(Objects, BothKindsOfVectorSurviveRemovalAndReinsertion) {
   }
 }
 
+TEST_F(Objects, AnAddressThatWasInsertedTwiceIsKnownUntilBothAreRemoved) {
+  fi_addr_t again = receiver->Insert(sender->Name());
+  ASSERT_EQ(fi_av_remove(receiver->av, &again, 1, 0), 0);
+  std::string in(8, '\0');
+  Receive(in, 1);
+  ASSERT_EQ(fi_tinject(sender->ep, nullptr, 0, to_receiver, 1), 0);
+  EXPECT_EQ(Success(receiver, &in).source, from_sender);
+}
+
 TEST_F(Objects, EachQueueFormatHasItsOwnSize) {
   const std::pair<fi_cq_format, size_t> formats[] = {
       {FI_CQ_FORMAT_UNSPEC, sizeof(fi_cq_entry)},
