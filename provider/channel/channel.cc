@@ -26,13 +26,15 @@ Channel::Channel(ChannelContext& context, uint64_t peer_id)
     : context_(context),
       address_{.id = peer_id},
       local_rail_(context.options.local_rail),
-      path_(PreferredRail(context.options.rails)) {}
+      path_(PreferredRail(context.options.rails)),
+      watch_(context.options.rails) {}
 
 void Channel::SetAddress(const Address& address) {
   address_ = address;
   traffic_ = &context_.options.counters->TrafficWithNodeOf(address);
   if (local_rail_ != nullptr && address.node_name() == local_rail_->address().node_name()) {
     path_ = Path(*local_rail_);
+    watch_.AlsoAsk(*local_rail_);
   }
 }
 
@@ -247,14 +249,13 @@ void Channel::WatchPeer() {
 }
 
 void Channel::AdvanceWatch() {
-  const std::vector<Rail*>& rails = context_.options.rails;
   if (gone_ || (path_.connected() && !path_.IsPeerGone())) {
-    watch_.Stop(rails);
-  } else if (const size_t without_peer = watch_.Advance(rails, address_)) {
+    watch_.Stop();
+  } else if (const size_t without_peer = watch_.Advance(address_)) {
     rails_without_peer_ = static_cast<uint8_t>(without_peer);
+    had_closed_rail_ = without_peer != context_.options.rails.size();
     // A peer that was never heard of may have only the rails that are closed here just now.
-    const bool may_appear = without_peer != rails.size() && peer_rail_count_ == 0 &&
-                            trouble_.is_running() &&
+    const bool may_appear = had_closed_rail_ && peer_rail_count_ == 0 && trouble_.is_running() &&
                             trouble_.Elapsed(context_.options) < kWaitForClosedRails;
     if (!may_appear) suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
   }
@@ -263,27 +264,33 @@ void Channel::AdvanceWatch() {
 }
 
 void Channel::OnPeerLeftRail(const Failure& cause) {
-  const std::vector<Rail*>& rails = context_.options.rails;
-  if (rails.size() == 1 || (is_local() && path_.IsPeerGone())) {
+  if (context_.options.rails.size() == 1 || (is_local() && path_.IsPeerGone())) {
     return MarkGone(cause.code, cause.message);
   }
   if (gone_) return;
   // A watch that is in place asks again: its route shows the peer's end only after the next poll.
-  if (!watch_.is_starting()) watch_.Stop(rails);
+  if (!watch_.is_starting()) watch_.Stop();
   watch_.Start();
   if (!watch_.is_starting() || suspicion_) return;
   suspicion_ = std::make_unique<Failure>(cause);
   StartWaiting();
 }
 
+// A failure that has yet to be reported stays, and then counts like a timeout.
 bool Channel::ReviveIfGone() {
-  if (!gone_ || failure_unreported_ || is_local()) return false;
+  if (!gone_ || is_local()) return false;
   gone_ = false;
+  StopWatching();
   return true;
 }
 
+void Channel::StopWatching() {
+  watch_.Stop();
+  suspicion_.reset();
+}
+
 void Channel::CheckWhetherGone() {
-  if (path_.IsPeerGone() || watch_.IsPeerGone(context_.options.rails)) OnPeerLeftRail();
+  if (path_.IsPeerGone() || watch_.IsPeerGone()) OnPeerLeftRail();
 }
 
 // Stalls.
@@ -324,6 +331,9 @@ void Channel::StopHoldingBack() {
 
 void Channel::OnDelivered(Request& request) {
   --in_flight_;
+  if (request.type == Request::Type::kPacket) {
+    introducer_.NoteDelivered(static_cast<PacketRequest&>(request).header().sequence);
+  }
   trouble_.Stop();
   stall_guard_.NoteMovement();
   if (stall_guard_.holds_back() && request.needs_receive_buffer()) [[unlikely]]
@@ -507,10 +517,7 @@ Failure Channel::FailBacklog() {
   move_ = Move::kNone;
   trouble_ = {};
   StopHoldingBack();
-  if (gone_) {
-    watch_.Stop(context_.options.rails);
-    suspicion_.reset();
-  }
+  if (gone_) StopWatching();
   WatchPeer();
   // A request's owner may submit it again at once. That is for the next attempt.
   for (Backlog failed = std::exchange(backlog_, {}); !failed.empty();) {

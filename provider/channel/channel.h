@@ -45,7 +45,7 @@ class Channel {
   xrcm_traffic& traffic() const { return *traffic_; }
   // Whether it uses the local rail. It leaves that for good if it cannot connect there.
   bool is_local() const { return &path_.rail() == local_rail_; }
-  // Once the peer is gone, it stays so, and `failure` says why.
+  // `failure` says why. Only ReviveIfGone undoes it.
   bool gone() const { return gone_; }
   const Failure& failure() const { return failure_; }
   size_t waiting_messages() const { return backlog_.messages(); }
@@ -113,7 +113,7 @@ class Channel {
   // known.
   bool is_finished() const {
     return gone_ && !waiting_ && in_flight_ == 0 &&
-           (is_local() || rails_without_peer_ >= peer_rail_count_);
+           (is_local() || (!had_closed_rail_ && rails_without_peer_ >= peer_rail_count_));
   }
   void StopTicks();
 
@@ -124,9 +124,12 @@ class Channel {
   // A rail has said that the peer is not on it.
   void OnPeerLeftRail(const Failure& cause = {FI_EHOSTUNREACH, kPeerEnded});
   void CheckWhetherGone();
-  // For a peer that has introduced itself after all, as when it had no rail in common with us for a
-  // while. False if it was not gone, or that has yet to be reported.
+  // For a peer that may only have had no rail in common with us for a while. False if it was not
+  // gone.
   bool ReviveIfGone();
+  // Whether a rail could not be asked when the peer was last looked for.
+  bool had_closed_rail() const { return had_closed_rail_; }
+  void OnRailReopened() { watch_.ForgetAnswers(); }
   // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
   bool CancelMessage(const void* context);
 
@@ -166,6 +169,7 @@ class Channel {
   void RequestTicks(std::chrono::milliseconds period);
   void RequestProbeTicks();
   void AdvanceWatch();
+  void StopWatching();
   void CutIfStalled(TimePoint now);
   bool DelaysOtherBacklog() const;
   void StopHoldingBack();
@@ -207,6 +211,7 @@ class Channel {
   std::unique_ptr<Failure> suspicion_;
   uint8_t peer_rail_count_ = 0;     // 0 until it has been heard of.
   uint8_t rails_without_peer_ = 1;  // Once it is gone.
+  bool had_closed_rail_ = false;
 
   bool ticking_ = false;  // It is on the ticking list.
   bool posted_since_tick_ = false;

@@ -205,18 +205,24 @@ void ChannelTable::OnIntroduction(Bytes packet) {
   const Header header = HeaderOf(packet);
   Channel& channel = ChannelTo(sender);
   const bool has_several_rails = header.tag > 1 || context_.options.rails.size() > 1;
-  if (has_several_rails && !broken_ && channel.ReviveIfGone()) {
-    channel.listed_as_gone = false;
-    std::erase(gone_, &channel);
-  }
+  if (has_several_rails) ReviveIfGone(channel);
   channel.NotePeerRailCount(static_cast<uint8_t>(header.tag));
   channel.AvoidRails(static_cast<RailSet>(header.flags));
   channel.WatchPeer();
-  if (header.data == 0 || context_.options.rails.size() == 1) return;
-  channel.arrivals().Skip(header.sequence,
-                          header.sequence + static_cast<uint32_t>(header.data) - 1);
+  if (context_.options.rails.size() == 1) return;
+  if (const auto given_up = static_cast<uint32_t>(header.data)) {
+    channel.arrivals().Skip(header.sequence, header.sequence + given_up - 1);
+  }
+  channel.arrivals().Expect(static_cast<uint32_t>(header.data >> 32));
   ReleaseHeldPackets(channel);
   if (channel.arrivals().has_gap()) NoteGap(channel);
+}
+
+void ChannelTable::ReviveIfGone(Channel& channel) {
+  if (broken_ || !channel.ReviveIfGone()) return;
+  channel.listed_as_gone = false;
+  std::erase(gone_, &channel);
+  channel.WatchPeer();
 }
 
 void ChannelTable::HoldPacket(Channel& channel, Bytes packet) {
@@ -268,6 +274,13 @@ void ChannelTable::OnPeerGone(uint64_t peer_id) {
 
 void ChannelTable::OnEventsMissed() {
   for (const auto& [id, channel] : channels_) channel->CheckWhetherGone();
+}
+
+void ChannelTable::OnRailReopened() {
+  for (const auto& [id, channel] : channels_) {
+    channel->OnRailReopened();
+    if (channel->had_closed_rail()) ReviveIfGone(*channel);
+  }
 }
 
 void ChannelTable::OnBroken(const Failure& failure) {

@@ -72,6 +72,7 @@ class ChannelTable final : private Rail::Listener {
   void OnUndelivered(RailRequest& request, Verdict verdict, const char* detail) override;
   void OnPeerGone(uint64_t peer_id) override;
   void OnEventsMissed() override;
+  void OnRailReopened() override;
   void OnBroken(const Failure& failure) override;
 
   [[gnu::noinline]] Channel& CreateChannel(const Address& address);
@@ -80,6 +81,7 @@ class ChannelTable final : private Rail::Listener {
   bool PollLocalRail();
   void ReportFailure(Channel& channel);
   void ForgetGonePeers();
+  void ReviveIfGone(Channel& channel);
   // These three stay out of line, so that a packet that is due saves no registers for them.
   [[gnu::noinline]] void OnIntroduction(Bytes packet);
   [[gnu::noinline]] void HoldPacket(Channel& channel, Bytes packet);

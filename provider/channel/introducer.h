@@ -1,5 +1,6 @@
-// The request that tells a peer whose packets follow, and which sequence numbers will never come
-// because their packets have failed. Its channel owns it, and posts it ahead of any later packet.
+// The request that tells a peer whose packets follow, which sequence numbers it should have by now,
+// and which will never come because their packets have failed. Its channel owns it, and posts it
+// ahead of any later packet.
 
 #ifndef PROVIDER_CHANNEL_INTRODUCER_H_
 #define PROVIDER_CHANNEL_INTRODUCER_H_
@@ -19,6 +20,9 @@ class Introducer final : public OwnRequest {
     given_up_ = sequence - first_given_up_ + 1;
   }
 
+  // So the peer notices if its adapter has lost that packet, although no later one follows.
+  void NoteDelivered(uint32_t sequence) { last_delivered_ = sequence; }
+
   // Tells the peer which of its rails has failed, so that it need not wait for its own retries.
   // `rail` is in the peer's numbering.
   void NoteFailedRail(RailId rail) { failed_rails_ |= SetOf(rail); }
@@ -27,7 +31,7 @@ class Introducer final : public OwnRequest {
   // have failed before, but works if it arrives.
   Introduction Complete(Introduction introduction, RailId carrier) const {
     introduction.header.sequence = first_given_up_;
-    introduction.header.data = given_up_;
+    introduction.header.data = uint64_t{last_delivered_} << 32 | given_up_;
     introduction.header.flags = failed_rails_ & ~SetOf(carrier);
     return introduction;
   }
@@ -36,6 +40,7 @@ class Introducer final : public OwnRequest {
   void OnEnded(const Failure&) override { given_up_ = failed_rails_ = 0; }
 
  private:
+  uint32_t last_delivered_ = 0;
   uint32_t first_given_up_ = 0;
   uint32_t given_up_ = 0;
   RailSet failed_rails_ = 0;

@@ -36,7 +36,8 @@ class Path {
 
   // Nothing if the transfer lacks a key for either end of this path.
   std::optional<Extent> ExtentWithKeys(const TransferRequest& transfer) const {
-    const std::optional<uint32_t> rkey = transfer.remote_keys.On(peer_rail_.id);
+    const std::optional<uint32_t> rkey =
+        (transfer.whole != nullptr ? *transfer.whole : transfer).remote_keys.On(peer_rail_.id);
     const std::optional<uint32_t> lkey =
         transfer.region ? transfer.region->lkeys.On(rail_->rail_id()) : std::nullopt;
     if (!rkey || (!lkey && transfer.size > kMaxBouncedSize)) return std::nullopt;

@@ -32,6 +32,10 @@ class ReorderBuffer {
   }
   // The sender has given these numbers up. Call Release afterwards.
   void Skip(uint32_t first, uint32_t last) { Insert({first, last, {}}); }
+  // The sender knows that this one was delivered, so there is a gap until it is passed on.
+  void Expect(uint32_t sequence) {
+    if (DistanceTo(sequence) > 0) Insert({sequence + 1, sequence, {}});
+  }
 
   // Calls `deliver` with the held packets that are due.
   template <typename Deliver>
@@ -45,7 +49,8 @@ class ReorderBuffer {
   }
 
  private:
-  // A packet, or without bytes a range to skip. A repeat is dropped when its turn comes.
+  // A packet, or without bytes a range to skip, which may be empty. A repeat is dropped when its
+  // turn comes.
   struct Held {
     uint32_t first;
     uint32_t last;

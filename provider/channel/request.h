@@ -31,9 +31,9 @@ struct Header {
 };
 
 // Tells a receiver whose packets follow. It has no sequence number, since a repeat does no harm.
-// Its header's `tag` is the number of the sender's rails. `data` counts the packets that the sender
-// has given up, from `sequence` on. `flags` is the set of the receiver's rails that have just
-// failed the sender.
+// Its header's `tag` is the number of the sender's rails. The low half of `data` counts the packets
+// that the sender has given up, from `sequence` on, and the high half is the number of the last
+// that was delivered. `flags` is the set of the receiver's rails that have just failed the sender.
 struct Introduction {
   Header header;
   Address address;
@@ -135,6 +135,8 @@ class TransferRequest : public Request {
   RemoteKeys remote_keys;
   // The channel may split it over its rails. It then keeps no order with other requests.
   bool may_stripe = false;
+  // A stripe goes by the keys of the whole transfer, whose owner may take them away.
+  const TransferRequest* whole = nullptr;
 
  protected:
   TransferRequest() : Request(Type::kRead, Lane::kControl) {}

@@ -23,7 +23,7 @@ StripedTransfer::StripedTransfer(Owner& owner, TransferRequest& whole, size_t st
     stripe.size = &stripe == &stripes_.back() ? whole.size - offset : share;
     stripe.region = whole.region;
     stripe.remote_address = whole.remote_address + offset;
-    stripe.remote_keys = whole.remote_keys;
+    stripe.whole = &whole;
     offset += share;
   }
 }

@@ -147,7 +147,10 @@ void FakeFabric::RemoveDevice(Port& port) {
 }
 
 void FakeFabric::RestoreDevice(Port& port) {
-  if (!std::exchange(port.present, true)) ++port.id.generation;
+  if (std::exchange(port.present, true)) return;
+  ++port.id.generation;
+  port.must_report_return = true;
+  RaiseEvent(port);
 }
 
 bool FakeFabric::IsIntact(const Wire& wire, std::pair<uint8_t, uint8_t> generations) {

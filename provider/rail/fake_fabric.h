@@ -86,6 +86,7 @@ class FakeFabric {
     WakeOn armed_for = WakeOn::kUrgentWork;
     bool has_events = false;
     bool must_report_loss = false;
+    bool must_report_return = false;
     bool drops_events = false;  // It reports deaths by OnEventsMissed only.
     Fd event_fd;
   };

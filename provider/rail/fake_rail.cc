@@ -238,8 +238,10 @@ void FakeRail::TakeEvents(Listener& listener) {
   }
   const bool broken = !port_.host->alive;
   const bool lost = std::exchange(port_.must_report_loss, false);
+  const bool returned = std::exchange(port_.must_report_return, false);
   lock.unlock();
   if (broken) return listener.OnBroken({FI_ECONNABORTED, "the device has gone"});
+  if (returned) listener.OnRailReopened();
   if (port_.drops_events || lost) return listener.OnEventsMissed();
   for (const uint64_t id : dead) listener.OnPeerGone(id);
 }

@@ -129,6 +129,8 @@ class Rail : public MemoryDevice {
     virtual void OnPeerGone(uint64_t peer_id) = 0;
     // Some calls of OnPeerGone may have been left out: ask IsPeerGone of each route.
     virtual void OnEventsMissed() = 0;
+    // A rail that was closed is open again, and may have peers that the others lack.
+    virtual void OnRailReopened() {}
     // Nothing will arrive any more, on any rail. Requests in flight still get their verdicts.
     virtual void OnBroken(const Failure& failure) = 0;
 

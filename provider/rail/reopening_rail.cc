@@ -142,6 +142,7 @@ void ReopeningRail::TakeEvents(Listener& listener) {
   if (read(timer_.get(), &expirations, sizeof(expirations)) <= 0) return;
   if (thread_) {
     if (try_ended_) FinishTry();
+    if (open_) listener.OnRailReopened();
   } else if (group_->open_rails != 0) {
     StartTry();
   }

@@ -12,14 +12,15 @@ constexpr int kMostRanks = 101;
 
 class Channels : public testing::Test {
  protected:
-  Channels() {
+  explicit Channels(size_t rails = 1)
+      : fabric({.rails = rails, .depth = 8, .connect_attempts = 0}) {
     ledger.AllowFailures();
     AddRank();
     AddRank();
   }
 
   Rank& AddRank() { return ranks.emplace_back(fabric, ledger, options); }
-  FakeFabric::Port& PortOf(int rank) { return ranks[rank].host().ports[0]; }
+  FakeFabric::Port& PortOf(int rank, size_t rail = 0) { return ranks[rank].host().ports[rail]; }
   FakeFabric::Wire& WireTo(int rank) { return fabric.WireBetween(PortOf(0), rank + 1); }
 
   SendRecord& Send(const SendRecord& record) {
@@ -48,8 +49,10 @@ class Channels : public testing::Test {
           ++ticks[index];
           messenger.Tick();
         }
-        for (auto& [id, wire] : PortOf(index).wires) {
-          while (fabric.ExecuteNext(wire)) fabric.AcknowledgeNext(wire);
+        for (FakeFabric::Port& port : ranks[index].host().ports) {
+          for (auto& [id, wire] : port.wires) {
+            while (fabric.ExecuteNext(wire)) fabric.AcknowledgeNext(wire);
+          }
         }
       }
     }
@@ -59,7 +62,7 @@ class Channels : public testing::Test {
   const Messenger::Options options = {
       .channels = {.clock = [this] { return now; }, .timeout = 20s, .remembered_gone_peers = 2},
       .backlog_limit = 1024};
-  FakeFabric fabric{{.depth = 8, .connect_attempts = 0}};
+  FakeFabric fabric;
   Ledger ledger{kMostRanks, /*verbose=*/false};
   std::deque<Rank> ranks;
   TimePoint last_tick[kMostRanks];
@@ -174,6 +177,58 @@ TEST_F(Channels, StayWhileAMessageOfTheirPeerIsUnexpected) {
   }
   ranks[0].PostReceive(ledger.AddReceive({.rank = 0, .source = 1, .tagged = false, .size = 100}));
   EXPECT_NE(early.receive, nullptr);
+}
+
+class TwoRails : public Channels {
+ protected:
+  TwoRails() : Channels(2) {
+    EXPECT_TRUE(Exchanges(0, 1));
+    EXPECT_TRUE(Exchanges(1, 0));
+  }
+
+  // Whether a message gets there, and its ack back.
+  bool Exchanges(int from, int to) {
+    const SendRecord& send = Send({.from = from, .to = to, .flags = FI_DELIVERY_COMPLETE});
+    RunFor(3s);
+    return send.ended_at != 0 && send.code == 0;
+  }
+};
+
+TEST_F(TwoRails, ALastPacketThatAnAdapterAcknowledgedAndLostBreaksItsReceiver) {
+  Send({.to = 1, .flags = FI_DELIVERY_COMPLETE});
+  FakeFabric::Wire& wire = WireTo(1);
+  ASSERT_TRUE(fabric.ExecuteNext(wire) && fabric.AcknowledgeNext(wire));
+  PortOf(1).inbox.clear();
+  fabric.RemoveDevice(PortOf(1));
+  RunFor(20s);
+  EXPECT_EQ(ranks[1].messenger().broken().code, FI_EIO);
+}
+
+TEST_F(TwoRails, PeersFindEachOtherAgainAfterATimeWithNoRailInCommon) {
+  fabric.RemoveDevice(PortOf(0, 0));
+  fabric.RemoveDevice(PortOf(1, 1));
+  ASSERT_FALSE(Exchanges(0, 1) || Exchanges(1, 0));
+  fabric.RestoreDevice(PortOf(0, 0));
+  fabric.RestoreDevice(PortOf(1, 1));
+  RunFor(1s);
+  EXPECT_TRUE(Exchanges(0, 1));
+  EXPECT_TRUE(Exchanges(1, 0));
+}
+
+TEST_F(TwoRails, APeerThatComesBackWhileASendToItFailsIsAnswered) {
+  ranks.emplace_back(fabric, ledger, options, std::vector<size_t>{0});
+  fabric.RemoveDevice(PortOf(1, 0));
+  ASSERT_FALSE(Exchanges(2, 1));
+  fabric.RestoreDevice(PortOf(1, 0));
+
+  const SendRecord& acked = Send({.from = 1, .to = 2, .flags = FI_DELIVERY_COMPLETE});
+  for (int round = 0; round < 100; ++round) {
+    Send({.from = 2, .to = 1});
+    RunFor(20ms);
+  }
+  EXPECT_NE(acked.ended_at, 0);
+  EXPECT_EQ(acked.code, 0);
+  EXPECT_TRUE(Exchanges(2, 1));
 }
 
 }  // namespace

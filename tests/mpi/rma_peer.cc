@@ -7,8 +7,9 @@
 //   add TARGET COUNT          Fetches and adds 1, all at once. Gives the values fetched.
 //   burst TARGET TARGET COUNT Adds to the first, with a wrong write to the second in the middle.
 //                             Gives the values fetched, and then the write's error.
-//   flood TARGET COUNT        Writes 8 bytes so many times, all at once. Gives how many failed.
+//   flood TARGET COUNT SIZE   Writes SIZE bytes so many times, all at once. Gives how many failed.
 //   remap                     Replaces the pages of its own window, which breaks FI_MR_ALLOCATED.
+//   close                     Closes the region of its own window.
 //   counter                   Gives the first 8 bytes of its own window.
 
 #include <rdma/fi_atomic.h>
@@ -19,6 +20,7 @@
 #include <iostream>
 #include <span>
 #include <sstream>
+#include <utility>
 #include <vector>
 
 #include "tests/mpi/party.h"
@@ -59,10 +61,13 @@ class RmaPeer {
   }
   RmaPeer(const RmaPeer&) = delete;
   RmaPeer& operator=(const RmaPeer&) = delete;
-  ~RmaPeer() { fi_close(&region_->fid); }
+  ~RmaPeer() {
+    if (region_ != nullptr) fi_close(&region_->fid);
+  }
 
   std::string Run(const std::string& verb) {
     if (verb == "counter") return std::to_string(std::atomic_ref(window_[0]).load());
+    if (verb == "close") return fi_close(&std::exchange(region_, nullptr)->fid) == 0 ? "ok" : "";
     if (verb == "remap") return Map(window_.data(), window_.size_bytes()).empty() ? "" : "ok";
     const Target target = ReadTarget();
     if (verb == "add") return FetchAndAdd(target, nullptr);
@@ -99,11 +104,11 @@ class RmaPeer {
   }
 
   std::string Flood(const Target& target) {
-    size_t count = 0, failed = 0;
-    std::cin >> count;
+    size_t count = 0, size = 0, failed = 0;
+    std::cin >> count >> size;
     for (size_t i = 0; i < count; ++i) {
-      Check(fi_write(party_.ep, window_.data(), 8, nullptr, target.peer, target.address, target.key,
-                     this),
+      Check(fi_write(party_.ep, window_.data(), size, nullptr, target.peer, target.address,
+                     target.key, this),
             "fi_write");
     }
     for (size_t i = 0; i < count; ++i) failed += party_.Next().err != 0 ? 1 : 0;

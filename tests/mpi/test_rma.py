@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 
 import pytest
 from harness import stopped
@@ -125,11 +126,32 @@ def test_a_wrong_key_costs_the_targets_neighbour_nothing(start_cluster):
 def test_a_flood_with_a_wrong_key_breaks_the_qp_once(start_cluster):
     cluster = start_cluster(2)
     initiator, target = RmaPeer(cluster, "n0"), RmaPeer(cluster, "n1")
-    assert initiator.ask("flood", target, 100) == "0"
+    assert initiator.ask("flood", target, 100, 8) == "0"
     target.key = int(target.key) + 0x4000
-    assert initiator.ask("flood", target, 20) == "20"
+    assert initiator.ask("flood", target, 20, 8) == "20"
     cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_repairs_total"] >= 1, "a repair")
     assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
+
+
+def test_a_striped_flood_with_a_wrong_key_breaks_each_rails_qp_once(start_cluster):
+    cluster = start_cluster(2, rails=2, in_flight=1)
+    initiator, target = (RmaPeer(cluster, node, XRCM_RAIL="all") for node in ("n0", "n1"))
+    size = MIB // 8
+    assert fetched(initiator.ask("add", target, 1)) == ([0], [])  # Its reply has all the rkeys.
+    cluster.wait_until(lambda: initiator.ask("flood", target, 4, size) == "0"
+                       and min(cluster.status("n1")["rail_bytes"]) > size, "stripes")
+    assert target.ask("close") == "ok"
+    assert initiator.ask("flood", target, 20, size) == "20"
+    cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_repairs_total"] >= 1, "a repair")
+    assert cluster.metrics("n0")["xrcm_repairs_total"] <= 2
+
+
+def test_ranks_of_one_node_need_no_rail_in_common(start_cluster):
+    cluster = start_cluster(1, rails=2)
+    first, second = (RmaPeer(cluster, "n0", XRCM_RAIL=rail) for rail in ("rail0", "rail1"))
+    assert first.ask("write", second, 8, 1) == "ok"
+    time.sleep(2.5)  # A rank that has only received looks for its peer after a second.
+    assert fetched(second.ask("add", first, 1)) == ([0], [])
 
 
 def test_an_rkey_that_the_adapter_refuses_for_a_live_region_is_given_up(start_cluster):

@@ -100,6 +100,19 @@ def test_the_main_job_does_not_hide_a_pulled_cable(cabled):
 
 
 @pytest.mark.full
+def test_what_had_arrived_before_the_driver_was_unloaded_can_still_be_polled(nodes):
+    """Failover between rails relies on this. softhca is stricter, and loses such completions."""
+    sender, receiver = Rank(nodes, "n0", 0), Rank(nodes, "n1", 1)
+    sender.send(sender.reach(receiver), "acknowledged")
+    nodes.guest.unload_testhca()
+    try:
+        receiver.event("device error")
+        assert receiver.texts(1) == ["acknowledged"]
+    finally:
+        nodes.guest.load_testhca()
+
+
+@pytest.mark.full
 def test_a_driver_reload_loses_the_domains_tells_their_clients_and_then_serves_again(nodes):
     guest = nodes.guest
     job = AllToAll(nodes, ranks_per_node=1)
