@@ -23,6 +23,8 @@ inline constexpr int kMaxRequestBytes = 2 << 20;
 inline constexpr uint32_t kMaxExpectedNodes = 65536;
 // QPs that were created ahead are destroyed once none has been created or taken for this long.
 inline constexpr std::chrono::seconds kLifeOfSpareQps{30};
+// A daemon that asks for a connection to be evicted waits this long before it asks for others.
+inline constexpr std::chrono::milliseconds kLongestAskToEvict{200};
 inline constexpr uint32_t kDefaultTimeoutMs = 30'000;
 inline constexpr uint32_t kFirstAssignedRank = 1U << 31;
 

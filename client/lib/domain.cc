@@ -381,8 +381,9 @@ void Domain::OnConnectionEnding(const ConnectionId& id, const std::optional<Erro
 }
 
 void Domain::OnEvictionAsked(const IdleConnection& least) {
-  TellEndpoint(least.id.endpoint,
-               [least](Endpoint& self) { self.evictions().OnEvictionAsked(least); });
+  TellEndpoint(least.id.endpoint, [least, asked = Clock::now()](Endpoint& self) {
+    self.evictions().OnEvictionAsked(least, asked);
+  });
 }
 
 void Domain::OnYieldAsked(const ConnectionId& id) {

@@ -120,6 +120,22 @@ def test_the_one_sender_that_polls_is_found_behind_many_that_do_not(start_cluste
     assert cluster.objects("n0")["send_qps"] == silent + 1
 
 
+def test_a_sender_that_polls_late_does_not_close_all_that_it_was_asked_to(start_cluster):
+    cluster = start_cluster(5, qp_limit={"n0": 4})
+    slow, late = Rank(cluster, "n0", 0), Rank(cluster, "n0", 1)
+    targets = [Rank(cluster, node, 1) for node in ("n1", "n2", "n3", "n4")]
+    destinations = [slow.reach(target) for target in targets]
+    late.begin("resolve", addresses=[targets[0].address])
+    cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_qp_waits_total"], "a refusal")
+    time.sleep(1)  # The daemon has asked for all four by then.
+    slow.poll()
+    # It closes one, and perhaps one more that the daemon asks for during the poll.
+    assert [slow.describe(destination=to)["state"] for to in destinations].count("ready") in (2, 3)
+    cluster.wait_until(lambda: slow.poll() == [] and evictions(cluster, "n0"), "an eviction")
+    late.send(late.finish()[0], "at last")
+    assert targets[0].texts(1) == ["at last"]
+
+
 def test_a_client_that_knows_nothing_of_eviction_is_left_alone(start_cluster, stubs):
     cluster = start_cluster(2, qp_limit={"n1": 1})
     receiver, late = Rank(cluster, "n1", 0), Rank(cluster, "n0", 1)
@@ -154,6 +170,7 @@ def test_a_daemon_that_was_stalled_tries_the_device_again_before_it_gives_up(sta
 
     def stall_while_a_qp_waits():
         """The daemon gives up after 0.25 s, so this gives nothing if it stops it too late."""
+        cluster.wait_for_objects("n1", send_qps=0, recv_qps=0)
         hog, sender = Rank(cluster, "n1", domain="hog"), Rank(cluster, "n0")
         hog.reach(hogs_peer)
         before, daemon, began = waits(), cluster.daemon_pid("n1"), time.monotonic()

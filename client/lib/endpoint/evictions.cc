@@ -1,5 +1,7 @@
 #include "client/lib/endpoint/evictions.h"
 
+#include "proto/constants.h"
+
 namespace xrcm::client {
 namespace {
 
@@ -17,7 +19,7 @@ Connection* Evictions::FindAsked(const ConnectionId& id) {
                                                                                       : nullptr;
 }
 
-void Evictions::OnEvictionAsked(const IdleConnection& least) {
+void Evictions::OnEvictionAsked(const IdleConnection& least, Clock::time_point asked) {
   Connection* connection = FindAsked(least.id);
   if (connection == nullptr) return;
   Daemon& daemon = context_.domain.daemon();
@@ -26,7 +28,8 @@ void Evictions::OnEvictionAsked(const IdleConnection& least) {
   const Clock::time_point now = Clock::now();
   const auto idle = std::chrono::ceil<std::chrono::microseconds>(now - connection->last_use());
   if (connection->post_waits && idle < kWaitForFirstPost) return daemon.KeepConnection({least.id});
-  if (idle < least.idle) return daemon.KeepConnection({least.id, idle});
+  if (idle < least.idle || asked < caught_up_) return daemon.KeepConnection({least.id, idle});
+  if (now - asked > protocol::kLongestAskToEvict) caught_up_ = now;
   connection->evicted = true;
   connection->evicted_at = now;
   repairer_.Drain(*connection, /*reconnect=*/false);

@@ -15,7 +15,7 @@ class Evictions {
       : context_(context), connections_(connections), connector_(connector), repairer_(repairer) {}
 
   // These are `evict_connection` and `yield_attempt` in client.proto.
-  void OnEvictionAsked(const IdleConnection& least);
+  void OnEvictionAsked(const IdleConnection& least, Clock::time_point asked);
   void OnYieldAsked(const ConnectionId& id);
 
  private:
@@ -26,6 +26,9 @@ class Evictions {
   ConnectionTable& connections_;
   Connector& connector_;
   Repairer& repairer_;
+  // When an ask that had waited too long was last granted. The daemon asks for ever more while an
+  // endpoint is silent, so the others from before then are refused. It asks again if it needs them.
+  Clock::time_point caught_up_{};
 };
 
 }  // namespace xrcm::client

@@ -4,6 +4,8 @@
 #include <functional>
 #include <utility>
 
+#include "proto/constants.h"
+
 namespace xrcm::daemon {
 namespace {
 
@@ -16,14 +18,14 @@ constexpr Time kShortestTenure = milliseconds(2);
 // were kept, the next is closed however recently it was used.
 constexpr size_t kMostKeptInARow = 16;
 // After this, a connection counts as silent.
-constexpr Time kLongestAsk = milliseconds(200);
+constexpr Time kLongestAsk = protocol::kLongestAskToEvict;
 // An ask is lost if a stream was down, so some of the silent connections are asked again this
 // often.
 constexpr Time kRepeatPeriod = milliseconds(500);
 // At most an eighth of the connections are closing at a time, within these bounds.
 constexpr size_t kFewestAsks = 2, kMostAsks = 64;
 // Silence lifts those bounds, since one stopped rank has a connection to every node. This gets past
-// 4,000 before the waiters give up. The price is that the last round may close more than is needed.
+// 4,000 before the waiters give up. The price is that more may close than is needed.
 constexpr size_t kMostAsksAfterSilence = 256;
 
 }  // namespace
@@ -62,7 +64,9 @@ void Evictor::IncludeAdopted(size_t count) {
 }
 
 void Evictor::OnConnectionKept(const ConnectionRef& connection, uint64_t idle_us) {
-  if (asked_.erase(connection) + silent_.erase(connection) == 0) return;
+  const bool was_silent = silent_.erase(connection) != 0;
+  if (asked_.erase(connection) == 0 && !was_silent) return;
+  if (was_silent) silent_in_a_row_ = 0;
   ++kept_in_a_row_;
   const Time idle(std::min<uint64_t>(idle_us, env_.now().count()));
   by_last_use_.emplace(env_.now() - idle, connection);
@@ -119,7 +123,8 @@ void Evictor::SettleAsks() {
 void Evictor::ChooseSilent(std::vector<ConnectionRef>& chosen) {
   if (env_.now() < next_repeats_) return;
   next_repeats_ = env_.now() + kRepeatPeriod;
-  std::erase_if(silent_, [this](const ConnectionRef& connection) { return !HoldsQp(connection); });
+  const auto has_closed = [this](const ConnectionRef& connection) { return !HoldsQp(connection); };
+  if (std::erase_if(silent_, has_closed) != 0) silent_in_a_row_ = 0;
   auto next = silent_.upper_bound(last_repeated_);
   for (size_t left = std::min(silent_.size(), kMostAsks); left != 0; --left, ++next) {
     if (next == silent_.end()) next = silent_.begin();

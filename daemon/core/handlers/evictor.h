@@ -79,8 +79,8 @@ class Evictor {
   ConnectionRef last_repeated_;
   Time next_repeats_{};
   size_t kept_in_a_row_ = 0;
-  // Those that have turned silent since one last closed. At least this many are asked at once, so
-  // each round without an answer doubles the next.
+  // Those that have turned silent since one last closed or answered late. At least this many are
+  // asked at once, so each round without an answer doubles the next.
   size_t silent_in_a_row_ = 0;
   bool has_had_connections_ = false;
 };
