@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "provider/common/log.h"
+#include "provider/rail/rail_names.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -153,7 +154,7 @@ RailStatus Channel::Connect() {
     status = path_.Connect(address_);
   }
   if (status != RailStatus::kOk) return status;
-  if (!is_local()) peer_rail_count_ = path_.peer_rail().rail_count;
+  if (!is_local()) NotePeerRails(path_.peer_rail().rail_count, path_.peer_rail().names_hash);
   reconnecting_ = false;
   // On each rail anew, since the receiver may poll this one first.
   introducer_.due = true;
@@ -252,7 +253,6 @@ void Channel::AdvanceWatch() {
   if (gone_ || (path_.connected() && !path_.IsPeerGone())) {
     watch_.Stop();
   } else if (const size_t without_peer = watch_.Advance(address_)) {
-    rails_without_peer_ = static_cast<uint8_t>(without_peer);
     had_closed_rail_ = without_peer != context_.options.rails.size();
     // A peer that was never heard of may have only the rails that are closed here just now.
     const bool may_appear = had_closed_rail_ && peer_rail_count_ == 0 && trouble_.is_running() &&
@@ -264,7 +264,7 @@ void Channel::AdvanceWatch() {
 }
 
 void Channel::OnPeerLeftRail(const Failure& cause) {
-  if (context_.options.rails.size() == 1 || (is_local() && path_.IsPeerGone())) {
+  if (!either_has_several_rails() || (is_local() && path_.IsPeerGone())) {
     return MarkGone(cause.code, cause.message);
   }
   if (gone_) return;
@@ -274,6 +274,13 @@ void Channel::OnPeerLeftRail(const Failure& cause) {
   if (!watch_.is_starting() || suspicion_) return;
   suspicion_ = std::make_unique<Failure>(cause);
   StartWaiting();
+}
+
+bool Channel::is_finished() const {
+  if (!gone_ || waiting_ || in_flight_ != 0) return false;
+  if (is_local()) return true;
+  return !had_closed_rail_ &&
+         (peer_rail_count_ <= 1 || IncludeRails(context_.options.rails, peer_rail_names_hash_));
 }
 
 // A failure that has yet to be reported stays, and then counts like a timeout.
@@ -391,6 +398,10 @@ void Channel::EndRequest(Request& request, const Failure& failure) {
 
 bool Channel::has_other_rails() const { return context_.options.rails.size() > 1 && !is_local(); }
 
+bool Channel::either_has_several_rails() const {
+  return context_.options.rails.size() > 1 || peer_rail_count_ > 1;
+}
+
 bool Channel::may_use_side_paths() const {
   return has_other_rails() && path_.connected() && move_ == Move::kNone && !gone_ &&
          !failure_unreported_ && !backlog_.has_new_returns() && !stall_guard_.holds_back();
@@ -427,7 +438,11 @@ void Channel::Disconnect() {
 
 void Channel::ChangeRail() {
   const Move move = std::exchange(move_, Move::kNone);
-  if (!has_other_rails()) return;
+  if (!has_other_rails()) {
+    // The route is dead, but a new one may find the peer again.
+    if (move == Move::kPeerLacksRail) Disconnect();
+    return;
+  }
   if (move != Move::kToBetterRail) {
     selector().NoteFailure(path_.rail(), move == Move::kPeerLacksRail);
   } else if (!selector().HasBetterRail(path_.rail())) {
@@ -451,7 +466,7 @@ void Channel::AvoidRails(RailSet failed) {
 }
 
 void Channel::LeaveRailWithoutPeer(const Failure& cause) {
-  if (!has_other_rails()) return MarkGone(cause.code, cause.message);
+  if (is_local() || !either_has_several_rails()) return MarkGone(cause.code, cause.message);
   OnPeerLeftRail(cause);
   move_ = Move::kPeerLacksRail;
   // If a rail that the peer does have is failing, that is the cause to report.

@@ -99,7 +99,14 @@ class Channel {
   ReorderBuffer& arrivals() { return arrivals_; }
   // The peer could not reach this endpoint over these rails.
   void AvoidRails(RailSet failed);
-  void NotePeerRailCount(uint8_t count) { peer_rail_count_ = count; }
+  void NotePeerRails(uint8_t count, uint32_t names_hash) {
+    peer_rail_count_ = count;
+    peer_rail_names_hash_ = names_hash;
+  }
+  // If so, the peer may leave the rails that we share and come back.
+  bool either_has_several_rails() const;
+  // The peer has shown that it lives, so the answers that a watch has got so far are outdated.
+  void RestartWatch() { watch_.RestartIfStarting(); }
 
   // A peer that sends is running, so a channel that is held back tries again at once.
   void NotePacketFromPeer() {
@@ -111,10 +118,7 @@ class Channel {
   // Whether the table may destroy it, once the protocol no longer points to it. A peer that may
   // live on a rail which was not asked can come back, and its sequence numbers must then still be
   // known.
-  bool is_finished() const {
-    return gone_ && !waiting_ && in_flight_ == 0 &&
-           (is_local() || (!had_closed_rail_ && rails_without_peer_ >= peer_rail_count_));
-  }
+  bool is_finished() const;
   void StopTicks();
 
   void OnDelivered(Request& request);
@@ -209,8 +213,8 @@ class Channel {
   PeerWatch watch_;
   // The peer has left a rail, and the watch is finding out whether it has ended. This is the cause.
   std::unique_ptr<Failure> suspicion_;
-  uint8_t peer_rail_count_ = 0;     // 0 until it has been heard of.
-  uint8_t rails_without_peer_ = 1;  // Once it is gone.
+  uint8_t peer_rail_count_ = 0;  // 0 until it has been heard of.
+  uint32_t peer_rail_names_hash_ = 0;
   bool had_closed_rail_ = false;
 
   bool ticking_ = false;  // It is on the ticking list.

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "provider/common/log.h"
+#include "provider/rail/rail_names.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -22,7 +23,8 @@ Header HeaderOf(Bytes packet) {
 
 Introduction IntroductionOf(const std::vector<Rail*>& rails) {
   const Address& address = rails.front()->address();
-  return {{.source = address.id, .tag = rails.size(), .kind = kIntroductionKind}, address};
+  const uint64_t tag = uint64_t{HashOf(NamesOf(rails))} << 32 | rails.size();
+  return {{.source = address.id, .tag = tag, .kind = kIntroductionKind}, address};
 }
 
 }  // namespace
@@ -204,9 +206,11 @@ void ChannelTable::OnIntroduction(Bytes packet) {
   }
   const Header header = HeaderOf(packet);
   Channel& channel = ChannelTo(sender);
-  const bool has_several_rails = header.tag > 1 || context_.options.rails.size() > 1;
-  if (has_several_rails) ReviveIfGone(channel);
-  channel.NotePeerRailCount(static_cast<uint8_t>(header.tag));
+  channel.NotePeerRails(static_cast<uint8_t>(header.tag), static_cast<uint32_t>(header.tag >> 32));
+  if (channel.either_has_several_rails()) {
+    ReviveIfGone(channel);
+    channel.RestartWatch();
+  }
   channel.AvoidRails(static_cast<RailSet>(header.flags));
   channel.WatchPeer();
   if (context_.options.rails.size() == 1) return;

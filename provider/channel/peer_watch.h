@@ -25,6 +25,11 @@ class PeerWatch {
   void Start() {
     if (state_ == State::kOff) state_ = State::kStarting;
   }
+  void RestartIfStarting() {
+    if (!is_starting()) return;
+    Stop();
+    Start();
+  }
   // Asks all rails, and stays with the first that has the peer. Returns 0, unless all have
   // answered and none has the peer. Then it returns how many of the fabric's reported it absent.
   size_t Advance(const Address& peer);

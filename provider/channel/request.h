@@ -31,9 +31,10 @@ struct Header {
 };
 
 // Tells a receiver whose packets follow. It has no sequence number, since a repeat does no harm.
-// Its header's `tag` is the number of the sender's rails. The low half of `data` counts the packets
-// that the sender has given up, from `sequence` on, and the high half is the number of the last
-// that was delivered. `flags` is the set of the receiver's rails that have just failed the sender.
+// Its header's `tag` has the number of the sender's rails, and in its high half their names' hash.
+// The low half of `data` counts the packets that the sender has given up, from `sequence` on, and
+// the high half is the number of the last that was delivered. `flags` is the set of the receiver's
+// rails that have just failed the sender.
 struct Introduction {
   Header header;
   Address address;

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/hostlist.h"
+#include "provider/common/stable_hash.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -41,15 +42,13 @@ unsigned RemoveLastDigit(Number& number) {
 
 }  // namespace
 
-// Every process must compute the same id, so this is 64-bit FNV-1a and not std::hash.
 Address Address::ServiceName() const {
-  uint64_t hash = 0xcbf2'9ce4'8422'2325;
-  const auto add = [&hash](uint32_t byte) { hash = (hash ^ (byte & 0xff)) * 0x100'0000'01b3; };
-  for (const char c : node) add(static_cast<uint8_t>(c));
-  add(rank >> 8);
-  add(rank);
+  StableHash hash;
+  for (const char c : node) hash.Add(static_cast<uint8_t>(c));
+  hash.Add(static_cast<uint8_t>(rank >> 8));
+  hash.Add(static_cast<uint8_t>(rank));
   Address name = *this;
-  name.id = std::max<uint64_t>(hash, 1);
+  name.id = std::max<uint64_t>(hash.value, 1);
   return name;
 }
 

@@ -3,8 +3,11 @@ load("//tools/bazel:unity.bzl", "cc_unity_library")
 
 provider_library(
     name = "rail",
-    srcs = [],
-    hdrs = ["rail.h"],
+    srcs = ["rail_names.cc"],
+    hdrs = [
+        "rail.h",
+        "rail_names.h",
+    ],
     visibility = [
         "//provider/api:__pkg__",
         "//provider/channel:__pkg__",

@@ -33,7 +33,10 @@ FakeFabric::Host& FakeFabric::AddHost() {
                   .rank = Address::kLastService + static_cast<uint32_t>(hosts_.size()),
                   .node = "fake"};
   for (size_t rail = 0; rail < options_.rails; ++rail) {
-    host.ports.push_back({.host = &host, .rail = rail, .id = {host.rail_count++}});
+    host.ports.push_back({.host = &host,
+                          .rail = rail,
+                          .id = {host.rail_count++},
+                          .role = {.name = std::string_view("abcdefgh").substr(rail, 1)}});
   }
   return host;
 }

@@ -58,6 +58,7 @@ class FakeFabric {
     bool watched = false;
     // The generations of its two ports when it was connected, or last watched.
     std::pair<uint8_t, uint8_t> connected_in, watched_in;
+    bool watch_found_nobody = false;  // The answer may be old by the time that it is read.
     bool fail_next_connect = false;
     bool must_report_death = false;
   };
@@ -74,8 +75,8 @@ class FakeFabric {
   struct Port {
     Host* host = nullptr;
     size_t rail = 0;
-    RailId id;  // The host numbers its rails in an order of its own.
-    RailRole role;
+    RailId id;            // The host numbers its rails in an order of its own.
+    RailRole role;        // It has no name if the host lacks this rail.
     bool present = true;  // False while its device is away, or if the host has none.
     std::deque<std::string> landing;
     std::deque<Arrival> inbox;

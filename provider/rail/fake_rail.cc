@@ -4,6 +4,8 @@
 
 #include <stdexcept>
 
+#include "provider/rail/rail_names.h"
+
 namespace xrcm::ofi {
 namespace {
 
@@ -119,7 +121,10 @@ bool FakeRail::IsPeerGone(Route route) const {
 
 PeerRail FakeRail::PeerRailOf(Route route) const {
   const std::lock_guard lock(fabric_.mutex());
-  return {WireOf(route).to->id, WireOf(route).to->host->rail_count};
+  const FakeFabric::Port& peer = *WireOf(route).to;
+  RailNames names;
+  for (const FakeFabric::Port& port : peer.host->ports) names[port.rail] = port.role.name;
+  return {.id = peer.id, .rail_count = peer.host->rail_count, .names_hash = HashOf(names)};
 }
 
 RailStatus FakeRail::Watch(const Address& peer, Route& route) {
@@ -127,9 +132,12 @@ RailStatus FakeRail::Watch(const Address& peer, Route& route) {
   FakeFabric::Wire& wire = fabric_.WireBetween(port_, peer.id);
   if (!port_.present) return Refuse(RailStatus::kFailed, ENODEV, "the device is away");
   if (std::exchange(route.handle, reinterpret_cast<char*>(&wire) + 1) == nullptr) {
+    wire.watch_found_nobody = !HasPeer(wire);
     return RailStatus::kBusy;
   }
-  if (!HasPeer(wire)) return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
+  if (wire.watch_found_nobody || !HasPeer(wire)) {
+    return Refuse(RailStatus::kPeerGone, FI_EHOSTUNREACH, kPeerEnded);
+  }
   wire.watched = true;
   wire.watched_in = {port_.id.generation, wire.to->id.generation};
   return RailStatus::kOk;

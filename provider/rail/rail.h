@@ -21,6 +21,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "provider/common/address.h"
@@ -104,12 +105,15 @@ enum class Blocking {
 struct PeerRail {
   RailId id;               // The peer's keys for this rail are under this.
   uint8_t rail_count = 1;  // How many rails the peer has.
+  uint8_t unused = 0;
+  uint32_t names_hash = 0;  // Of their names, if it has several.
 };
 
 // How an endpoint with several rails should use one of them.
 struct RailRole {
   uint32_t preference = 0;  // Lower is better.
   bool stripes = false;     // Large transfers are split over the rails. The same for all of them.
+  std::string_view name;    // The same on all nodes. It lasts as long as the rail.
 };
 
 // One of several rails may close, as when its device goes, and open again with a new generation in

@@ -41,7 +41,7 @@ class ReopeningRail final : public Rail {
   Region ExposeMemory(PageRange bytes, Access access, uint64_t remote_offset) override;
 
   const Address& address() const override { return group_->address; }
-  RailRole role() const override { return role_; }
+  RailRole role() const override { return {role_.preference, role_.stripes, options_.rail_name}; }
   bool ShareCounters(xrcm_counters& counters) override {
     return open_ && rail_->ShareCounters(counters);
   }

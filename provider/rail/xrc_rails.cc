@@ -7,6 +7,7 @@
 #include "provider/common/log.h"
 #include "provider/common/process.h"
 #include "provider/rail/nearness.h"
+#include "provider/rail/rail_names.h"
 #include "provider/rail/reopening_rail.h"
 #include "provider/rail/shared_counters.h"
 #include "provider/rail/xrc_rail.h"
@@ -51,9 +52,11 @@ Failure ListCandidates(const RailOptions& options, Candidates& candidates) {
                            std::to_string(kMaxRails)};
   }
   const auto taken = static_cast<uint8_t>(std::min(count, kMaxRails));
+  RailNames names;
+  for (uint8_t index = 0; index < taken; ++index) names[index] = rails[index].name;
   for (uint8_t index = 0; index < taken; ++index) {
-    candidates.push_back(
-        {{options, rails[index].name, {{.index = index}, taken}}, rails[index].device});
+    const PeerRail place = {.id = {index}, .rail_count = taken, .names_hash = HashOf(names)};
+    candidates.push_back({{options, rails[index].name, place}, rails[index].device});
   }
   return {};
 }

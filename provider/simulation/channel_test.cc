@@ -36,11 +36,18 @@ class Channels : public testing::Test {
     fabric.KillHost(ranks[rank].host());
   }
 
+  // Whether a message gets there, and its ack back.
+  bool Exchanges(int from, int to) {
+    const SendRecord& send = Send({.from = from, .to = to, .flags = FI_DELIVERY_COMPLETE});
+    RunFor(3s);
+    return send.ended_at != 0 && send.code == 0;
+  }
+
   // Each rank gets only the ticks and the polls that it asks for.
   void RunFor(std::chrono::milliseconds duration) {
     for (const TimePoint end = now + duration; now < end; now += 20ms) {
       for (int index = 0; index < static_cast<int>(ranks.size()); ++index) {
-        if (ledger.HasLeft(index)) continue;
+        if (ledger.HasLeft(index) || index == stopped) continue;
         ranks[index].ProgressIfNeeded();
         Messenger& messenger = ranks[index].messenger();
         if (messenger.tick_period() != kNoTicks &&
@@ -65,6 +72,7 @@ class Channels : public testing::Test {
   FakeFabric fabric;
   Ledger ledger{kMostRanks, /*verbose=*/false};
   std::deque<Rank> ranks;
+  int stopped = -1;  // The rank that does not run.
   TimePoint last_tick[kMostRanks];
   int ticks[kMostRanks] = {};
 };
@@ -185,13 +193,6 @@ class TwoRails : public Channels {
     EXPECT_TRUE(Exchanges(0, 1));
     EXPECT_TRUE(Exchanges(1, 0));
   }
-
-  // Whether a message gets there, and its ack back.
-  bool Exchanges(int from, int to) {
-    const SendRecord& send = Send({.from = from, .to = to, .flags = FI_DELIVERY_COMPLETE});
-    RunFor(3s);
-    return send.ended_at != 0 && send.code == 0;
-  }
 };
 
 TEST_F(TwoRails, ALastPacketThatAnAdapterAcknowledgedAndLostBreaksItsReceiver) {
@@ -230,6 +231,66 @@ TEST_F(TwoRails, APeerThatComesBackWhileASendToItFailsIsAnswered) {
   EXPECT_EQ(acked.code, 0);
   EXPECT_TRUE(Exchanges(2, 1));
 }
+
+class ThreeRails : public Channels {
+ protected:
+  ThreeRails() : Channels(3) {}
+
+  int AddRankOn(std::vector<size_t> rails) {
+    ranks.emplace_back(fabric, ledger, options, std::move(rails));
+    return static_cast<int>(ranks.size()) - 1;
+  }
+
+  void SendToShortLivedPeers(int from, const std::vector<size_t>& their_rails) {
+    for (int count = 0; count < 8; ++count) {
+      const int peer = AddRankOn(their_rails);
+      Send({.from = from, .to = peer});
+      RunFor(100ms);
+      Kill(peer);
+      RunFor(1s);
+    }
+  }
+
+  // Rank `slow` has only rail 0, and does not run while its peer's device there returns.
+  void ExpectNoStaleNewsToEndThePeer(bool hears_of_removal) {
+    const int slow = AddRankOn({0});
+    ASSERT_TRUE(Exchanges(slow, 0));
+    fabric.RemoveDevice(PortOf(0));
+    if (hears_of_removal) ranks[slow].ProgressIfNeeded();
+    stopped = slow;
+    RunFor(1s);
+    fabric.RestoreDevice(PortOf(0));
+    RunFor(1s);
+    const SendRecord& send = Send({.to = slow, .flags = FI_DELIVERY_COMPLETE});
+    RunFor(1s);
+    stopped = -1;
+    ranks[slow].messenger().Progress();  // A rank may poll before its thread takes the events.
+    RunFor(3s);
+    EXPECT_NE(send.ended_at, 0);
+    EXPECT_EQ(send.code, 0);
+    EXPECT_TRUE(Exchanges(slow, 0));
+  }
+};
+
+TEST_F(ThreeRails, PeersThatHadOnlyOurRailsAreForgotten) {
+  SendToShortLivedPeers(0, {2, 0});
+  EXPECT_EQ(ranks[0].messenger().peer_count(), options.channels.remembered_gone_peers);
+}
+
+TEST_F(ThreeRails, APeerThatMayLiveOnARailThatWeLackIsRemembered) {
+  const int one = AddRankOn({0, 1}), other = AddRankOn({0, 2});
+  Receive(one);  // An unexpected message would keep the channel.
+  ASSERT_TRUE(Exchanges(one, other) && Exchanges(other, one));
+  fabric.RemoveDevice(PortOf(other));
+  SendToShortLivedPeers(one, {0});
+  fabric.RestoreDevice(PortOf(other));
+  RunFor(1s);
+  EXPECT_TRUE(Exchanges(other, one));
+  EXPECT_TRUE(Exchanges(one, other));
+}
+
+TEST_F(ThreeRails, ALateEventDoesNotEndAPeerThatIsBack) { ExpectNoStaleNewsToEndThePeer(false); }
+TEST_F(ThreeRails, ALateAnswerDoesNotEndAPeerThatIsBack) { ExpectNoStaleNewsToEndThePeer(true); }
 
 }  // namespace
 }  // namespace xrcm::ofi::simulation

@@ -43,6 +43,9 @@ Messenger::Options Rank::WithNewRails(FakeFabric& fabric, Messenger::Options opt
     port.role.preference = port.id.index = host_.rail_count++;
     options.channels.rails.push_back(&rails_.emplace_back(fabric, port));
   }
+  for (FakeFabric::Port& port : host_.ports) {
+    if (!port.present) port.role.name = {};
+  }
   return options;
 }
 
