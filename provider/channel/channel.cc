@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "provider/common/log.h"
-#include "provider/rail/rail_names.h"
 
 namespace xrcm::ofi {
 namespace {
@@ -136,7 +135,7 @@ void Channel::NoteSidePost() {
 }
 
 void Channel::PostBacklog() {
-  if (suspicion_) AdvanceWatch();
+  if (watch_.has_suspicion()) AdvanceWatch();
   if (failure_unreported_) return;
   // What is still in flight may come back too, and must be posted again ahead of the backlog.
   if (in_flight_ != 0 && (backlog_.has_new_returns() || move_ != Move::kNone)) return;
@@ -154,7 +153,7 @@ RailStatus Channel::Connect() {
     status = path_.Connect(address_);
   }
   if (status != RailStatus::kOk) return status;
-  if (!is_local()) NotePeerRails(path_.peer_rail().rail_count, path_.peer_rail().names_hash);
+  if (!is_local()) watch_.NotePeerRails(path_.peer_rail().rail_count, path_.peer_rail().names_hash);
   reconnecting_ = false;
   // On each rail anew, since the receiver may poll this one first.
   introducer_.due = true;
@@ -197,7 +196,7 @@ void Channel::StartWaiting() {
 
 void Channel::StopWaitingIfIdle() {
   if (!backlog_.empty() || failure_unreported_ || reconnecting_ || move_ != Move::kNone) return;
-  if (introducer_.due || probe_.due || suspicion_) return;
+  if (introducer_.due || probe_.due || watch_.has_suspicion()) return;
   // Off the list, it would post without limit.
   if (stall_guard_.holds_back() && in_flight_ != 0) return;
   StopHoldingBack();
@@ -250,50 +249,28 @@ void Channel::WatchPeer() {
 }
 
 void Channel::AdvanceWatch() {
-  if (gone_ || (path_.connected() && !path_.IsPeerGone())) {
-    watch_.Stop();
-  } else if (const size_t without_peer = watch_.Advance(address_)) {
-    had_closed_rail_ = without_peer != context_.options.rails.size();
-    // A peer that was never heard of may have only the rails that are closed here just now.
-    const bool may_appear = had_closed_rail_ && peer_rail_count_ == 0 && trouble_.is_running() &&
-                            trouble_.Elapsed(context_.options) < kWaitForClosedRails;
-    if (!may_appear) suspicion_ ? MarkGone(suspicion_->code, suspicion_->message) : MarkGone();
+  if (gone_ || (path_.connected() && !path_.IsPeerGone())) return watch_.Stop();
+  const bool may_wait =
+      trouble_.is_running() && trouble_.Elapsed(context_.options) < kWaitForClosedRails;
+  if (const std::optional<Failure> end = watch_.Advance(address_, may_wait)) {
+    MarkGone(end->code, end->message);
   }
-  if (watch_.is_starting()) return RequestTicks(kTickWhileWatchStarts);
-  suspicion_.reset();
+  if (watch_.is_starting()) RequestTicks(kTickWhileWatchStarts);
 }
 
 void Channel::OnPeerLeftRail(const Failure& cause) {
-  if (!either_has_several_rails() || (is_local() && path_.IsPeerGone())) {
+  if (!watch_.either_has_several_rails() || (is_local() && path_.IsPeerGone())) {
     return MarkGone(cause.code, cause.message);
   }
-  if (gone_) return;
-  // A watch that is in place asks again: its route shows the peer's end only after the next poll.
-  if (!watch_.is_starting()) watch_.Stop();
-  watch_.Start();
-  if (!watch_.is_starting() || suspicion_) return;
-  suspicion_ = std::make_unique<Failure>(cause);
-  StartWaiting();
-}
-
-bool Channel::is_finished() const {
-  if (!gone_ || waiting_ || in_flight_ != 0) return false;
-  if (is_local()) return true;
-  return !had_closed_rail_ &&
-         (peer_rail_count_ <= 1 || IncludeRails(context_.options.rails, peer_rail_names_hash_));
+  if (!gone_ && watch_.Suspect(cause)) StartWaiting();
 }
 
 // A failure that has yet to be reported stays, and then counts like a timeout.
 bool Channel::ReviveIfGone() {
   if (!gone_ || is_local()) return false;
   gone_ = false;
-  StopWatching();
-  return true;
-}
-
-void Channel::StopWatching() {
   watch_.Stop();
-  suspicion_.reset();
+  return true;
 }
 
 void Channel::CheckWhetherGone() {
@@ -398,10 +375,6 @@ void Channel::EndRequest(Request& request, const Failure& failure) {
 
 bool Channel::has_other_rails() const { return context_.options.rails.size() > 1 && !is_local(); }
 
-bool Channel::either_has_several_rails() const {
-  return context_.options.rails.size() > 1 || peer_rail_count_ > 1;
-}
-
 bool Channel::may_use_side_paths() const {
   return has_other_rails() && path_.connected() && move_ == Move::kNone && !gone_ &&
          !failure_unreported_ && !backlog_.has_new_returns() && !stall_guard_.holds_back();
@@ -466,7 +439,7 @@ void Channel::AvoidRails(RailSet failed) {
 }
 
 void Channel::LeaveRailWithoutPeer(const Failure& cause) {
-  if (is_local() || !either_has_several_rails()) return MarkGone(cause.code, cause.message);
+  if (is_local() || !watch_.either_has_several_rails()) return MarkGone(cause.code, cause.message);
   OnPeerLeftRail(cause);
   move_ = Move::kPeerLacksRail;
   // If a rail that the peer does have is failing, that is the cause to report.
@@ -532,7 +505,7 @@ Failure Channel::FailBacklog() {
   move_ = Move::kNone;
   trouble_ = {};
   StopHoldingBack();
-  if (gone_) StopWatching();
+  if (gone_) watch_.Stop();
   WatchPeer();
   // A request's owner may submit it again at once. That is for the next attempt.
   for (Backlog failed = std::exchange(backlog_, {}); !failed.empty();) {

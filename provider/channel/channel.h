@@ -99,14 +99,7 @@ class Channel {
   ReorderBuffer& arrivals() { return arrivals_; }
   // The peer could not reach this endpoint over these rails.
   void AvoidRails(RailSet failed);
-  void NotePeerRails(uint8_t count, uint32_t names_hash) {
-    peer_rail_count_ = count;
-    peer_rail_names_hash_ = names_hash;
-  }
-  // If so, the peer may leave the rails that we share and come back.
-  bool either_has_several_rails() const;
-  // The peer has shown that it lives, so the answers that a watch has got so far are outdated.
-  void RestartWatch() { watch_.RestartIfStarting(); }
+  PeerWatch& watch() { return watch_; }
 
   // A peer that sends is running, so a channel that is held back tries again at once.
   void NotePacketFromPeer() {
@@ -118,22 +111,21 @@ class Channel {
   // Whether the table may destroy it, once the protocol no longer points to it. A peer that may
   // live on a rail which was not asked can come back, and its sequence numbers must then still be
   // known.
-  bool is_finished() const;
+  bool is_finished() const {
+    return gone_ && !waiting_ && in_flight_ == 0 && (is_local() || watch_.AskedAllRailsOfPeer());
+  }
   void StopTicks();
 
   void OnDelivered(Request& request);
   void OnUndelivered(Request& request, Verdict verdict, const char* detail);
   void MarkFailed(int code, const std::string& reason);
-  void MarkGone(int code = FI_EHOSTUNREACH, const std::string& reason = kPeerEnded);
+  void MarkGone(int code, const std::string& reason);
   // A rail has said that the peer is not on it.
   void OnPeerLeftRail(const Failure& cause = {FI_EHOSTUNREACH, kPeerEnded});
   void CheckWhetherGone();
   // For a peer that may only have had no rail in common with us for a while. False if it was not
   // gone.
   bool ReviveIfGone();
-  // Whether a rail could not be asked when the peer was last looked for.
-  bool had_closed_rail() const { return had_closed_rail_; }
-  void OnRailReopened() { watch_.ForgetAnswers(); }
   // Ends with FI_ECANCELED a message that has this context and has never been posted, if any.
   bool CancelMessage(const void* context);
 
@@ -173,7 +165,6 @@ class Channel {
   void RequestTicks(std::chrono::milliseconds period);
   void RequestProbeTicks();
   void AdvanceWatch();
-  void StopWatching();
   void CutIfStalled(TimePoint now);
   bool DelaysOtherBacklog() const;
   void StopHoldingBack();
@@ -209,13 +200,7 @@ class Channel {
   TroubleTimer trouble_;
   std::unique_ptr<RailSelector> selector_;
   RailSet rails_read_by_peer_ = 0;
-
   PeerWatch watch_;
-  // The peer has left a rail, and the watch is finding out whether it has ended. This is the cause.
-  std::unique_ptr<Failure> suspicion_;
-  uint8_t peer_rail_count_ = 0;  // 0 until it has been heard of.
-  uint32_t peer_rail_names_hash_ = 0;
-  bool had_closed_rail_ = false;
 
   bool ticking_ = false;  // It is on the ticking list.
   bool posted_since_tick_ = false;

@@ -206,10 +206,11 @@ void ChannelTable::OnIntroduction(Bytes packet) {
   }
   const Header header = HeaderOf(packet);
   Channel& channel = ChannelTo(sender);
-  channel.NotePeerRails(static_cast<uint8_t>(header.tag), static_cast<uint32_t>(header.tag >> 32));
-  if (channel.either_has_several_rails()) {
+  PeerWatch& watch = channel.watch();
+  watch.NotePeerRails(static_cast<uint8_t>(header.tag), static_cast<uint32_t>(header.tag >> 32));
+  if (watch.either_has_several_rails()) {
     ReviveIfGone(channel);
-    channel.RestartWatch();
+    watch.AskAgainIfStarting();
   }
   channel.AvoidRails(static_cast<RailSet>(header.flags));
   channel.WatchPeer();
@@ -282,8 +283,8 @@ void ChannelTable::OnEventsMissed() {
 
 void ChannelTable::OnRailReopened() {
   for (const auto& [id, channel] : channels_) {
-    channel->OnRailReopened();
-    if (channel->had_closed_rail()) ReviveIfGone(*channel);
+    channel->watch().ForgetAnswers();
+    if (channel->watch().had_closed_rail()) ReviveIfGone(*channel);
   }
 }
 
