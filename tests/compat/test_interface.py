@@ -18,7 +18,7 @@ REMOVALS = [
     ("files", "share/man/man8/xrcmd.8", None, None, "xrcmd.8"),
     ("symbols", "lib/libxrcm.so.0", "xrcm_arm_queue\0", "xrcm_arm_qXeue\0", "xrcm_arm_queue@"),
     ("symbols", "lib/libxrcm.so.0", "XRCM_0\0", "XRCM_9\0", "XRCM_0"),
-    ("c-api", "include/xrcm/xrcm.h", "XRCM_VERDICT_UNKNOWN ", "OTHER ", "XRCM_VERDICT_UNKNOWN"),
+    ("c-api", "include/xrcm/xrcm.h", "XRCM_VERDICT_UNKNOWN,", "OTHER,", "XRCM_VERDICT_UNKNOWN"),
     ("c-api", "include/xrcm/xrcm.h", "uint16_t lid;", "uint32_t lid;", "struct xrcm_port"),
     ("c-api", "include/xrcm/xrcm.h", "uint32_t limit)", "uint64_t limit)", "xrcm_arm_queue"),
     ("cpp-api", "include/xrcm/client.h", "Status Arm(", "Status Other(", "Queue::Arm"),
