@@ -55,9 +55,8 @@ void Channel::Submit(PacketRequest& packet) { PostOrQueue(packet); }
 void Channel::SubmitUnstriped(TransferRequest& transfer) { PostOrQueue(transfer); }
 
 void Channel::Submit(TransferRequest& transfer) {
-  if (transfer.may_stripe && transfer.size >= 2 * context_.options.smallest_stripe &&
-      path_.rail().role().stripes && may_use_side_paths() && path_.ExtentWithKeys(transfer) &&
-      selector().TryToStripe(transfer, path_.rail())) {
+  if (transfer.may_stripe && WouldStripe(transfer.size) && may_use_side_paths() &&
+      path_.ExtentWithKeys(transfer) && selector().TryToStripe(transfer, path_.rail())) {
     transfer.channel = this;
     context_.requests_delaying_close += transfer.delays_close ? 1 : 0;
     return;
@@ -380,6 +379,11 @@ bool Channel::may_use_side_paths() const {
          !failure_unreported_ && !backlog_.has_new_returns() && !stall_guard_.holds_back();
 }
 
+bool Channel::WouldStripe(size_t size) const {
+  return size >= 2 * size_t{context_.options.smallest_stripe} && path_.rail().role().stripes &&
+         has_other_rails();
+}
+
 RailSet Channel::transfer_rails() const {
   return path_.rail().role().stripes ? kAllRails : SetOf(path_.rail().rail_id());
 }
@@ -508,11 +512,13 @@ Failure Channel::FailBacklog() {
   if (gone_) watch_.Stop();
   WatchPeer();
   // A request's owner may submit it again at once. That is for the next attempt.
+  is_failing_backlog_ = true;
   for (Backlog failed = std::exchange(backlog_, {}); !failed.empty();) {
     Request& request = failed.PopFront();
     NoteIfGivenUp(request);
     EndRequest(request, failure);
   }
+  is_failing_backlog_ = false;
   if (!backlog_.empty()) paused_until_ = context_.options.clock() + kPauseAfterFailure;
   return failure;
 }

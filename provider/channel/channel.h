@@ -48,8 +48,12 @@ class Channel {
   // `failure` says why. Only ReviveIfGone undoes it.
   bool gone() const { return gone_; }
   const Failure& failure() const { return failure_; }
+  // While it is, requests end with that failure, and one that is submitted starts a new attempt.
+  bool is_failing_backlog() const { return is_failing_backlog_; }
   size_t waiting_messages() const { return backlog_.messages(); }
 
+  // Whether a transfer of this size is split over those rails that work, and that it has keys for.
+  bool WouldStripe(size_t size) const;
   // The rails on which a transfer's local region should be registered.
   RailSet transfer_rails() const;
   // The rails for which a transfer should have the peer's keys, as the peer numbers them. None
@@ -214,6 +218,7 @@ class Channel {
   // connected route reports the peer's death.
   bool reconnecting_ = false;
   bool failure_unreported_ = false;
+  bool is_failing_backlog_ = false;
   bool gone_ = false;
   Failure failure_;
   std::optional<TimePoint> paused_until_;

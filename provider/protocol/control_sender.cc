@@ -16,12 +16,21 @@ void ControlSender::SendThrottle(Peer& peer) {
   Send(peer, {.data = peer.we_throttle_it, .kind = PacketKind::kThrottle}, /*delays_close=*/false);
 }
 
-void ControlSender::Send(Peer& peer, const Header& header, bool delays_close) {
+void ControlSender::SendKeyQuery(Peer& peer, const RmaRequest& request) {
+  Send(peer,
+       {.tag = request.key | kKeyQueryBit, .kind = PacketKind::kRmaRequest, .flags = kAsksForKeys},
+       /*delays_close=*/false, &request);
+}
+
+void ControlSender::Send(Peer& peer, const Header& header, bool delays_close,
+                         const RmaRequest* query) {
   if (peer.gone()) return;
   Packet& packet = *packets_.Take();
   packet.owner = this;
   packet.delays_close = delays_close;
+  packet.wakes_peer = query != nullptr;
   packet.SetHeader(header);
+  if (query != nullptr) packet.AppendToHead(*query);
   peer.Submit(packet);
 }
 

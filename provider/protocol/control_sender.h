@@ -1,6 +1,6 @@
-// Sends acks, aborts and throttles, for which the peer has no timeout. Each is sent again until it
-// is delivered or the peer is gone, so each must be harmless when it comes twice. The Messenger
-// owns this, and uses it under the domain's lock.
+// Sends acks, aborts, throttles and key queries, for which nobody has a timeout. Each is sent again
+// until it is delivered or the peer is gone, so each must be harmless when it comes twice. The
+// Messenger owns this, and uses it under the domain's lock.
 
 #ifndef PROVIDER_PROTOCOL_CONTROL_SENDER_H_
 #define PROVIDER_PROTOCOL_CONTROL_SENDER_H_
@@ -8,6 +8,7 @@
 #include "provider/common/list.h"
 #include "provider/protocol/packets.h"
 #include "provider/protocol/peer.h"
+#include "provider/protocol/rma_packets.h"
 
 namespace xrcm::ofi {
 
@@ -19,6 +20,7 @@ class ControlSender {
   void SendAbort(Peer& peer, uint64_t cookie);
   // Tells the peer its Peer::we_throttle_it.
   void SendThrottle(Peer& peer);
+  void SendKeyQuery(Peer& peer, const RmaRequest& request);
 
   void ReleaseIdleMemory() { packets_.ReleaseIdleItems(); }
 
@@ -30,7 +32,7 @@ class ControlSender {
     ControlSender* owner = nullptr;
   };
 
-  void Send(Peer& peer, const Header& header, bool delays_close);
+  void Send(Peer& peer, const Header& header, bool delays_close, const RmaRequest* query = nullptr);
 
   Pool<Packet> packets_;
 };

@@ -12,7 +12,7 @@ Messenger::Messenger(const Options& options, CompletionSink& sent, CompletionSin
       sender_(mr_cache_, control_, sent),
       receiver_(mr_cache_, control_, received, options.unexpected_bytes,
                 *options.channels.counters),
-      rma_initiator_(options.rma_initiator, mr_cache_),
+      rma_initiator_(options.rma_initiator, mr_cache_, control_),
       rma_server_(options.rma_server, channels_.own_address(), mr_cache_),
       fences_(options.orders_rma, sender_, sent, rma_initiator_) {}
 

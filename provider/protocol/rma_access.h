@@ -69,7 +69,8 @@ struct ServedPiece final : PacketRequest, Pooled<ServedPiece> {
 
 // What replaces the rkey in a region's key.
 struct LearnedKeys {
-  // What the target has sent. Empty from a refusal until it has served an access with that key.
+  // What the target has sent, or the key's own rkey while a key query is under way. Empty from a
+  // refusal until the target has served an access with that key.
   RemoteKeys current;
   // The adapter refused these for an access that the CPU then served. The region's pages have most
   // likely been replaced, so they are never tried again.

@@ -41,6 +41,13 @@ LearnedKeys& LearnedKeysOf(RmaTarget& target, uint64_t key) {
   return learned[key];
 }
 
+// The answer may be older than a refusal, so it adds only to rkeys that are still trusted.
+void TakeAnswerToKeyQuery(RmaTarget& target, const Header& header, Bytes body) {
+  const auto found = target.learned_keys.find(header.tag & ~kKeyQueryBit);
+  if (found == target.learned_keys.end() || found->second.current == RemoteKeys()) return;
+  if (RemoteKeys keys; TakePart(body, keys) && keys != RemoteKeys()) found->second.current = keys;
+}
+
 void NoteFailure(RmaAccess& access, const Failure& failure) {
   if (!access.progress.outcome) access.progress.outcome = failure;
 }
@@ -108,6 +115,21 @@ void RmaInitiator::LearnKeys(RmaAccess& access, const RemoteKeys& keys) {
   if (!has_failed && keys != learned.useless) access.progress.keys = learned.current = keys;
 }
 
+// A key has room for one rail's rkey, and stripes need the others. The access does not wait for
+// them, since its target may be stopped.
+void RmaInitiator::QueryKeysOnce(const RmaAccess& access) {
+  const RmaOperation& operation = access.operation;
+  RmaTarget& target = *access.peer->rma;
+  if (target.learned_keys.contains(operation.key)) return;
+  LearnedKeysOf(target, operation.key).current = access.progress.keys;
+  RmaRequest query{};
+  query.key = operation.key;
+  query.address = operation.address;
+  query.total_size = operation.size;
+  query.wants_result = operation.has(FI_READ);
+  control_.SendKeyQuery(*access.peer, query);
+}
+
 // Each refusal breaks the QP to the target's whole node. So the pieces with that key which were
 // behind the refused one lose their rkeys: the channel then ends them, and does not post them
 // again.
@@ -168,6 +190,7 @@ void RmaInitiator::IssueDirectPiece(RmaAccess& access) {
       operation.address + piece.offset + RegionKey::Of(operation.key).remote_offset();
   piece.remote_keys = progress.keys;
   progress.issued += size;
+  if (access.peer->WouldStripe(size)) QueryKeysOnce(access);
   access.peer->rma->direct_pieces.PushBack(&piece);
   access.peer->Submit(piece);
 }
@@ -236,7 +259,6 @@ void RmaInitiator::OnPieceEnded(DirectPiece& piece, const Failure& failure) {
     if (failure.code == FI_EIO) DistrustKey(*access.peer->rma, access.operation.key);
   } else {
     NoteFailure(access, failure);
-    FailQueued(*access.peer, failure);
   }
   piece.region = nullptr;
   direct_pieces_.Give(&piece);
@@ -245,16 +267,15 @@ void RmaInitiator::OnPieceEnded(DirectPiece& piece, const Failure& failure) {
 
 void RmaInitiator::OnPacketEnded(ServedPiece& piece, const Failure& failure) {
   // If the reply has come, the packet did arrive, whatever the rail says of it.
-  if (failure && piece.awaits_reply) [[unlikely]] {
+  if (failure && piece.awaits_reply) [[unlikely]]
     StopAwaitingReply(piece, failure);
-    FailQueued(*piece.access->peer, failure);
-  }
   piece.in_channel = false;
   EndIfDone(piece);
 }
 
 void RmaInitiator::OnReply(Peer& peer, const Header& header, Bytes body) {
   if (!peer.rma) return;
+  if ((header.tag & kKeyQueryBit) != 0) return TakeAnswerToKeyQuery(*peer.rma, header, body);
   ServedPiece* piece = peer.rma->awaiting_reply.front();
   while (piece != nullptr && piece->header().tag != header.tag) piece = piece->reply_link.next;
   if (piece == nullptr) return;
@@ -278,7 +299,11 @@ void RmaInitiator::OnReply(Peer& peer, const Header& header, Bytes body) {
 
 void RmaInitiator::OnPeerFailed(Peer& peer, const Failure& failure) {
   if (!peer.rma) return;
-  FailQueued(peer, failure);
+  while (RmaAccess* const access = peer.rma->queued.PopFront()) {
+    access->progress.is_queued = false;
+    NoteFailure(*access, failure);
+    Advance(*access);
+  }
   while (ServedPiece* const piece = peer.rma->awaiting_reply.front()) {
     StopAwaitingReply(*piece, failure);
     EndIfDone(*piece);
@@ -300,11 +325,12 @@ void RmaInitiator::EndIfDone(ServedPiece& piece) {
 }
 
 void RmaInitiator::EndPiece(RmaAccess& access) {
-  RmaTarget& target = *access.peer->rma;
-  --target.pieces;
+  Peer& peer = *access.peer;
+  --peer.rma->pieces;
   --access.progress.pieces;
   Advance(access);
-  IssuePieces(target);
+  // OnPeerFailed then ends what is queued. A new piece would wait for another timeout.
+  if (!peer.is_failing_backlog()) IssuePieces(*peer.rma);
 }
 
 // The ends of operations.
@@ -327,15 +353,6 @@ void RmaInitiator::Advance(RmaAccess& access) {
   silent_operations_ -= access.operation.has(FI_COMPLETION) ? 0 : 1;
   ReportEnd(access.operation, progress.outcome);
   accesses_.Give(&access);
-}
-
-// They would otherwise start a new attempt to reach the peer, and wait for another timeout.
-void RmaInitiator::FailQueued(Peer& peer, const Failure& failure) {
-  while (RmaAccess* const access = peer.rma->queued.PopFront()) {
-    access->progress.is_queued = false;
-    NoteFailure(*access, failure);
-    Advance(*access);
-  }
 }
 
 void RmaInitiator::ReportEnd(const RmaOperation& operation, const Failure& failure) const {

@@ -8,6 +8,7 @@
 
 #include "provider/memory/mr_cache.h"
 #include "provider/protocol/completion_sink.h"
+#include "provider/protocol/control_sender.h"
 #include "provider/protocol/peer.h"
 #include "provider/protocol/rma_access.h"
 
@@ -20,8 +21,8 @@ class RmaInitiator {
     CompletionSink* sink = nullptr;
   };
 
-  RmaInitiator(const Options& options, MrCache& mr_cache)
-      : options_(options), mr_cache_(mr_cache) {}
+  RmaInitiator(const Options& options, MrCache& mr_cache, ControlSender& control)
+      : options_(options), mr_cache_(mr_cache), control_(control) {}
 
   // An atomic must fit in one request. Any failure comes later, through the sink.
   void Start(Peer& peer, const RmaOperation& operation);
@@ -41,6 +42,7 @@ class RmaInitiator {
  private:
   RemoteKeys FindKeys(const RmaAccess& access) const;
   void LearnKeys(RmaAccess& access, const RemoteKeys& keys);
+  void QueryKeysOnce(const RmaAccess& access);
   void DistrustKey(RmaTarget& target, uint64_t key);
 
   void IssuePieces(RmaTarget& target);
@@ -52,10 +54,10 @@ class RmaInitiator {
   void EndPiece(RmaAccess& access);
   // Queues it if it has a piece to issue, and completes it if it has nothing left to do.
   void Advance(RmaAccess& access);
-  void FailQueued(Peer& peer, const Failure& failure);
 
   const Options options_;
   MrCache& mr_cache_;
+  ControlSender& control_;
   Pool<RmaAccess> accesses_;
   Pool<DirectPiece> direct_pieces_;
   Pool<ServedPiece> served_pieces_;

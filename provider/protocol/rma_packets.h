@@ -28,6 +28,10 @@ struct RmaRequest {
   uint8_t op;
 };
 
+// A *key query* is a request of no bytes that only asks for a region's rkeys. Its cookie is the
+// region's key with this bit set, which no other cookie and no RegionKey has.
+inline constexpr uint64_t kKeyQueryBit = uint64_t{1} << 63;
+
 enum class RmaOutcome : uint64_t { kDone, kUnknownKey, kOutOfRange, kNoRight, kMalformed };
 
 static_assert(sizeof(Header) + sizeof(RmaRequest) + kMaxServedSize <= kMaxPacketSize);

@@ -68,13 +68,16 @@ class RmaSchedule {
     const Messenger::Options options = {
         .channels = {.clock = [this] { return now_; },
                      .timeout = harsh_ ? 100ms : 1h,
-                     .remembered_gone_peers = 0},
+                     .remembered_gone_peers = 0,
+                     .smallest_stripe = 5000},
         .mr_cache = {.piece = Below(2) == 0 ? SIZE_MAX : 17'000U + Below(9000)},
         .backlog_limit = 1024,
         .orders_rma = ordered_};
     for (int rank = 0; rank < rank_count_; ++rank) {
-      ranks_.emplace_back(fabric_, model_, regions, options)
-          .Expose(model_.window(rank), /*pin_at_once=*/Below(3) != 0);
+      Target& added = ranks_.emplace_back(fabric_, model_, regions, options);
+      added.Expose(model_.window(rank), /*pin_at_once=*/Below(3) != 0);
+      const bool stripes = Below(2) == 0;
+      for (FakeFabric::Port& port : added.host.ports) port.role.stripes = stripes;
     }
   }
 

@@ -133,13 +133,36 @@ def test_a_flood_with_a_wrong_key_breaks_the_qp_once(start_cluster):
     assert cluster.metrics("n0")["xrcm_repairs_total"] == 1
 
 
+def wait_for_stripes(cluster, initiator, target, size):
+    def is_striped():
+        before = cluster.status("n1")["rail_bytes"]
+        assert initiator.ask("flood", target, 4, size) == "0"
+        return all(now - then >= size
+                   for now, then in zip(cluster.status("n1")["rail_bytes"], before))
+    cluster.wait_until(is_striped, "stripes")
+
+
+def test_writes_are_striped_whichever_rail_the_key_is_for(start_cluster):
+    cluster = start_cluster(2, rails=2)
+    target = RmaPeer(cluster, "n1", XRCM_RAIL="all")
+    # The ranks of a node take its rails in turn.
+    for initiator in [RmaPeer(cluster, "n0", XRCM_RAIL="all") for _ in range(2)]:
+        wait_for_stripes(cluster, initiator, target, MIB // 8)
+
+
+def test_a_rank_that_stripes_needs_nothing_of_the_targets_cpu(start_cluster):
+    cluster = start_cluster(2, rails=2)
+    initiator, target = (RmaPeer(cluster, node, XRCM_RAIL="all") for node in ("n0", "n1"))
+    with stopped(target.process.pid):
+        assert initiator.ask("write", target, MIB, 1) == "ok"
+        assert initiator.ask("read", target, MIB, 1) == "ok"
+
+
 def test_a_striped_flood_with_a_wrong_key_breaks_each_rails_qp_once(start_cluster):
     cluster = start_cluster(2, rails=2, in_flight=1)
     initiator, target = (RmaPeer(cluster, node, XRCM_RAIL="all") for node in ("n0", "n1"))
     size = MIB // 8
-    assert fetched(initiator.ask("add", target, 1)) == ([0], [])  # Its reply has all the rkeys.
-    cluster.wait_until(lambda: initiator.ask("flood", target, 4, size) == "0"
-                       and min(cluster.status("n1")["rail_bytes"]) > size, "stripes")
+    wait_for_stripes(cluster, initiator, target, size)
     assert target.ask("close") == "ok"
     assert initiator.ask("flood", target, 20, size) == "20"
     cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_repairs_total"] >= 1, "a repair")
