@@ -136,6 +136,21 @@ def test_a_sender_that_polls_late_does_not_close_all_that_it_was_asked_to(start_
     assert targets[0].texts(1) == ["at last"]
 
 
+def test_a_sender_that_keeps_polling_late_closes_more_each_time(start_cluster):
+    cluster = start_cluster(5, qp_limit={"n0": 4})
+    slow, *waiters = (Rank(cluster, "n0", rank) for rank in range(5))
+    targets = [Rank(cluster, node, 1) for node in ("n1", "n2", "n3", "n4")]
+    destinations = [slow.reach(target) for target in targets]
+    for waiter in waiters:
+        waiter.begin("resolve", addresses=[targets[0].address])
+    cluster.wait_until(lambda: cluster.metrics("n0")["xrcm_qp_waits_total"] >= 4, "refusals")
+    for _ in range(2):
+        cluster.metrics("n0")  # So that the daemon has run, and asked, before the pause.
+        time.sleep(1)
+        slow.poll()
+    assert [slow.describe(destination=to)["state"] for to in destinations].count("ready") <= 1
+
+
 def test_a_client_that_knows_nothing_of_eviction_is_left_alone(start_cluster, stubs):
     cluster = start_cluster(2, qp_limit={"n1": 1})
     receiver, late = Rank(cluster, "n1", 0), Rank(cluster, "n0", 1)

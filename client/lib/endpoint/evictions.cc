@@ -1,5 +1,7 @@
 #include "client/lib/endpoint/evictions.h"
 
+#include <algorithm>
+
 #include "proto/constants.h"
 
 namespace xrcm::client {
@@ -8,6 +10,9 @@ namespace {
 // A connection that was made for a post is kept until that post. So each one carries a request, and
 // a job cannot livelock. This bounds the wait for an application that has given its post up.
 constexpr Milliseconds kWaitForFirstPost{1000};
+// An ask that comes this soon after a late answer shows that the answer was not enough.
+constexpr Milliseconds kSoonAfterCatchingUp{5000};
+constexpr size_t kMostLateGrants = 256;
 
 }  // namespace
 
@@ -19,6 +24,21 @@ Connection* Evictions::FindAsked(const ConnectionId& id) {
                                                                                       : nullptr;
 }
 
+// The daemon asks for ever more while an endpoint is silent, so one that catches up grants only the
+// first ask. If the daemon has needed more than that, it grants twice as many as the last time.
+bool Evictions::MayGrant(Clock::time_point asked, Clock::time_point now) {
+  if (asked >= caught_up_) {
+    if (now - asked <= protocol::kLongestAskToEvict) return true;
+    const bool needs_more = late_grants_ != 0 && asked - caught_up_ < kSoonAfterCatchingUp;
+    late_grants_ = needs_more ? std::min(2 * late_grants_, kMostLateGrants) : 1;
+    late_grants_left_ = late_grants_;
+    caught_up_ = now;
+  }
+  if (late_grants_left_ == 0) return false;
+  --late_grants_left_;
+  return true;
+}
+
 void Evictions::OnEvictionAsked(const IdleConnection& least, Clock::time_point asked) {
   Connection* connection = FindAsked(least.id);
   if (connection == nullptr) return;
@@ -28,8 +48,7 @@ void Evictions::OnEvictionAsked(const IdleConnection& least, Clock::time_point a
   const Clock::time_point now = Clock::now();
   const auto idle = std::chrono::ceil<std::chrono::microseconds>(now - connection->last_use());
   if (connection->post_waits && idle < kWaitForFirstPost) return daemon.KeepConnection({least.id});
-  if (idle < least.idle || asked < caught_up_) return daemon.KeepConnection({least.id, idle});
-  if (now - asked > protocol::kLongestAskToEvict) caught_up_ = now;
+  if (idle < least.idle || !MayGrant(asked, now)) return daemon.KeepConnection({least.id, idle});
   connection->evicted = true;
   connection->evicted_at = now;
   repairer_.Drain(*connection, /*reconnect=*/false);

@@ -21,14 +21,16 @@ class Evictions {
  private:
   // Null if that generation has ended, or is about to.
   Connection* FindAsked(const ConnectionId& id);
+  bool MayGrant(Clock::time_point asked, Clock::time_point now);
 
   EndpointContext& context_;
   ConnectionTable& connections_;
   Connector& connector_;
   Repairer& repairer_;
-  // When an ask that had waited too long was last granted. The daemon asks for ever more while an
-  // endpoint is silent, so the others from before then are refused. It asks again if it needs them.
+  // When it last found asks that had waited too long, and how many of those it grants.
   Clock::time_point caught_up_{};
+  size_t late_grants_ = 0;
+  size_t late_grants_left_ = 0;
 };
 
 }  // namespace xrcm::client
