@@ -232,7 +232,9 @@ void Channel::Tick(TimePoint now) {
     return;
   }
   RequestProbeTicks();
-  if (!waiting_ && now - quiet_since_ >= ProbeInterval(context_.options)) {
+  // A suspicion has no timeout of its own, and its look-up may never be answered.
+  if ((!waiting_ || watch_.has_suspicion()) &&
+      now - quiet_since_ >= ProbeInterval(context_.options)) {
     probe_.due = true;
     StartWaiting();
   }

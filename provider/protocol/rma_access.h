@@ -82,6 +82,7 @@ struct RmaTarget {
   List<ServedPiece, &ServedPiece::reply_link> awaiting_reply;
   List<DirectPiece, &DirectPiece::target_link> direct_pieces;
   int pieces = 0;
+  bool has_open_key_query = false;
   std::unordered_map<uint64_t, LearnedKeys> learned_keys;  // By the region's key.
 };
 

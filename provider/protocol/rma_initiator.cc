@@ -43,6 +43,7 @@ LearnedKeys& LearnedKeysOf(RmaTarget& target, uint64_t key) {
 
 // The answer may be older than a refusal, so it adds only to rkeys that are still trusted.
 void TakeAnswerToKeyQuery(RmaTarget& target, const Header& header, Bytes body) {
+  target.has_open_key_query = false;
   const auto found = target.learned_keys.find(header.tag & ~kKeyQueryBit);
   if (found == target.learned_keys.end() || found->second.current == RemoteKeys()) return;
   if (RemoteKeys keys; TakePart(body, keys) && keys != RemoteKeys()) found->second.current = keys;
@@ -116,11 +117,13 @@ void RmaInitiator::LearnKeys(RmaAccess& access, const RemoteKeys& keys) {
 }
 
 // A key has room for one rail's rkey, and stripes need the others. The access does not wait for
-// them, since its target may be stopped.
+// them, since its target may be stopped. Such a target soon runs out of receive buffers, and a
+// packet would then hold up the direct pieces. So it gets one query at a time.
 void RmaInitiator::QueryKeysOnce(const RmaAccess& access) {
   const RmaOperation& operation = access.operation;
   RmaTarget& target = *access.peer->rma;
-  if (target.learned_keys.contains(operation.key)) return;
+  if (target.has_open_key_query || target.learned_keys.contains(operation.key)) return;
+  target.has_open_key_query = true;
   LearnedKeysOf(target, operation.key).current = access.progress.keys;
   RmaRequest query{};
   query.key = operation.key;
@@ -299,6 +302,7 @@ void RmaInitiator::OnReply(Peer& peer, const Header& header, Bytes body) {
 
 void RmaInitiator::OnPeerFailed(Peer& peer, const Failure& failure) {
   if (!peer.rma) return;
+  if (peer.gone()) peer.rma->has_open_key_query = false;
   while (RmaAccess* const access = peer.rma->queued.PopFront()) {
     access->progress.is_queued = false;
     NoteFailure(*access, failure);

@@ -108,6 +108,7 @@ class FakeFabric {
     uint8_t rail_count = 0;                    // Those that it has.
     std::map<uint32_t, Registration> regions;  // By key.
     bool refuses_to_pin = false;
+    bool daemon_is_down = false;  // No watch of it gets an answer.
   };
 
   explicit FakeFabric(const Options& options) : options_(options) {}

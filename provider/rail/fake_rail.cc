@@ -131,6 +131,9 @@ RailStatus FakeRail::Watch(const Address& peer, Route& route) {
   const std::lock_guard lock(fabric_.mutex());
   FakeFabric::Wire& wire = fabric_.WireBetween(port_, peer.id);
   if (!port_.present) return Refuse(RailStatus::kFailed, ENODEV, "the device is away");
+  if (wire.to->host->daemon_is_down) {
+    return Refuse(RailStatus::kLinkDown, ETIMEDOUT, "the daemon does not answer");
+  }
   if (std::exchange(route.handle, reinterpret_cast<char*>(&wire) + 1) == nullptr) {
     wire.watch_found_nobody = !HasPeer(wire);
     return RailStatus::kBusy;

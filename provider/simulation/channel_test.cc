@@ -289,6 +289,16 @@ TEST_F(ThreeRails, APeerThatMayLiveOnARailThatWeLackIsRemembered) {
   EXPECT_TRUE(Exchanges(one, other));
 }
 
+TEST_F(ThreeRails, AWaitEndsAtTheTimeoutIfNobodyCanConfirmThePeersEnd) {
+  const SendRecord& send = Send({.to = 1, .flags = FI_MATCH_COMPLETE});
+  RunFor(1s);
+  ASSERT_EQ(send.ended_at, 0);
+  ranks[1].host().daemon_is_down = true;
+  Kill(1);
+  RunFor(30s);
+  EXPECT_EQ(send.code, FI_EHOSTUNREACH);
+}
+
 TEST_F(ThreeRails, ALateEventDoesNotEndAPeerThatIsBack) { ExpectNoStaleNewsToEndThePeer(false); }
 TEST_F(ThreeRails, ALateAnswerDoesNotEndAPeerThatIsBack) { ExpectNoStaleNewsToEndThePeer(true); }
 

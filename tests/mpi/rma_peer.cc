@@ -9,6 +9,7 @@
 //                             Gives the values fetched, and then the write's error.
 //   flood TARGET COUNT SIZE   Writes SIZE bytes so many times, all at once. Gives how many failed.
 //   remap                     Replaces the pages of its own window, which breaks FI_MR_ALLOCATED.
+//   register                  Registers its own window once more, and gives that key.
 //   close                     Closes the region of its own window.
 //   counter                   Gives the first 8 bytes of its own window.
 
@@ -52,9 +53,7 @@ class RmaPeer {
                           FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
                     }}),
         window_(Map(nullptr, size)) {
-    Check(fi_mr_reg(party_.domain, window_.data(), size, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0,
-                    &region_, nullptr),
-          "fi_mr_reg");
+    region_ = RegisterWindow();
     for (const unsigned char byte : party_.Name()) std::cout << int{byte} << ",";
     std::cout << " " << reinterpret_cast<uintptr_t>(window_.data()) << " " << fi_mr_key(region_)
               << std::endl;
@@ -63,11 +62,14 @@ class RmaPeer {
   RmaPeer& operator=(const RmaPeer&) = delete;
   ~RmaPeer() {
     if (region_ != nullptr) fi_close(&region_->fid);
+    for (fid_mr* const other : other_regions_) fi_close(&other->fid);
   }
 
   std::string Run(const std::string& verb) {
     if (verb == "counter") return std::to_string(std::atomic_ref(window_[0]).load());
     if (verb == "close") return fi_close(&std::exchange(region_, nullptr)->fid) == 0 ? "ok" : "";
+    if (verb == "register")
+      return std::to_string(fi_mr_key(other_regions_.emplace_back(RegisterWindow())));
     if (verb == "remap") return Map(window_.data(), window_.size_bytes()).empty() ? "" : "ok";
     const Target target = ReadTarget();
     if (verb == "add") return FetchAndAdd(target, nullptr);
@@ -92,6 +94,14 @@ class RmaPeer {
   }
 
  private:
+  fid_mr* RegisterWindow() const {
+    fid_mr* region = nullptr;
+    Check(fi_mr_reg(party_.domain, window_.data(), window_.size_bytes(),
+                    FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &region, nullptr),
+          "fi_mr_reg");
+    return region;
+  }
+
   Target ReadTarget() const {
     Target target;
     std::string numbers, name;
@@ -144,6 +154,7 @@ class RmaPeer {
   Party party_;
   std::span<uint64_t> window_;
   fid_mr* region_ = nullptr;
+  std::vector<fid_mr*> other_regions_;
 };
 
 }  // namespace

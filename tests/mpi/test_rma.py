@@ -151,11 +151,14 @@ def test_writes_are_striped_whichever_rail_the_key_is_for(start_cluster):
 
 
 def test_a_rank_that_stripes_needs_nothing_of_the_targets_cpu(start_cluster):
-    cluster = start_cluster(2, rails=2)
-    initiator, target = (RmaPeer(cluster, node, XRCM_RAIL="all") for node in ("n0", "n1"))
+    cluster = start_cluster(2, rails=2, no_memlock_limit=True)
+    size = MIB // 16
+    initiator, target = (RmaPeer(cluster, node, size, XRCM_RAIL="all") for node in ("n0", "n1"))
+    keys = [target.ask("register") for _ in range(100)]  # More than it has receive buffers.
     with stopped(target.process.pid):
-        assert initiator.ask("write", target, MIB, 1) == "ok"
-        assert initiator.ask("read", target, MIB, 1) == "ok"
+        for seed, target.key in enumerate(keys):
+            assert initiator.ask("write", target, size, seed) == "ok"
+            assert initiator.ask("read", target, size, seed) == "ok"
 
 
 def test_a_striped_flood_with_a_wrong_key_breaks_each_rails_qp_once(start_cluster):
