@@ -45,10 +45,11 @@ class Channel {
   xrcm_traffic& traffic() const { return *traffic_; }
   // Whether it uses the local rail. It leaves that for good if it cannot connect there.
   bool is_local() const { return &path_.rail() == local_rail_; }
-  // `failure` says why. Only ReviveIfGone undoes it.
+  // Whether the peer counts as ended. `failure` says why, and only ReviveIfGone undoes it.
   bool gone() const { return gone_; }
   const Failure& failure() const { return failure_; }
-  // While it is, requests end with that failure, and one that is submitted starts a new attempt.
+  // True while FailBacklog ends the requests. One that is submitted meanwhile does not end with
+  // them, but starts a new attempt to reach the peer.
   bool is_failing_backlog() const { return is_failing_backlog_; }
   size_t waiting_messages() const { return backlog_.messages(); }
 

@@ -20,7 +20,8 @@ class Introducer final : public OwnRequest {
     given_up_ = sequence - first_given_up_ + 1;
   }
 
-  // So the peer notices if its adapter has lost that packet, although no later one follows.
+  // The next introduction names this packet. So the peer notices if its adapter has lost it, even
+  // if no later packet follows.
   void NoteDelivered(uint32_t sequence) { last_delivered_ = sequence; }
 
   // Tells the peer which of its rails has failed, so that it need not wait for its own retries.

@@ -45,7 +45,7 @@ std::optional<Failure> PeerWatch::Advance(const Address& peer, bool may_wait) {
 
 bool PeerWatch::AskedAllRailsOfPeer() const {
   return !had_closed_rail_ &&
-         (peer_rail_count_ <= 1 || IncludeRails(fabric_, peer_rail_names_hash_));
+         (peer_rail_count_ <= 1 || AnySubsetHasHash(fabric_, peer_rail_names_hash_));
 }
 
 void PeerWatch::Stop() {

@@ -24,7 +24,7 @@ class PeerWatch {
     peer_rail_count_ = count;
     peer_rail_names_hash_ = names_hash;
   }
-  // If so, the peer may leave the rails that we share and come back.
+  // Whether we or the peer have several. If so, it may leave the rails that we share and come back.
   bool either_has_several_rails() const { return fabric_.size() > 1 || peer_rail_count_ > 1; }
 
   // While it is, call Advance now and then.

@@ -32,7 +32,8 @@ class ReorderBuffer {
   }
   // The sender has given these numbers up. Call Release afterwards.
   void Skip(uint32_t first, uint32_t last) { Insert({first, last, {}}); }
-  // The sender knows that this one was delivered, so there is a gap until it is passed on.
+  // The sender knows that this one was delivered, so there is a gap until it is passed on. An
+  // empty range just behind it keeps that gap open.
   void Expect(uint32_t sequence) {
     if (DistanceTo(sequence) > 0) Insert({sequence + 1, sequence, {}});
   }

@@ -103,10 +103,10 @@ enum class Blocking {
 
 // The far end of a route.
 struct PeerRail {
-  RailId id;               // The peer's keys for this rail are under this.
-  uint8_t rail_count = 1;  // How many rails the peer has.
-  uint8_t unused = 0;
-  uint32_t names_hash = 0;  // Of their names, if it has several.
+  RailId id;                // The peer's keys for this rail are under this.
+  uint8_t rail_count = 1;   // How many rails the peer has.
+  uint8_t unused = 0;       // This struct is sent in a greeting, so it has no hidden padding.
+  uint32_t names_hash = 0;  // Of its rails' names, if it has several. See rail_names.h.
 };
 
 // How an endpoint with several rails should use one of them.

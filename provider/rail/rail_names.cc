@@ -22,7 +22,7 @@ uint32_t HashOf(RailNames names) {
   return static_cast<uint32_t>(hash.value);
 }
 
-bool IncludeRails(const std::vector<Rail*>& rails, uint32_t hash) {
+bool AnySubsetHasHash(const std::vector<Rail*>& rails, uint32_t hash) {
   const RailNames all = NamesOf(rails);
   for (uint32_t subset = (1U << rails.size()) - 1; subset != 0; --subset) {
     RailNames names;

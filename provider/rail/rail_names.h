@@ -18,7 +18,7 @@ using RailNames = std::array<std::string_view, kMaxRails>;
 RailNames NamesOf(const std::vector<Rail*>& rails);
 uint32_t HashOf(RailNames names);
 // Whether some or all of `rails` have names with this hash.
-bool IncludeRails(const std::vector<Rail*>& rails, uint32_t hash);
+bool AnySubsetHasHash(const std::vector<Rail*>& rails, uint32_t hash);
 
 }  // namespace xrcm::ofi
 

@@ -54,8 +54,9 @@ Failure ListCandidates(const RailOptions& options, Candidates& candidates) {
   const auto taken = static_cast<uint8_t>(std::min(count, kMaxRails));
   RailNames names;
   for (uint8_t index = 0; index < taken; ++index) names[index] = rails[index].name;
+  const uint32_t names_hash = HashOf(names);
   for (uint8_t index = 0; index < taken; ++index) {
-    const PeerRail place = {.id = {index}, .rail_count = taken, .names_hash = HashOf(names)};
+    const PeerRail place = {.id = {index}, .rail_count = taken, .names_hash = names_hash};
     candidates.push_back({{options, rails[index].name, place}, rails[index].device});
   }
   return {};

@@ -20,6 +20,10 @@ class Channels : public testing::Test {
   }
 
   Rank& AddRank() { return ranks.emplace_back(fabric, ledger, options); }
+  int AddRankOn(std::vector<size_t> rails) {
+    ranks.emplace_back(fabric, ledger, options, std::move(rails));
+    return static_cast<int>(ranks.size()) - 1;
+  }
   FakeFabric::Port& PortOf(int rank, size_t rail = 0) { return ranks[rank].host().ports[rail]; }
   FakeFabric::Wire& WireTo(int rank) { return fabric.WireBetween(PortOf(0), rank + 1); }
 
@@ -217,7 +221,7 @@ TEST_F(TwoRails, PeersFindEachOtherAgainAfterATimeWithNoRailInCommon) {
 }
 
 TEST_F(TwoRails, APeerThatComesBackWhileASendToItFailsIsAnswered) {
-  ranks.emplace_back(fabric, ledger, options, std::vector<size_t>{0});
+  AddRankOn({0});
   fabric.RemoveDevice(PortOf(1, 0));
   ASSERT_FALSE(Exchanges(2, 1));
   fabric.RestoreDevice(PortOf(1, 0));
@@ -235,11 +239,6 @@ TEST_F(TwoRails, APeerThatComesBackWhileASendToItFailsIsAnswered) {
 class ThreeRails : public Channels {
  protected:
   ThreeRails() : Channels(3) {}
-
-  int AddRankOn(std::vector<size_t> rails) {
-    ranks.emplace_back(fabric, ledger, options, std::move(rails));
-    return static_cast<int>(ranks.size()) - 1;
-  }
 
   void SendToShortLivedPeers(int from, const std::vector<size_t>& their_rails) {
     for (int count = 0; count < 8; ++count) {

@@ -196,7 +196,8 @@ def test_a_daemon_that_was_stalled_tries_the_device_again_before_it_gives_up(sta
             if not in_time:
                 sender.kill()
             hog.kill()
-            time.sleep(0.5 * in_time)
+            if in_time:
+                time.sleep(0.5)  # Twice the time after which the daemon gives up.
         return (sender, to) if in_time else None
 
     sender, to = cluster.wait_until(stall_while_a_qp_waits, "a stall in time")

@@ -24,8 +24,9 @@ Connection* Evictions::FindAsked(const ConnectionId& id) {
                                                                                       : nullptr;
 }
 
-// The daemon asks for ever more while an endpoint is silent, so one that catches up grants only the
-// first ask. If the daemon has needed more than that, it grants twice as many as the last time.
+// While an endpoint is not polled, the daemon asks it to evict more and more connections, although
+// it may need only one QP. So a poll that finds overdue asks grants just the first. If the daemon
+// soon asks again, and those are overdue too, twice as many are granted as the last time.
 bool Evictions::MayGrant(Clock::time_point asked, Clock::time_point now) {
   if (asked >= caught_up_) {
     if (now - asked <= protocol::kLongestAskToEvict) return true;

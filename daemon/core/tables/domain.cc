@@ -48,7 +48,7 @@ Result<QueueKey> Domain::AssignRank(uint32_t index) {
   const auto rail = static_cast<uint32_t>(std::ranges::find(rails, key_.rail) - rails.begin());
   // So does each incarnation. A sender that has not yet heard of the last one's end would otherwise
   // take a new queue for the dead one that had its rank. The provider chooses among up to 8 rails
-  // by the rank's remainder, which a multiple of 840 leaves the same on all nodes.
+  // by the rank's remainder. 840 is divisible by 1 to 8, so the start does not affect that choice.
   constexpr uint32_t kStep = 840, kStarts = kRanksPerRail / 2 / kStep;
   const auto first = static_cast<uint32_t>(rail * kRanksPerRail + Raw(id_) % kStarts * kStep);
   QueueKey key{.index = index};
